@@ -1,0 +1,36 @@
+"""A `torch.compile` backend with fused Triton kernels for 8-bit LLM inference."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torchweld import nn, ops
+
+if TYPE_CHECKING:
+    from torchweld import passes, testing
+    from torchweld._explain import explain
+    from torchweld._models.llm import LLM
+    from torchweld._models.loading import load
+    from torchweld._models.sampling import SamplingParams
+
+__all__ = ["LLM", "SamplingParams", "explain", "load", "nn", "ops", "passes", "testing"]
+
+# Loaded on first use, because transformers and the compiler take seconds to import.
+_LAZY_MODULES = ("passes", "testing")
+_LAZY_NAMES = {
+    "LLM": "_models.llm",
+    "SamplingParams": "_models.sampling",
+    "explain": "_explain",
+    "load": "_models.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from torchweld._cli import main
+
+main()

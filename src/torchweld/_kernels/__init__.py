@@ -1,0 +1,1 @@
+"""Triton kernels. Imported only once a tensor on a GPU needs one."""

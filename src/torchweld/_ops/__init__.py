@@ -1,0 +1,1 @@
+"""The ops under `torch.ops.torchweld`: schemas, shape rules and the choice of implementation."""
