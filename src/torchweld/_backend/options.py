@@ -1,0 +1,46 @@
+"""Reads `mode=` and `options=`."""
+
+import difflib
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch._inductor import config, list_mode_options
+
+from torchweld._report import fusion_names
+
+_DISABLE = "torchweld.disable"
+_OWN_OPTIONS = (_DISABLE,)
+
+
+class Options(NamedTuple):
+    disabled: frozenset[str]
+    inductor: dict[str, Any]
+
+
+def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    disabled = fusion_names(given.pop(_DISABLE, ()))
+    known = sorted(config.get_config_copy()) if given else []
+    for name, value in given.items():
+        if name not in known:
+            raise ValueError(_unknown_option(name, known))
+        expected = config.get_type(name)  # type: ignore[attr-defined]
+        if typing.get_origin(expected) is None and isinstance(expected, type) and not isinstance(value, expected):
+            raise TypeError(f"option {name!r} must be a {expected.__name__}, but is {value!r}")
+    return Options(disabled, {**(list_mode_options(mode) if mode else {}), **given})
+
+
+def keeping_roundings(inductor: Mapping[str, Any]) -> dict[str, Any]:
+    """Has unfused code round as eager code does, unless the user has chosen."""
+    if "TORCHINDUCTOR_EMULATE_PRECISION_CASTS" in os.environ:
+        return {"emulate_precision_casts": config.emulate_precision_casts, **inductor}
+    return {"emulate_precision_casts": True, **inductor}
+
+
+def _unknown_option(name: str, inductor: list[str]) -> str:
+    close = difflib.get_close_matches(name, [*_OWN_OPTIONS, *inductor], n=1)
+    hint = f" (did you mean {close[0]!r}?)" if close else ""
+    message = f"unknown option {name!r}{hint}. torchweld's options are: {', '.join(_OWN_OPTIONS)}."
+    return message if name.startswith("torchweld") else f"{message} Inductor's are: {', '.join(inductor)}."

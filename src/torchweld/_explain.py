@@ -1,0 +1,59 @@
+"""`explain`: what the backend would fuse."""
+
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from torchweld import _report
+from torchweld._backend import entry, isolation
+
+_MOST_GRAPHS_PER_FUNCTION = 1024
+
+
+def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _report.Report:
+    """Runs `model_or_fn(*args, **kwargs)` once through torchweld's passes, and reports on each fusion.
+
+    Needs no GPU and no C++ compiler. The call runs under `torch.no_grad()`, unless an argument itself
+    requires a gradient.
+    """
+    if not callable(model_or_fn):
+        raise TypeError(f"explain needs a module or a function, but got a {type(model_or_fn).__name__}")
+    model = getattr(model_or_fn, "_orig_mod", model_or_fn)
+    traced: list[types.CodeType] = []
+
+    def reporting_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced.extend(TracingContext.get().traced_code[:1])
+        with _report.collecting() as found:
+            compiled = entry.uncompiled(module, inputs)
+
+        def run(*graph_inputs: Any) -> Any:
+            # Counted for each run: after a graph break, many layers can share one graph.
+            _report.publish(found)
+            return compiled(*graph_inputs)
+
+        return run
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    wants_gradients = any(getattr(leaf, "requires_grad", False) for leaf in _plain_tensors(args, kwargs))
+    try:
+        with (
+            torch.set_grad_enabled(wants_gradients and torch.is_grad_enabled()),
+            isolation.allowing_graphs(_MOST_GRAPHS_PER_FUNCTION),
+            _report.collecting() as report,
+        ):
+            torch.compile(isolation.fresh_copy(call), backend=reporting_backend, dynamic=False)()
+    finally:
+        for code in traced:  # or these graphs would count against the user's recompile limit
+            torch._C._dynamo.eval_frame.reset_code(code)
+    return report
+
+
+def _plain_tensors(*trees: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if type(leaf) is torch.Tensor]

@@ -1,0 +1,1 @@
+"""Reading and editing functional ATen graphs."""

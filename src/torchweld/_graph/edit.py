@@ -1,0 +1,94 @@
+"""The one module that changes a graph."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from torchweld._graph import facts, walk
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
+
+
+def insert(before: Node, target: Any, *args: Any, like: Node | None = None) -> Node:
+    """Adds a call with its fake value. It inherits the source location of `like`, or else of `before`."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args)
+    origin = (like or before).meta
+    node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
+    values: Any = map_arg(args, facts.value)
+    with detect_fake_mode(values) or torch.no_grad(), enable_python_dispatcher():
+        node.meta["val"] = target(*values)
+    return node
+
+
+def insert_results(before: Node, call: Node) -> list[Node]:
+    return [insert(before, operator.getitem, call, index, like=call) for index in range(len(facts.value(call)))]
+
+
+def insert_reshapes(before: Node, node: Node, steps: Iterable[Node]) -> Node:
+    """Takes a dense `node` through the changes of shape among `steps`."""
+    for step in filter(walk.is_reshaping, steps):
+        node = insert(before, step.target, node, *step.args[1:], like=step)
+    return node
+
+
+def insert_clone(before: Node, node: Node) -> Node:
+    return insert(before, walk.aten.clone.default, node)
+
+
+def insert_copies(before: Node, nodes: Iterable[Node]) -> dict[Node, Node]:
+    """Computes `nodes`, given in order, once more at an earlier place."""
+    copies: dict[Node, Node] = {}
+    with before.graph.inserting_before(before):
+        for node in nodes:
+            copies[node] = before.graph.node_copy(node, lambda argument: copies.get(argument, argument))
+    return copies
+
+
+def set_operand(node: Node, new: Node) -> None:
+    old = walk.operand(node)
+    node.update_arg(0, new)
+    erase_unread([old])
+
+
+def set_target(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:
+    """Spells the same computation with another op."""
+    with node.graph.inserting_before(node):
+        respelled = node.graph.call_function(target, args, kwargs)
+    respelled.meta = node.meta
+    replace(node, respelled)
+
+
+def replace(old: Node, new: Any) -> None:
+    """`new` is a constant, or a node that comes before every reader of `old`."""
+    old.replace_all_uses_with(new)
+    erase_unread([old])
+
+
+def replace_all(graph: Graph, replacements: Mapping[Node, Node]) -> None:
+    """Points readers at the new nodes, and erases what is then unread.
+
+    A reader that comes before the new node keeps the old one. So the result is in order and computes
+    the same, wherever the new nodes were put.
+    """
+    position = walk.positions(graph)
+    for old, new in replacements.items():
+        for reader in [user for user in old.users if position[user] > position[new]]:
+            reader.replace_input_with(old, new)
+    erase_unread([*replacements, *replacements.values()])
+
+
+def erase_unread(nodes: Iterable[Node]) -> None:
+    """Erases those of `nodes` that nothing reads, and whatever only they read."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if node.op == "call_function" and not (node._erased or node.users or node.is_impure()):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)

@@ -1,0 +1,144 @@
+"""Moving through a graph: calls, casts, views, and where a value's memory ends up."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from torchweld._graph import facts
+
+aten = torch.ops.aten
+
+CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
+RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_AXIS_EDITS = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+# These keep every value in its place whenever they keep the shape.
+_COPIES = (aten.alias.default, aten.clone.default, aten.detach.default, aten.expand.default, aten.slice.Tensor)
+_INPUT_WRITES = ("aten::copy_", "aten::set_", "inductor::resize_storage_bytes_")
+
+
+def is_call(argument: object, *targets: object) -> TypeGuard[Node]:
+    return isinstance(argument, Node) and argument.op == "call_function" and argument.target in targets
+
+
+def operand(node: Node, index: int = 0) -> Any:
+    return node.args[index]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by name, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        parameter.name: node.args[index]
+        if index < len(node.args)
+        else node.kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(node.target._schema.arguments)
+    }
+
+
+def results(node: Node, index: int) -> list[Node]:
+    """The nodes that pick one of the results of `node`."""
+    return [user for user in node.users if is_call(user, operator.getitem) and user.args[1] == index]
+
+
+def is_cast(node: object) -> TypeGuard[Node]:
+    if not (is_call(node, *CASTS) and facts.is_tensor(node)):
+        return False
+    return facts.value(node).device == facts.value(operand(node)).device
+
+
+def is_widening(node: object) -> TypeGuard[Node]:
+    """A cast that changes no value."""
+    if not is_cast(node):
+        return False
+    source, target = facts.dtype(operand(node)), facts.dtype(node)
+    return source == target or (source in (torch.float16, torch.bfloat16) and target == torch.float32)
+
+
+def before_widening(node: Node) -> Node:
+    while is_widening(node):
+        node = operand(node)
+    return node
+
+
+def widened(node: Node) -> Iterator[Node]:
+    """`node` and every exact widening of it."""
+    yield node
+    for user in node.users:
+        if is_widening(user):
+            yield from widened(user)
+
+
+def is_reshaping(node: Node) -> bool:
+    return is_call(node, *RESHAPES, *_AXIS_EDITS)
+
+
+def keeps_rows(node: Node) -> bool:
+    """`node` holds the rows of its operand, in order and with the same values."""
+    if not facts.is_tensor(node):
+        return False
+    if is_reshaping(node):
+        return facts.same_rows(node, operand(node))
+    return is_widening(node) or (is_call(node, *_COPIES) and facts.same_shape(node, operand(node)))
+
+
+def lineage(node: Node) -> list[Node]:
+    """The nodes that hold the same rows as `node`, from the first of them down to `node`."""
+    chain = [node]
+    while keeps_rows(chain[-1]):
+        chain.append(operand(chain[-1]))
+    return chain[::-1]
+
+
+def writes_in_place(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return node.target._schema.is_mutable
+    return node.op == "call_function" and getattr(node.target, "__name__", "").endswith("_mutation")
+
+
+def is_view(node: Node) -> bool:
+    """`node` may share memory with its operand."""
+    is_aten_view = isinstance(node.target, OpOverload) and node.target.is_view
+    return is_aten_view or is_call(node, operator.getitem, aten._unsafe_view.default)
+
+
+def memory_readers(node: Node) -> Iterator[Node]:
+    """Every user of `node` or of a view of it."""
+    for user in node.users:
+        yield user
+        if is_view(user):
+            yield from memory_readers(user)
+
+
+def escapes(node: Node) -> bool:
+    """Whether anyone could tell if `node` shared its memory with another value."""
+    return any(reader.op == "output" or writes_in_place(reader) for reader in memory_readers(node))
+
+
+def first_unsafe_write(graph: Graph) -> Node | None:
+    """An in-place write that a rewrite could move a read across.
+
+    A functionalized graph writes only to its inputs, after all of its computation.
+    """
+    first_write = None
+    for node in graph.nodes:
+        if writes_in_place(node):
+            first_write = first_write or node
+            name = node.target._schema.name if isinstance(node.target, OpOverload) else None
+            if name not in _INPUT_WRITES or operand(node).op != "placeholder":
+                return node
+        elif first_write and node.op != "output" and not is_view(node):
+            return first_write
+    return None
+
+
+def is_training_graph(graph: Graph) -> bool:
+    """A forward and a backward in one graph, as AOTAutograd traces them."""
+    return any(str(node.target).startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
+def positions(graph: Graph) -> dict[Node, int]:
+    return {node: index for index, node in enumerate(graph.nodes)}

@@ -1,0 +1,1 @@
+"""Graph passes. `torchweld.passes` is their public face."""

@@ -1,0 +1,44 @@
+"""What recognisers find."""
+
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from torchweld._graph import walk
+from torchweld._ops import rows
+from torchweld._specs import Producer, Quantize, RowOp, output_names
+
+
+class Declined(Exception):
+    """The code resembles a pattern, but is not proven to be it. The message is for the user."""
+
+
+@dataclass(frozen=True)
+class Produced:
+    """`output` equals `spec`, taken through `reshapes`."""
+
+    spec: Producer[Node]
+    fusion: str
+    root: Node  # the rare node; records that share it are stages of one producer
+    output: Node
+    members: frozenset[Node]  # the nodes whose work `spec` does
+    reshapes: tuple[Node, ...] = ()
+    residuals: tuple[Node, ...] = ()  # the nodes that equal the stored sum
+
+
+@dataclass(frozen=True)
+class Consumed:
+    """`outputs` are the results of `spec` on `input`."""
+
+    spec: Quantize[Node]
+    root: Node
+    input: Node
+    outputs: dict[str, list[Node]]
+
+
+def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
+    """For a call of one of torchweld's row ops: its spec, and the nodes that pick each output."""
+    if getattr(node.target, "namespace", None) != "torchweld":
+        return None
+    op = rows.decode(node.target, list(walk.arguments(node).values()))
+    return op and (op, {name: walk.results(node, index) for index, name in enumerate(output_names(op))})

@@ -1,0 +1,114 @@
+"""What fused and what did not, and how a pass tells whoever is listening."""
+
+import contextlib
+import contextvars
+import dataclasses
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+NORM_QUANT = "norm_quant"
+FUSIONS = (NORM_QUANT, "act_quant", "norm_pad", "attention_quant", "all_reduce_norm")
+
+
+def fusion_names(names: Iterable[str]) -> frozenset[str]:
+    """Checks names given by a user."""
+    if not isinstance(names, Iterable):
+        raise TypeError(f"expected a list of fusion names, but got {names!r}")
+    chosen = frozenset([names] if isinstance(names, str) else names)
+    if unknown := chosen.difference(FUSIONS):
+        listed = ", ".join(sorted(map(repr, unknown)))
+        raise ValueError(f"unknown fusion {listed}; the known ones are {', '.join(FUSIONS)}")
+    return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    """One place in a model, and what became of it."""
+
+    fusion: str
+    module: str  # its path in the model; empty at the top level
+    source: str  # file:line
+    reason: str
+
+
+@dataclasses.dataclass
+class Report:
+    """The fusions made and missed. Prints as a table."""
+
+    fused: list[Remark] = dataclasses.field(default_factory=list)
+    missed: list[Remark] = dataclasses.field(default_factory=list)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """Producers fused, by fusion name."""
+        return Counter(remark.fusion for remark in self.fused)
+
+    def to_json(self) -> str:
+        return json.dumps({"counts": self.counts, **dataclasses.asdict(self)}, indent=2)
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=140, color_system=None, force_jupyter=False).print(as_table(self))
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+
+    __repr__ = __str__
+
+
+def from_json(text: str) -> Report:
+    fields = json.loads(text)
+    return Report(*([Remark(**remark) for remark in fields[key]] for key in ("fused", "missed")))
+
+
+def summary(report: Report) -> str:
+    return ", ".join(f"{count} {name}" for name, count in report.counts.items()) or "nothing"
+
+
+def as_table(report: Report) -> Table:
+    """Remarks that differ only in a layer's number share a row."""
+    caption = f"fused {summary(report)}; missed {len(report.missed)}"
+    table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left", pad_edge=False)
+    for heading in ("", "count", "fusion", "module", "source", "reason"):
+        folds = heading in ("module", "source", "reason")
+        table.add_column(heading, overflow="fold", no_wrap=not folds)
+    for outcome, remarks in (("fused", report.fused), ("missed", report.missed)):
+        rows: dict[Remark, list[str]] = {}
+        for remark in remarks:
+            any_layer = re.sub(r"\b\d+\b", "*", remark.module)
+            rows.setdefault(dataclasses.replace(remark, module=any_layer), []).append(remark.module)
+        for row, modules in rows.items():
+            module = modules[0] if len(set(modules)) == 1 else row.module
+            file_and_line = re.split(r"[\\/]", row.source)[-1]
+            table.add_row(*map(Text, (outcome, str(len(modules)), row.fusion, module, file_and_line, row.reason)))
+    return table
+
+
+_listener: contextvars.ContextVar[Report | None] = contextvars.ContextVar("torchweld_report", default=None)
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Report]:
+    """Gathers all that is published inside the block. Only the innermost collector hears it."""
+    report = Report()
+    token = _listener.set(report)
+    try:
+        yield report
+    finally:
+        _listener.reset(token)
+
+
+def is_collecting() -> bool:
+    return _listener.get() is not None
+
+
+def publish(report: Report) -> None:
+    if (listener := _listener.get()) is not None:
+        listener.fused += report.fused
+        listener.missed += report.missed
