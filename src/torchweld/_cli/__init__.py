@@ -1,0 +1,19 @@
+"""The `torchweld` command. Results go to standard output, and all else to standard error."""
+
+import typer
+
+from torchweld._cli.explain import explain
+from torchweld._cli.generate import generate
+
+app = typer.Typer(
+    help="Fused kernels for 8-bit LLM inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(explain)
+
+
+def main() -> None:
+    app(prog_name="torchweld")

@@ -1,0 +1,47 @@
+"""What the commands share: arguments, progress, and errors."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from torchweld._models.engine import Engine
+
+Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
+Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8.")]
+Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", show_default="the checkpoint's")]
+
+messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def errors_as_messages() -> Iterator[None]:
+    """For faults in the user's input. Any other is a bug, and keeps its traceback."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # Typer ends quietly when the reader has gone
+    except (ValueError, OSError, FloatingPointError) as error:
+        messages.print(f"error: {error}", style="red")
+        raise typer.Exit(1) from error
+
+
+def start_engine(name: str, quant: str | None, dtype: str | None, device: str | None) -> "Engine":
+    messages.print(f"Loading {name}", style="dim")
+    # Imported here so that --help does not wait for transformers.
+    from torchweld._models.engine import Engine, choose_backend
+    from torchweld._models.loading import load
+    from torchweld._models.text import Codec
+
+    model = load(name, quant, dtype, device)
+    codec = Codec(name)
+    messages.print(f"Compiling for {model.device}", style="dim")
+    started = time.perf_counter()
+    with messages.status("Tracing one layer, for prefill and for decode"):
+        engine = Engine(model, codec, choose_backend("torchweld", (), model.device))
+    messages.print(f"Compiled in {time.perf_counter() - started:.1f} s", style="dim")
+    return engine
