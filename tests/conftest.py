@@ -26,3 +26,17 @@ def _fresh_state():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu) if HAS_FP8_GPU else "cpu"])
+def kernel_device(request):
+    """Where Triton kernels run: on the GPU, or else in the interpreter."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    from support.models import byte_tokenizer, save, tiny_decoder
+
+    torch.manual_seed(0)
+    return save(tmp_path_factory.mktemp("llama"), tiny_decoder(), byte_tokenizer())

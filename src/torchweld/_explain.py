@@ -1,11 +1,9 @@
 """`explain`: what the backend would fuse."""
 
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
@@ -24,10 +22,8 @@ def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _r
     if not callable(model_or_fn):
         raise TypeError(f"explain needs a module or a function, but got a {type(model_or_fn).__name__}")
     model = getattr(model_or_fn, "_orig_mod", model_or_fn)
-    traced: list[types.CodeType] = []
 
     def reporting_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        traced.extend(TracingContext.get().traced_code[:1])
         with _report.collecting() as found:
             compiled = entry.uncompiled(module, inputs)
 
@@ -42,16 +38,13 @@ def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _r
         return model(*args, **kwargs)
 
     wants_gradients = any(getattr(leaf, "requires_grad", False) for leaf in _plain_tensors(args, kwargs))
-    try:
-        with (
-            torch.set_grad_enabled(wants_gradients and torch.is_grad_enabled()),
-            isolation.allowing_graphs(_MOST_GRAPHS_PER_FUNCTION),
-            _report.collecting() as report,
-        ):
-            torch.compile(isolation.fresh_copy(call), backend=reporting_backend, dynamic=False)()
-    finally:
-        for code in traced:  # or these graphs would count against the user's recompile limit
-            torch._C._dynamo.eval_frame.reset_code(code)
+    with (
+        torch.set_grad_enabled(wants_gradients and torch.is_grad_enabled()),
+        isolation.allowing_graphs(_MOST_GRAPHS_PER_FUNCTION),
+        isolation.forgetting_graphs(),
+        _report.collecting() as report,
+    ):
+        torch.compile(isolation.fresh_copy(call), backend=reporting_backend, dynamic=False)()
     return report
 
 

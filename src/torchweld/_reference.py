@@ -77,7 +77,12 @@ def decode(codes: Tensor) -> Tensor:
 
 
 def scaled_mm(
-    codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    codes: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     with torch.autocast(codes.device.type, enabled=False):
         product = decode(codes) @ decode(weight)

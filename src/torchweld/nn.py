@@ -47,7 +47,11 @@ class QuantLinear(torch.nn.Module):
     input_scale: Tensor | None
 
     def __init__(
-        self, weight: Tensor, weight_scale: Tensor, input_scale: Tensor | None = None, bias: Tensor | None = None
+        self,
+        weight: Tensor,
+        weight_scale: Tensor,
+        input_scale: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> None:
         super().__init__()
         _matmul.check_weight(weight.t(), weight_scale, bias)

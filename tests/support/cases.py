@@ -8,7 +8,16 @@ import torch
 from torchweld._specs import FP8, Producer, Quantize, RowOp, own_rms_norm
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-PRODUCERS = ["none", "norm", "add_norm", "rounded_add_norm", "late_cast", "offset", "no_weight", "fp32_weight"]
+PRODUCERS = [
+    "none",
+    "norm",
+    "add_norm",
+    "rounded_add_norm",
+    "late_cast",
+    "offset",
+    "no_weight",
+    "fp32_weight",
+]
 EPILOGUES = ["none", "static", "token", "bounded"]
 CELLS = [cell for cell in itertools.product(PRODUCERS, EPILOGUES) if cell != ("none", "none")]
 

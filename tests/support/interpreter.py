@@ -48,3 +48,12 @@ def interpret(op, outputs=None, casts_fp8_through_fp16=False):
     ):
         launch("interpreted", op, outputs, Target(casts_fp8_through_fp16=casts_fp8_through_fp16))
     return outputs
+
+
+class DividingLikeAGpu(torch.overrides.TorchFunctionMode):
+    """On a GPU, PyTorch divides by a Python number by multiplying with its reciprocal. The kernels follow it."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.div, torch.Tensor.__truediv__) and isinstance(args[1], int | float):
+            return args[0] * (1 / args[1])
+        return function(*args, **(kwargs or {}))

@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
-
-from torchweld._graph import edit, facts, walk
 
 Pass = Callable[[Graph], object]
 
@@ -47,29 +44,3 @@ def add(patches: dict[str, Any], hook: str, passes: Iterable[Pass], key: str | N
     earlier = list(existing) if isinstance(existing, list | tuple) else [existing]
     keys = [key, *(p.uuid() if isinstance(p, CustomGraphPass) else None for p in earlier)]
     patches[hook] = _Chain([*earlier, *passes], repr([source_digest(), *keys]) if all(keys) else None)
-
-
-def protect_roundings(patches: dict[str, Any]) -> None:
-    """Older Inductor merges fp32 -> bf16 -> fp32 into nothing, even when told to emulate casts.
-
-    The second cast goes by another name while that pattern runs.
-    """
-    if patches["emulate_precision_casts"] and torch.__version__ < "2.13":
-        add(patches, REWRITE_HOOK, [_disguise_casts], "disguise")
-        add(patches, "joint_custom_post_pass", [_reveal_casts], "reveal")
-
-
-_CONVERT, _TO_COPY = walk.CASTS
-
-
-def _disguise_casts(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=_CONVERT):
-        inner = walk.operand(node)
-        if walk.is_cast(inner) and not walk.is_widening(inner):
-            edit.set_target(node, _TO_COPY, inner, dtype=facts.dtype(node))
-
-
-def _reveal_casts(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=_TO_COPY):
-        if walk.is_cast(node) and set(node.kwargs) == {"dtype"}:
-            edit.set_target(node, _CONVERT, walk.operand(node), facts.dtype(node))

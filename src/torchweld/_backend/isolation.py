@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import register_bytecode_hook
 
 _serial = itertools.count()
 
@@ -24,3 +25,15 @@ def allowing_graphs(count: int) -> contextlib.AbstractContextManager[Any]:
         recompile_limit=max(count, config.recompile_limit),
         accumulated_recompile_limit=max(count, config.accumulated_recompile_limit),
     )
+
+
+@contextlib.contextmanager
+def forgetting_graphs() -> Iterator[None]:
+    """What is compiled inside the block will not count against the user's recompile limit."""
+    compiled: list[types.CodeType] = []
+    try:
+        with register_bytecode_hook(lambda code, new_code: compiled.append(code)):
+            yield
+    finally:
+        for code in compiled:
+            torch._C._dynamo.eval_frame.reset_code(code)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx import GraphModule
 
 from torchweld import _report
-from torchweld._backend import dynamo_graph, hooks, options, replay
+from torchweld._backend import dynamo_graph, hooks, replay, roundings
 from torchweld._passes.fusion import needs_gradients
 
 Compiled = Callable[..., Any]
@@ -29,9 +29,9 @@ def through_inductor(
 ) -> Compiled:
     """`key` tells these passes from others in the compile caches; None turns the caches off."""
     dynamo_graph.pin_norm_eps(module)
-    patches = options.keeping_roundings(inductor_options)
+    patches = roundings.with_emulation(inductor_options)
     hooks.add(patches, hooks.REWRITE_HOOK, passes, key)
-    hooks.protect_roundings(patches)
+    roundings.add_hooks(patches)
     if key is None or not (_report.is_collecting() or _log.isEnabledFor(logging.INFO)):
         return as_stock(module, inputs, patches)
     with _report.collecting() as fresh:
@@ -62,10 +62,8 @@ def directly(module: GraphModule, inputs: Sequence[Any], passes: Iterable[hooks.
         return make_boxed_func(lowered.forward)
 
     dynamo_graph.pin_norm_eps(module)
-    lower = aot_autograd(
-        fw_compiler=rewrite, decompositions=select_decomp_table(), keep_inference_input_mutations=True
-    )
-    with torch._inductor.config.patch(options.keeping_roundings({})):
+    lower = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table(), keep_inference_input_mutations=True)
+    with torch._inductor.config.patch(roundings.with_emulation({})):
         return lower(module, inputs)
 
 

@@ -1,7 +1,6 @@
 """Reads `mode=` and `options=`."""
 
 import difflib
-import os
 import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,13 +29,6 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         if typing.get_origin(expected) is None and isinstance(expected, type) and not isinstance(value, expected):
             raise TypeError(f"option {name!r} must be a {expected.__name__}, but is {value!r}")
     return Options(disabled, {**(list_mode_options(mode) if mode else {}), **given})
-
-
-def keeping_roundings(inductor: Mapping[str, Any]) -> dict[str, Any]:
-    """Has unfused code round as eager code does, unless the user has chosen."""
-    if "TORCHINDUCTOR_EMULATE_PRECISION_CASTS" in os.environ:
-        return {"emulate_precision_casts": config.emulate_precision_casts, **inductor}
-    return {"emulate_precision_casts": True, **inductor}
 
 
 def _unknown_option(name: str, inductor: list[str]) -> str:

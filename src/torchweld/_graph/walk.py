@@ -16,7 +16,13 @@ CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _AXIS_EDITS = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 # These keep every value in its place whenever they keep the shape.
-_COPIES = (aten.alias.default, aten.clone.default, aten.detach.default, aten.expand.default, aten.slice.Tensor)
+_COPIES = (
+    aten.alias.default,
+    aten.clone.default,
+    aten.detach.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+)
 _INPUT_WRITES = ("aten::copy_", "aten::set_", "inductor::resize_storage_bytes_")
 
 
@@ -58,10 +64,16 @@ def is_widening(node: object) -> TypeGuard[Node]:
     return source == target or (source in (torch.float16, torch.bfloat16) and target == torch.float32)
 
 
-def before_widening(node: Node) -> Node:
+def widenings(node: object) -> Iterator[Node]:
+    """The exact casts that end in `node`, last first."""
     while is_widening(node):
+        yield node
         node = operand(node)
-    return node
+
+
+def before_widening(node: Node) -> Node:
+    casts = list(widenings(node))
+    return operand(casts[-1]) if casts else node
 
 
 def widened(node: Node) -> Iterator[Node]:

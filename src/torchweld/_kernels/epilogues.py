@@ -52,7 +52,13 @@ def _round_to_odd_fp16(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _quantize(
-    sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: "tl.tensor | None", row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+    sink: tl.tuple,
+    given: "tl.tensor | None",
+    value: tl.tensor,
+    amax: "tl.tensor | None",
+    row: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> None:
     if sink.scales is None:
         scale = given

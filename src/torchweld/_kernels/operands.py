@@ -1,7 +1,7 @@
 """How tensors and dtypes reach a kernel."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton

@@ -24,7 +24,12 @@ class BoundProducer(NamedTuple):
 
 @triton.jit
 def _unchanged(
-    source: tl.tuple, summary: "tl.tensor | None", row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, STORE: tl.constexpr
+    source: tl.tuple,
+    summary: "tl.tensor | None",
+    row: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    STORE: tl.constexpr,
 ) -> tl.tensor:
     return load_row(source, row, columns, WIDTH)
 
@@ -71,7 +76,12 @@ def _sum_of_squares(source: tl.tuple, row: tl.tensor, WIDTH: tl.constexpr, BLOCK
 
 @triton.jit
 def _rms_norm(
-    source: tl.tuple, summary: "tl.tensor | None", row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, STORE: tl.constexpr
+    source: tl.tuple,
+    summary: "tl.tensor | None",
+    row: tl.tensor,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    STORE: tl.constexpr,
 ) -> tl.tensor:
     if source.weight is not None:
         weight = tl.load(source.weight + columns, columns < WIDTH, 0.0)

@@ -1,7 +1,5 @@
 """The row kernel: one program a row, with the producer and the epilogue as compile-time parts."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -15,7 +13,12 @@ def _magnitude_bits(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _wide_row_amax(
-    source: tl.tuple, summary: "tl.tensor | None", row: tl.tensor, PRODUCE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    source: tl.tuple,
+    summary: "tl.tensor | None",
+    row: tl.tensor,
+    PRODUCE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     largest = tl.zeros([BLOCK], tl.int32)
     for start in range(0, WIDTH, BLOCK):

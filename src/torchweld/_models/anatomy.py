@@ -64,7 +64,7 @@ def _watch(model: PreTrainedModel, layers: list[Module], sealing: bool) -> Dynam
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
         raise _unsupported(model, "it keeps state other than attention's keys and values")
     calls: list[int] = []
-    passed_on = None
+    passed_on = Sealed()
 
     def forward(index: int, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal passed_on

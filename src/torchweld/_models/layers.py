@@ -23,7 +23,7 @@ from torchweld._backend import isolation
 from torchweld._models.anatomy import Anatomy, Sealed, rerouted
 from torchweld._models.cache import SequenceCache
 
-Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
 _GRAPHS_PER_LAYER = 8  # room for models whose layers all differ
 
@@ -104,7 +104,7 @@ def _mark_dynamic(arguments: object, sizes: Sequence[int]) -> None:
 
 
 def _compile(
-    backend: Backend, chained: bool, ran: list[_report.Report], module: GraphModule, inputs: Sequence[Any]
+    backend: Backend, chained: bool, ran: list[_report.Report], module: GraphModule, inputs: list[Any]
 ) -> Callable[..., Any]:
     returns_terms = chained and _return_terms_of_last_add(module)
     with _report.collecting() as report:

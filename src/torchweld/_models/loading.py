@@ -69,6 +69,7 @@ def _read(name: str, dtype: torch.dtype | None) -> PreTrainedModel:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # reported below, by name
         )
     except SafetensorError as error:
         raise ValueError(f"a weights file of {name} is damaged or cut short: {error}") from error
@@ -77,6 +78,8 @@ def _read(name: str, dtype: torch.dtype | None) -> PreTrainedModel:
         raise ValueError(f"{name} is already quantized (it holds {scales[0]}); load the original model")
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"{name} lacks {len(missing)} of the model's tensors, among them {missing[0]}")
+    for key, stored, expected in sorted(info["mismatched_keys"]):
+        raise ValueError(f"in {name}, {key} has shape {list(stored)}, but the config needs {list(expected)}")
     return model
 
 

@@ -80,9 +80,7 @@ class Runner:
         return self._forward(self._token, self._position, start=self._position[0])
 
     @torch.no_grad()
-    def _forward(
-        self, tokens: Tensor, slots: Tensor, start: Tensor | int, varying_sizes: Sequence[int] = ()
-    ) -> Tensor:
+    def _forward(self, tokens: Tensor, slots: Tensor, start: Tensor | int, varying_sizes: Sequence[int] = ()) -> Tensor:
         self._cache.aim(slots, start)
         with self._layers.in_use(self._cache, varying_sizes) if self._layers else contextlib.nullcontext():
             output = self._model(

@@ -53,7 +53,12 @@ def _dense(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _on_tensor_cores(
-    codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    codes: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     rows, channels = codes.shape[0], weight.shape[1]
     k, n = (size + -size % _TILE for size in weight.shape)
@@ -73,7 +78,12 @@ def _on_tensor_cores(
 
 
 def _run(
-    codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    codes: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     _check(codes, weight, scale, weight_scale, bias)
     on_tensor_cores = runs_kernels(codes.device) and codes.numel() and weight.numel()
@@ -82,7 +92,12 @@ def _run(
 
 
 def _fake(
-    codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    codes: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     _check(codes, weight, scale, weight_scale, bias)
     return codes.new_empty((codes.shape[0], weight.shape[1]), dtype=dtype)

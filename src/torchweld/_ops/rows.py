@@ -19,8 +19,8 @@ _PRODUCER_NAMES: dict[type, str] = {RMSNorm: "rms_norm", AddRMSNorm: "add_rms_no
 _EPILOGUE_NAMES: dict[type, tuple[str, str]] = {Quantize: ("quantize", "_quant")}
 
 _SCHEMA_TYPES: dict[object, str] = {
-    T: "Tensor",  # type: ignore[misc]
-    T | None: "Tensor?",  # type: ignore[misc]
+    T: "Tensor",
+    T | None: "Tensor?",
     float: "float",
     bool: "bool",
     torch.dtype: "ScalarType",

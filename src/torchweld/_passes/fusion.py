@@ -78,7 +78,7 @@ def _insert_fusion(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node
     outputs = _insert_op(fusion.before, op, producer.root)
     replacements = _serve_consumers(fusion.group, outputs, producer.reshapes)
     if producer.residuals:
-        replacements.update(_hand_out({old: outputs["residual"] for old in producer.residuals}))
+        replacements.update(_hand_out(dict.fromkeys(producer.residuals, outputs["residual"])))
     if fusion.store_value:
         place = max(fusion.before, producer.output, key=position.__getitem__)
         replacements[producer.output] = edit.insert_reshapes(place, outputs["value"], producer.reshapes)
@@ -90,7 +90,8 @@ def _serve_consumers(group: Group, outputs: dict[str, Node], reshapes: tuple[Nod
     for consumer in group.consumers:
         for old in consumer.outputs["codes"]:
             codes[old] = edit.insert_reshapes(old, outputs["codes"], [*reshapes, *group.path(consumer)])
-        scales.update({old: outputs["scales"] for old in consumer.outputs.get("scales", ())})
+        for old in consumer.outputs.get("scales", ()):
+            scales[old] = outputs["scales"]
     return {**_hand_out(codes), **_hand_out(scales)}
 
 

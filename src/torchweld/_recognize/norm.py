@@ -31,7 +31,8 @@ def plain_pytorch(node: Node) -> Iterator[Produced]:
     if not products:
         raise Declined("the inverse root does not multiply the tensor whose squares it averages")
     for product in products:
-        members = frozenset({node, product, *statistic, *walk.widened(x)} - {x})
+        numerator = idioms.other_factor(product, node)
+        members = frozenset({node, product, *statistic, *walk.widenings(numerator)})
         yield from _stages(Produced(spec, NORM_QUANT, node, product, members))
 
 
@@ -54,7 +55,7 @@ def _statistic(inverse_root: Node) -> tuple[Node, float, list[Node]]:
         raise Declined("the norm's input is not squared and averaged in fp32")
     if facts.equal(facts.shape(v)[-1], 0):
         raise Declined("the norm's rows are empty")
-    return walk.before_widening(v), eps, [shifted, mean, square]
+    return walk.before_widening(v), eps, [shifted, mean, square, *walk.widenings(v)]
 
 
 def _scales(product: Node, inverse_root: Node, x: Node) -> bool:

@@ -41,4 +41,6 @@ def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
     if getattr(node.target, "namespace", None) != "torchweld":
         return None
     op = rows.decode(node.target, list(walk.arguments(node).values()))
-    return op and (op, {name: walk.results(node, index) for index, name in enumerate(output_names(op))})
+    if op is None:
+        return None
+    return op, ({name: walk.results(node, index) for index, name in enumerate(output_names(op))})

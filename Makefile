@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+# One thread for each test process, and at most 8 processes: more would crowd a shared GPU.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+.PHONY: run test test-gpu lint bench
+
+run: $(VENV)/installed
+	$(BIN)/torchweld generate "$(MODEL)" "$(PROMPT)" --quant fp8
+
+test: $(VENV)/installed
+	$(PYTEST)
+
+test-gpu: $(VENV)/installed
+	$(PYTEST) -m gpu
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/add_norm_quant.py
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@

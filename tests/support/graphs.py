@@ -1,0 +1,63 @@
+"""Runs passes on the graph that Inductor would get, without building C++."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from support.checks import assert_same_bits
+from torchweld import _report
+from torchweld._backend import lowering
+from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
+from torchweld.testing import find_op_nodes
+
+OPS = torch.ops.torchweld
+
+
+@dataclass
+class Rewritten:
+    function: object = None
+    graphs: list = None
+    report: object = None
+
+    def count(self, op):
+        return len(find_op_nodes(op, self.graphs[-1]))
+
+    @property
+    def fused(self):
+        return [remark.reason for remark in self.report.fused]
+
+    @property
+    def missed(self):
+        return " | ".join(remark.reason for remark in self.report.missed)
+
+
+def rewrite(function, *args, passes=None, dynamic=None):
+    """Compiles `function` and checks it against eager."""
+    result = Rewritten(graphs=[])
+    passes = [*(passes or [NoOpEliminationPass(), FusionPass(), CleanupPass()]), result.graphs.append]
+    result.function = torch.compile(
+        function, backend=lambda *graph: lowering.directly(*graph, passes), dynamic=dynamic, fullgraph=True
+    )
+    with _report.collecting() as result.report:
+        assert_like_eager(result.function, function, *args)
+    return result
+
+
+@torch.no_grad()
+def assert_like_eager(compiled, eager, *args):
+    """Equal bits, strides and aliasing. On a CPU a fused op runs as its reference, so nothing may differ."""
+    actual, expected = tree_leaves(compiled(*args)), tree_leaves(eager(*args))
+    for one, other in zip(actual, expected, strict=True):
+        assert_same_bits(one, other)
+        assert _strides(one) == _strides(other)
+    assert _aliasing([*tree_leaves(args), *actual]) == _aliasing([*tree_leaves(args), *expected])
+
+
+def _strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def _aliasing(tensors):
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor)]
+    return [storages.index(storage) for storage in storages]

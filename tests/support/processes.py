@@ -1,0 +1,30 @@
+"""Watching other processes, and the GPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+
+def run_python(*arguments, **environment):
+    """Standard output of a fresh interpreter, with Triton's interpreter off."""
+    variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    search_path = [
+        environment.pop("PYTHONPATH", ""),
+        str(Path(__file__).parent.parent),
+        os.getenv("PYTHONPATH"),
+    ]
+    variables.update(environment, PYTHONPATH=os.pathsep.join(filter(None, search_path)))
+    result = subprocess.run([sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def launched_kernels(function):
+    """The names of the GPU kernels that `function` runs, in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]

@@ -1,0 +1,60 @@
+import json
+import re
+
+import pytest
+from support.models import byte_tokenizer, save, tiny_decoder
+from typer.testing import CliRunner
+
+from torchweld import LLM, SamplingParams
+from torchweld._cli import app
+
+
+def torchweld_command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(("flags", "prompt"), [([], "<user>Hi [b]<bot>"), (["--raw"], "Hi [b]")])
+def test_generate_prints_only_the_text_on_standard_output(flags, prompt, llama_folder):
+    result = torchweld_command("generate", llama_folder, "Hi [b]", "--quant", "fp8", "--device", "cpu", *flags)
+    llm = LLM(llama_folder, "fp8", device="cpu", backend=None)
+    (expected,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=128))
+    assert result.exit_code == 0
+    assert result.stdout_bytes.decode() == expected.outputs[0].text + "\n"
+    assert re.search(r"Loading .*Compiling .*Fused 6 norm_quant\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S)
+
+
+def test_generate_says_when_there_is_no_chat_template(tmp_path):
+    save(tmp_path, tiny_decoder(num_hidden_layers=1), byte_tokenizer(chat_template=None))
+    result = torchweld_command("generate", tmp_path, "Hi", "--max-tokens", 1, "--device", "cpu")
+    assert result.exit_code == 0
+    assert re.search("no chat template.*Fused nothing.*1 token,", result.stderr, re.S)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["Hi", "--quant", "fp4"], "choose from fp8"),
+        (["Hi", "--max-tokens", "0"], "max_tokens must be"),
+        ([""], "the prompt is empty"),
+        (["x" * 2000, "--device", "cpu"], "the limit is 1024"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_traceback(arguments, message, llama_folder):
+    result = torchweld_command("generate", llama_folder, *arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert re.search(f"error: .*{message}", result.stderr)
+
+
+def test_explain_as_a_table_and_as_json(llama_folder):
+    table = torchweld_command("explain", llama_folder, "--quant", "fp8").stdout
+    assert re.search(r"fused +3 +norm_quant +model\.layers\.\*\.input_layernorm", table)
+    fields = json.loads(torchweld_command("explain", llama_folder, "--quant", "fp8", "--json").stdout)
+    assert (fields["counts"], len(fields["fused"])) == ({"norm_quant": 6}, 6)
+
+
+@pytest.mark.hub
+def test_a_real_model_answers_with_every_norm_fused(device):
+    model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    result = torchweld_command("generate", model, question, "--quant", "fp8", "--max-tokens", 8, "--device", device)
+    assert result.stdout.startswith("The capital of France is Paris")
+    assert "Fused 60 norm_quant" in result.stderr
