@@ -20,7 +20,9 @@ def test_generate_prints_only_the_text_on_standard_output(flags, prompt, llama_f
     (expected,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=128))
     assert result.exit_code == 0
     assert result.stdout_bytes.decode() == expected.outputs[0].text + "\n"
-    assert re.search(r"Loading .*Compiling .*Fused 6 norm_quant\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S)
+    assert re.search(
+        r"Loading .*Compiling .*Fused 6 norm_quant, 3 act_quant\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S
+    )
 
 
 def test_generate_says_when_there_is_no_chat_template(tmp_path):
@@ -49,7 +51,7 @@ def test_explain_as_a_table_and_as_json(llama_folder):
     table = torchweld_command("explain", llama_folder, "--quant", "fp8").stdout
     assert re.search(r"fused +3 +norm_quant +model\.layers\.\*\.input_layernorm", table)
     fields = json.loads(torchweld_command("explain", llama_folder, "--quant", "fp8", "--json").stdout)
-    assert (fields["counts"], len(fields["fused"])) == ({"norm_quant": 6}, 6)
+    assert (fields["counts"], len(fields["fused"])) == ({"norm_quant": 6, "act_quant": 3}, 9)
 
 
 @pytest.mark.hub

@@ -12,12 +12,13 @@ from torchweld import nn
 def test_a_transformers_llama_is_explained_layer_by_layer(llama_folder):
     model = torchweld.load(llama_folder, quant="fp8", device="cpu")
     report = torchweld.explain(model, input_ids=torch.tensor([[1, 2, 3]]))
-    assert report.counts == {"norm_quant": 6}
+    assert report.counts == {"norm_quant": 6, "act_quant": 3}
+    fused_norms = [remark for remark in report.fused if remark.fusion == "norm_quant"]
     norms = ("input_layernorm", "post_attention_layernorm")
-    assert [remark.module for remark in report.fused] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
-    assert [remark.reason.startswith("add") for remark in report.fused] == [False] + [True] * 5
-    assert all("modeling_llama.py:" in remark.source for remark in report.fused + report.missed)
-    assert {remark.module.rpartition(".")[2] for remark in report.missed} == {"o_proj", "down_proj", "norm"}
+    assert [remark.module for remark in fused_norms] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
+    assert [remark.reason.startswith("add") for remark in fused_norms] == [False] + [True] * 5
+    assert all("modeling_llama.py:" in remark.source for remark in fused_norms + report.missed)
+    assert {remark.module.rpartition(".")[2] for remark in report.missed} == {"o_proj", "norm"}
     assert "model.layers.*.post_attention_layernorm" in str(report)
 
 

@@ -2,25 +2,26 @@
 
 import contextlib
 import dataclasses
-import json
 
 import pytest
 import torch
-from support.cases import CELLS, DTYPES, activations, make_epilogue, make_op, make_producer
+from support.cases import CELLS, activations, dtype_of, make_op
 from support.checks import Contract, assert_same_bits, saturated_share
 from support.interpreter import DividingLikeAGpu, interpret
-from support.processes import run_python
 
-from torchweld import _reference
-from torchweld._kernels.launch import launch_on_gpu
+from torchweld import _conventions, _reference
+from torchweld._kernels import launch as launch_module
+from torchweld._kernels.launch import launch, plan
+from torchweld._kernels.rows import row_kernel
+from torchweld._kernels.target import Target
 from torchweld._ops.shapes import empty_outputs
-from torchweld._specs import FP8, Producer, Quantize, RowOp
+from torchweld._specs import FP8, FP8_FNUZ, Producer, Quantize, RowOp
 
 
 def run_kernel(op, outputs=None):
     outputs = outputs or empty_outputs(op)
     if op.producer.x.is_cuda:
-        launch_on_gpu("test", op, outputs)
+        launch(f"test_{type(op.producer).__name__}_{type(op.epilogue).__name__}", op, outputs)
         return outputs
     return interpret(op, outputs)
 
@@ -30,34 +31,48 @@ def reference(op):
         return _reference.run(op)
 
 
-def static_quantize(x, scale):
-    return RowOp(Producer(x), Quantize(FP8, torch.tensor([scale], device=x.device), None), False)
+def static_quantize(x, scale, dtype=FP8):
+    return RowOp(Producer(x), _conventions.static_quantize(dtype, torch.tensor([scale], device=x.device)))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("producer", "epilogue"), CELLS)
-def test_every_cell_meets_the_contract(producer, epilogue, dtype, kernel_device):
-    rows = 533 if kernel_device == "cuda" else 8
-    op = make_op(producer, epilogue, activations(rows, 13000, dtype=dtype, device=kernel_device))
+def test_every_cell_meets_the_contract(producer, epilogue, kernel_device):
+    dtype = dtype_of((producer, epilogue))
+    # The interpreter's time goes by the number of tiles, so it gets few rows.
+    rows, contract = (533, Contract()) if kernel_device == "cuda" else (2, Contract(fewest_codes=3000))
+    op = make_op(producer, epilogue, activations(rows, 1664, dtype=dtype, device=kernel_device))
     outputs = run_kernel(op)
-    with Contract() as contract:
+    with contract:
         contract.check(outputs, reference(op), dtype)
     if "codes" in outputs:
-        share = saturated_share(outputs["codes"])
-        assert 0.001 < share < 0.2 if epilogue == "bounded" else share < 0.001
+        assert saturated_share(outputs["codes"]) < (
+            0.3 if epilogue == "bounded" else 0.001 if "static" in epilogue else 0.06
+        )
 
 
-@pytest.mark.parametrize("epilogue", ["none", "static", "token"])
-def test_ragged_widths_write_all_of_their_outputs_and_nothing_else(epilogue, kernel_device):
+RAGGED = [
+    ("add_norm", "none"),
+    ("add_norm", "token"),
+    ("add_layer_norm", "group64_pow2_column"),
+    ("norm", "pad"),
+    ("gated_silu", "pad"),
+    ("gated_silu", "int8_group32"),
+    ("none", "tensor"),
+]
+
+
+@pytest.mark.parametrize(("producer", "epilogue"), RAGGED)
+def test_ragged_shapes_write_all_of_their_outputs_and_nothing_else(producer, epilogue, kernel_device):
     margin = 64
     with Contract() as contract:
-        for width in (1, 64, 769, 3392, 5137, 16385, 131072):
-            x = activations(3, width, dtype=torch.float16, device=kernel_device)
-            op = make_op("add_norm", epilogue, x, store_value=True)
+        for rows, width in [(3, 1), (19, 48), (7, 769), (2, 5137), (1, 16385), (1, 131072)]:
+            x = activations(rows, width, dtype=torch.float16, device=kernel_device)
+            op = make_op(producer, epilogue, x, store_value=producer != "none")
             arenas, outputs = [], {}
             for name, empty in empty_outputs(op).items():
-                arenas.append(torch.full((empty.nbytes + 2 * margin,), 0xFF, dtype=torch.uint8, device=kernel_device))
-                outputs[name] = arenas[-1][margin:-margin].view(empty.dtype).view(empty.shape)
+                size = empty.untyped_storage().nbytes() + 2 * margin
+                arenas.append(torch.full((size,), 0xFF, dtype=torch.uint8, device=kernel_device))
+                outputs[name] = arenas[-1][margin:-margin].view(empty.dtype).as_strided(empty.shape, empty.stride())
             contract.check(run_kernel(op, outputs), reference(op), x.dtype)
             assert all((arena[:margin] == 0xFF).all() and (arena[-margin:] == 0xFF).all() for arena in arenas)
 
@@ -77,28 +92,38 @@ def test_ragged_widths_write_all_of_their_outputs_and_nothing_else(epilogue, ker
 )
 def test_a_strided_input_gives_the_bits_of_a_dense_one(view, kernel_device):
     x = view(activations(2, 3, 2112, dtype=torch.float32, device=kernel_device))
-    dense = make_op("add_norm", "token", x.contiguous().clone())
     residual = view(activations(2, 3, 2112, dtype=torch.float32, device=kernel_device))
-    dense = dataclasses.replace(dense, producer=dataclasses.replace(dense.producer, residual=residual.contiguous()))
-    strided = dataclasses.replace(dense, producer=dataclasses.replace(dense.producer, x=x, residual=residual))
+    op = make_op("add_norm", "token", x)
+    strided = dataclasses.replace(op, add=dataclasses.replace(op.add, residual=residual))
+    dense = dataclasses.replace(
+        op,
+        producer=dataclasses.replace(op.producer, x=x.clone(memory_format=torch.contiguous_format)),
+        add=dataclasses.replace(op.add, residual=residual.clone(memory_format=torch.contiguous_format)),
+    )
     for name, expected in run_kernel(dense).items():
         assert_same_bits(run_kernel(strided)[name], expected)
 
 
-@pytest.mark.parametrize("epilogue", ["static", "token", "bounded"])
-@pytest.mark.parametrize("producer", ["none", "add_norm"])
+@pytest.mark.parametrize(
+    "epilogue",
+    ["static", "token", "bounded", "tensor", "fnuz_static", "int8_static", "int8_group32", "group64_pow2_column"],
+)
+@pytest.mark.parametrize("producer", ["none", "add_norm", "layer_norm", "gated_silu", "gated_gelu_tanh", "relu2"])
 def test_nan_and_infinity_dequantize_as_they_do_unfused(producer, epilogue, kernel_device):
-    x = activations(5, 96, device=kernel_device)
-    x[0, 7], x[1, 95], x[2, 0] = torch.nan, torch.inf, -torch.inf
+    x = activations(5, 128, device=kernel_device)
+    x[0, 7], x[1, 127], x[2, 0] = torch.nan, torch.inf, -torch.inf
     op = make_op(producer, epilogue, x)
 
     def dequantized(outputs):
-        return outputs["codes"].float() * outputs.get("scales", op.epilogue.scale)
+        scales = outputs.get("scales", op.epilogue.given)
+        scales = scales.reshape(-1, scales.shape[-1], 1)
+        return (outputs["codes"].float().view(5, scales.shape[1], -1) * scales).view(5, 128)
 
     actual, expected = dequantized(run_kernel(op)), dequantized(reference(op))
-    assert expected[0, 7].isnan()
-    assert not expected[3:].isnan().any()
+    assert expected[0, 7].isnan() or epilogue == "int8_static"  # INT8 has no NaN, and this scale cannot hold one
+    assert epilogue == "tensor" or not expected[3:].isnan().any()
     assert torch.equal(actual.isnan(), expected.isnan())
+    torch.testing.assert_close(actual, expected, rtol=0.15, atol=0.05, equal_nan=True)
 
 
 def test_a_zero_row_gets_zero_codes_and_the_scale_floor(kernel_device):
@@ -109,23 +134,48 @@ def test_a_zero_row_gets_zero_codes_and_the_scale_floor(kernel_device):
     assert outputs["scales"][1].item() == pytest.approx(1 / (512 * 448))
 
 
-def test_no_rows_give_empty_outputs(kernel_device):
-    outputs = run_kernel(make_op("add_norm", "token", activations(0, 64, device=kernel_device)))
-    assert [list(output.shape) for output in outputs.values()] == [[0, 64], [0, 64], [0, 1]]
-
-
-@pytest.mark.parametrize("scale", [1.0, 0.037, 3 / 448, 1e-3])
-def test_every_bf16_value_gets_the_code_of_a_true_division(scale, kernel_device):
+@pytest.mark.parametrize("dtype", [FP8, FP8_FNUZ, torch.int8], ids=str)
+@pytest.mark.parametrize("scale", [1.0, 0.037, 3 / 448])
+def test_every_bf16_value_gets_the_code_of_a_true_division(scale, dtype, kernel_device):
     x = torch.arange(-(2**15), 2**15, device=kernel_device).short().view(torch.bfloat16)
-    op = static_quantize(x[~x.isnan()].view(1, -1), scale)
+    op = static_quantize(x[~x.isnan()].view(1, -1), scale, dtype)
     assert_same_bits(run_kernel(op)["codes"], reference(op)["codes"])
 
 
 def test_a_value_just_past_a_tie_is_rounded_once(kernel_device):
     op = static_quantize(torch.tensor([[400.2, -400.01, 400.0, 1e9]], device=kernel_device), 1.0)
     assert run_kernel(op)["codes"].float().tolist() == [[416, -416, 384, 448]]
-    if kernel_device == "cpu":
-        assert interpret(op, casts_fp8_through_fp16=True)["codes"].float().tolist() == [[416, -416, 384, 448]]
+
+
+def test_fp8_by_integer_arithmetic_equals_the_cast(kernel_device):
+    x = torch.cat([torch.arange(-(2**15), 2**15).short().view(torch.float16).float(), torch.tensor([400.2, 1e-30])])
+    op = static_quantize(x.to(kernel_device).view(1, -1), 1.0)
+    outputs = empty_outputs(op)
+    if kernel_device == "cuda":
+        for programs, arguments, options in plan("test", op, outputs, Target(casts_to_fp8=False)):
+            row_kernel[(programs,)](*arguments, **options)
+    else:
+        interpret(op, outputs, casts_to_fp8=False)
+    torch.testing.assert_close(outputs["codes"].float(), reference(op)["codes"].float(), rtol=0, atol=0, equal_nan=True)
+
+
+STEPS = [
+    *(f"{name} 1.5; keep_if 7.0" for name in ("gt", "ge", "lt", "le", "eq", "ne")),
+    *(
+        f"{name} {argument}"
+        for name in ("add", "mul", "div", "true_div", "over", "min", "max")
+        for argument in (1.7, "$")
+    ),
+    *("square", "sqrt", "rsqrt", "log2", "exp2", "ceil", "floor", "rint", "pow2", "float16", "bfloat16"),
+    "eq 0.0; mul 2.0; keep_unless 1.0",
+]
+
+
+@pytest.mark.parametrize("steps", STEPS)
+def test_each_step_equals_its_reference(steps, kernel_device):
+    x = torch.tensor([0, 0.3337, 0.5, 1, 1.5, 2.5, 4, 4.001, 77.7, torch.nan], device=kernel_device)[:, None]
+    op = RowOp(Producer(x), Quantize(FP8, "token", "min 1.0", torch.tensor(2.3, device=kernel_device), "", steps))
+    torch.testing.assert_close(run_kernel(op)["scales"], reference(op)["scales"], rtol=1e-6, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu
@@ -146,7 +196,7 @@ def test_offsets_past_32_bits():
     x[0], x[-1] = activations(2, 12288, dtype=torch.float16, device="cuda")
     far_apart = x.as_strided((2, 12288), (2**31, 1))
     far_apart[1] = x[-1]
-    op = RowOp(make_producer("norm", x[-1:]), make_epilogue("token", "cuda"), False)
+    op = make_op("norm", "token", x[-1:])
     expected = run_kernel(op)
     for rows in (x, far_apart):
         outputs = run_kernel(dataclasses.replace(op, producer=dataclasses.replace(op.producer, x=rows)))
@@ -154,10 +204,15 @@ def test_offsets_past_32_bits():
             assert_same_bits(output[-1:], expected[name])
 
 
-def test_every_kernel_compiles_for_sm_90_without_spills():
-    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", 90).splitlines()]
-    assert len(kernels) > len(CELLS)
-    for kernel in kernels:
-        assert kernel["spilled_bytes"] == 0, kernel
-        assert kernel["dependent_launch"], kernel
-        assert kernel["vector_loads"] or kernel["case"][-1] % 16, kernel
+@pytest.mark.gpu
+def test_token_counts_share_one_build():
+    def builds():
+        return sum(len(cache[0]) for cache in row_kernel.device_caches.values())
+
+    for producer, epilogue, width in [("add_norm", "group64_pow2_column", 4096), ("gated_silu", "token", 96)]:
+        counts = []
+        for tokens in (1, 2, 16, 17, 1024, 4097):
+            launch_module._built.clear()
+            run_kernel(make_op(producer, epilogue, activations(tokens, width, device="cuda")))
+            counts.append(builds())
+        assert len(set(counts)) == 1

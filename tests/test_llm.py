@@ -73,8 +73,9 @@ def test_a_layer_is_traced_once_a_phase_and_every_norm_takes_its_add(llama_folde
     assert counter.frame_count == 2
     assert llm.report == report
     norms = ("input_layernorm", "post_attention_layernorm")
-    assert [remark.module for remark in report.fused] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
-    assert all(remark.reason.startswith("add + RMSNorm") for remark in report.fused)
+    fused_norms = [remark for remark in report.fused if remark.fusion == "norm_quant"]
+    assert [remark.module for remark in fused_norms] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
+    assert all(remark.reason.startswith("add + RMSNorm") for remark in fused_norms)
 
 
 def test_a_test_backend_sees_the_layer(llama_folder, device):
@@ -82,7 +83,7 @@ def test_a_test_backend_sees_the_layer(llama_folder, device):
     llm = LLM(llama_folder, "fp8", device=device, backend=backend)
     backend.check_before_ops([OPS.quantize], fully_replaced=False)
     backend.check_after_ops([OPS.add_rms_norm_quant])
-    assert llm.report.counts == {"norm_quant": 6}
+    assert llm.report.counts == {"norm_quant": 6, "act_quant": 3}
     assert [len(tokens) for tokens in token_ids(llm)] == [10] * len(PROMPTS)
 
 
@@ -92,9 +93,9 @@ def test_decode_replays_the_fused_kernels_and_a_cached_start_still_reports(llama
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert token_ids(replayed) == token_ids(launched)
     assert replayed.report == launched.report
-    assert replayed.report.counts == {"norm_quant": 6}
+    assert replayed.report.counts == {"norm_quant": 6, "act_quant": 3}
     kernels = collections.Counter(launched_kernels(lambda: token_ids(replayed, [[1, 2, 3]])))
-    assert (kernels["torchweld_add_rms_norm_quant"], kernels["torchweld_quantize"]) == (6 * 10, 6 * 10)
+    assert [kernels[f"torchweld_{name}"] for name in ("add_rms_norm_quant", "act_quant", "quantize")] == [60, 30, 30]
     with torch.profiler.profile() as profile:
         token_ids(replayed, [[1, 2, 3]])
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 9

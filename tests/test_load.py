@@ -40,7 +40,7 @@ def test_the_whole_model_compiles_in_one_graph(tmp_path, device):
     tokens = torch.randint(256, (1, 40), device=device)
     with torchweld._report.collecting() as report:
         logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits[0]
-    assert report.counts == {"norm_quant": 4}
+    assert report.counts == {"norm_quant": 4, "act_quant": 2}
     # One flipped code spoils the tokens after it, so the typical token is compared.
     errors = sorted(map(relative_error, logits, model(tokens, use_cache=False).logits[0]))
     assert errors[len(errors) // 4] < 1e-3

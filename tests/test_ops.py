@@ -1,7 +1,10 @@
 """The public ops and layers, against formulas written out here."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.nn.functional as F
 from support.cases import CELLS, DTYPES, activations, make_op, norm_weight
 from support.checks import Contract, assert_same_bits, relative_error
 from support.processes import launched_kernels
@@ -25,10 +28,24 @@ def expected_scale(amax, bound=torch.inf):
     return (amax.float().clamp(max=bound) / 448).clamp(min=1 / (512 * 448))
 
 
-@pytest.mark.parametrize(("producer", "epilogue"), [cell for cell in CELLS if cell[0] in ("none", "norm", "add_norm")])
+OPCHECKED = [
+    (producer, epilogue)
+    for producer, epilogue in CELLS
+    if producer in ("none", "norm", "add_norm", "layer_norm", "add_layer_norm", "gated_silu")
+    and (epilogue in ("none", "token", "pad") or producer == "add_norm")
+]
+
+
+@pytest.mark.parametrize(("producer", "epilogue"), OPCHECKED)
 def test_row_ops_pass_opcheck(producer, epilogue, device):
-    op = make_op(producer, epilogue, activations(2, 5, 64, device=device), store_value=producer == "norm")
+    op = make_op(producer, epilogue, activations(3, 5, 192, device=device), store_value=producer == "norm")
     assert set(torch.library.opcheck(*rows.encode(op)).values()) == {"SUCCESS"}
+
+
+def test_every_registered_row_op_is_opchecked():
+    checked = {rows.encode(make_op(*cell, activations(1, 64)))[0].name() for cell in OPCHECKED}
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchweld::")}
+    assert registered - checked == {"torchweld::scaled_mm"}
 
 
 def test_scaled_mm_passes_opcheck(device):
@@ -110,6 +127,101 @@ def test_fp8_linear_is_the_product_of_its_dequantized_operands(dtype, static, pe
             assert relative_error(y[0], exact) < max(torch.finfo(dtype).eps, 1e-3 if device == "cuda" else 1e-6)
 
 
+RAGGED_WIDTHS = [1, 64, *range(1024, 1030), 1033, 2048, 5120, 5137]
+
+
+@pytest.mark.parametrize(("quant_dtype", "bounded"), [(FP8, False), (FP8, True), (torch.int8, False)], ids=str)
+@pytest.mark.parametrize("with_residual", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("device", "token_counts"),
+    [("cpu", [1, 83]), pytest.param("cuda", [1, 83, 2048, 4096], marks=pytest.mark.gpu)],
+    ids=str,
+)
+def test_rms_norm_dynamic_per_token_quant(device, token_counts, dtype, with_residual, quant_dtype, bounded):
+    largest, floor = (448, 1 / (512 * 448)) if quant_dtype == FP8 else (127, torch.finfo(torch.float32).eps)
+    for width in RAGGED_WIDTHS:
+        weight = norm_weight(width, dtype, device)
+        with Contract(fewest_codes=min(100_000, 84 * width)) as contract:
+            for tokens in token_counts:
+                x, residual = activations(2, tokens, width, dtype=dtype, device=device)
+                residual = residual if with_residual else None
+                y, total = expected_norm(x, weight, 1e-6, residual)
+                bound = y.float().abs().flatten()[:10_000].quantile(0.9)[None] if bounded else None
+                scales = (
+                    y.float().abs().amax(-1, keepdim=True).clamp(max=bound if bounded else torch.inf) / largest
+                ).clamp(min=floor)
+                codes = (y.float() / scales).clamp(-largest, largest)
+                expected = {"codes": (codes if quant_dtype == FP8 else codes.round()).to(quant_dtype), "scales": scales}
+                outputs = ops.rms_norm_dynamic_per_token_quant(x, weight, 1e-6, quant_dtype, bound, residual)
+                contract.check(dict(zip(expected, outputs, strict=True)), expected, dtype)
+                if with_residual:
+                    assert_same_bits(residual, total)
+
+
+def test_scaled_int8_quant(device):
+    x = torch.tensor([[0.5, 1.5, -2.5, 127.0], [0, 0, 0, 0], [300, -300, torch.nan, 1]], device=device)
+    codes, _ = ops.scaled_int8_quant(x, torch.ones(1, device=device))
+    assert codes.tolist() == [[0, 2, -2, 127], [0] * 4, [127, -128, 0, 1]]
+    codes, scales = ops.scaled_int8_quant(x)
+    assert codes[:2].tolist() == [[0, 2, -2, 127], [0] * 4]
+    assert scales[:2].tolist() == [[1], [torch.finfo(torch.float32).eps]]
+    assert scales[2].isnan()
+
+
+@pytest.mark.parametrize(("alignment", "strides"), [(1, (1, 7)), (4, (1, 8))])
+def test_group_scales_can_be_column_major_powers_of_two(alignment, strides, device):
+    x = activations(7, 512, device=device)
+    quant = ops.Quant(group_size=128, power_of_two=True, column_major=True, column_alignment=alignment)
+    codes, scales = ops.quantize(x, quant)
+    wanted = expected_scale(x.view(7, 4, 128).abs().amax(-1)).double().log2().sub(1e-6).ceil().exp2().float()
+    assert scales.stride() == strides
+    assert torch.equal(scales, wanted)
+    assert_same_bits(codes, expected_codes(x, wanted.repeat_interleave(128, 1)))
+
+
+def test_fnuz_scales_to_224(device):
+    x = activations(9, 64, device=device)
+    codes, scales = ops.quantize(x, ops.Quant(torch.float8_e4m3fnuz))
+    assert codes.float().abs().amax(-1).tolist() == [224] * 9
+    assert relative_error(codes.float() * scales, x) < 0.04
+
+
+@pytest.mark.parametrize(
+    ("fused", "unfused"),
+    [
+        (lambda x, y, q: ops.act_quant(x, "silu", q, up=y), lambda x, y: F.silu(x) * y),
+        (lambda x, y, q: ops.act_quant(x, "gelu", q), lambda x, y: F.gelu(x)),
+        (lambda x, y, q: ops.act_quant(x, "gelu_tanh", q, up=y), lambda x, y: F.gelu(x, approximate="tanh") * y),
+        (lambda x, y, q: ops.act_quant(x, "relu2", q), lambda x, y: x.relu().square()),
+        (lambda x, y, q: ops.layer_norm_quant(x, y[0], y[1], 1e-5, q), lambda x, y: F.layer_norm(x, [512], y[0], y[1])),
+    ],
+    ids=["silu", "gelu", "gelu_tanh", "relu2", "layer_norm"],
+)
+def test_fused_forms_equal_pytorch_then_quantize(fused, unfused, device):
+    x, y = activations(2, 256, 512, device=device)
+    quant = ops.Quant(group_size=64)
+    outputs = (fused(x, y, quant), ops.quantize(unfused(x, y), quant))
+    with Contract() as contract:
+        contract.check(*(dict(zip(("codes", "scales"), pair, strict=True)) for pair in outputs), x.dtype)
+
+
+@pytest.mark.gpu
+def test_kernels_launch_on_their_inputs_device():
+    x = activations(8, 512, device=f"cuda:{torch.cuda.device_count() - 1}")
+    expected = expected_codes(x, expected_scale(x.abs().amax(-1, keepdim=True)))
+    # With one GPU the switch changes nothing, so it is watched as well.
+    with (
+        torch.cuda.device(0),
+        mock.patch.object(torch.cuda, "_exchange_device", wraps=torch.cuda._exchange_device) as switch,
+    ):
+        for _ in range(2):  # the second launch takes the short path
+            switch.reset_mock()
+            assert_same_bits(ops.quantize(x, ops.Quant())[0], expected)
+            switch.assert_any_call(x.device.index)
+        assert torch.cuda.current_device() == 0
+
+
 def test_no_tokens_give_empty_results(device):
     layer = nn.QuantLinear.from_linear(torch.nn.Linear(32, 16, device=device))
     x = torch.empty(0, 32, device=device)
@@ -189,12 +301,20 @@ WEIGHT = torch.ones(32, 16).to(FP8)
         (lambda: ops.rms_norm(X, torch.ones(32, device="meta"), 1e-5), "weight is on meta"),
         (
             lambda: ops.scaled_fp8_quant(X, torch.ones(4, 1)),
-            r"scale must have one element, but has shape \[4, 1\]",
+            r"scale must have shape \[1\], but has \[4, 1\]",
         ),
         (lambda: ops.scaled_fp8_quant(X, ONE.half()), "scale must be torch.float32"),
         (lambda: ops.scaled_fp8_quant(X, 0.5), "one-element fp32 tensor, but is a float"),
         (lambda: ops.scaled_fp8_quant(X, ONE, scale_ub=ONE), "cannot be combined with a static"),
-        (lambda: ops.scaled_fp8_quant(X, scale_ub=torch.ones(2)), "scale_ub must have one element"),
+        (lambda: ops.scaled_fp8_quant(X, scale_ub=torch.ones(2)), r"scale_ub must have shape \[1\]"),
+        (lambda: ops.rms_norm_dynamic_per_token_quant(X, X[0], 1e-5, torch.int8, ONE), "INT8 takes no upper bound"),
+        (lambda: ops.quantize(X, ops.Quant(group_size=48)), "group_size must be one of"),
+        (lambda: ops.quantize(X.repeat(1, 2), ops.Quant(group_size=32, scale=X[:, :1])), r"\[4, 2\].*\[4, 1\]"),
+        (lambda: ops.quantize(X, ops.Quant(group_size=32, per_tensor=True)), "cannot be combined"),
+        (lambda: ops.quantize(X, ops.Quant(column_major=True)), "needs a group_size"),
+        (lambda: ops.quantize(X, ops.Quant(group_size=32, column_alignment=4)), "needs column_major"),
+        (lambda: ops.act_quant(X, "swish", ops.Quant()), "choose from silu"),
+        (lambda: ops.act_quant(X, "silu", ops.Quant(), up=X[:2]), r"up must have shape \[4, 32\]"),
         (lambda: ops.quantize(X, ops.Quant(torch.float8_e5m2)), "quantized dtype must be"),
         (lambda: ops.fp8_linear(X, WEIGHT.t(), ONE), r"weight must be \[K, N\] for an input with K = 32"),
         (lambda: ops.fp8_linear(X, WEIGHT.float(), ONE), "weight must be torch.float8_e4m3fn"),

@@ -14,8 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-NORM_QUANT = "norm_quant"
-FUSIONS = (NORM_QUANT, "act_quant", "norm_pad", "attention_quant", "all_reduce_norm")
+FUSIONS = ("norm_quant", "act_quant", "norm_pad", "act_pad", "quant", "attention_quant", "all_reduce_norm")
 
 
 def fusion_names(names: Iterable[str]) -> frozenset[str]:

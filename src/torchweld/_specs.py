@@ -1,7 +1,8 @@
-"""What a row op computes, as frozen values: a producer of rows and an epilogue that consumes them.
+"""What a row op computes, as frozen values: an optional residual add, a producer of rows, and an epilogue.
 
 `T` is a tensor when an op runs and a graph node when a recogniser describes code. An op's schema is
-generated from these fields, so a compiled graph holds the whole spec.
+generated from these fields, so a compiled graph holds the whole spec. Fields named `*_steps` are
+programs of `torchweld._steps`. Arithmetic is in fp32, and each dtype field is a rounding.
 """
 
 from dataclasses import dataclass
@@ -13,9 +14,19 @@ T = TypeVar("T")
 
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = torch.float8_e4m3fn
+FP8_FNUZ = torch.float8_e4m3fnuz
+CODE_RANGES = {FP8: (-448.0, 448.0), FP8_FNUZ: (-240.0, 240.0), torch.int8: (-128.0, 127.0)}
+GROUP_SIZES = (32, 64, 128)
 
-LARGEST_CODE = {FP8: 448.0}
-SCALE_FLOOR = {FP8: 1 / (512 * 448.0)}
+
+@dataclass(frozen=True)
+class Add(Generic[T]):
+    """Turns the producer's x into x * branch_scale + residual, and stores that as `sum_dtype`."""
+
+    residual: T
+    sum_dtype: torch.dtype
+    round_sum: bool  # the producer reads the stored sum, not the fp32 one
+    branch_scale: float = 1.0  # the product is rounded to x's dtype
 
 
 @dataclass(frozen=True)
@@ -26,58 +37,90 @@ class Producer(Generic[T]):
 
 
 @dataclass(frozen=True)
-class RMSNorm(Producer[T]):
-    """dtype(normed_dtype(v * rsqrt(mean(v^2) + eps)) * (weight + weight_offset)), for v = x in fp32."""
+class Norm(Producer[T]):
+    """dtype(weighted_dtype(normed_dtype(v * root) * weight_steps(weight)) + bias).
 
-    weight: T | None
-    eps: float
-    weight_offset: float
-    normed_dtype: torch.dtype
-    dtype: torch.dtype
+    The root is `root_steps`, with `eps` as their operand, of the mean or sum of square_dtype(v * v).
+    """
+
+    weight: T | None = None
+    bias: T | None = None
+    eps: float = 0.0
+    square_dtype: torch.dtype = torch.float32
+    averages: bool = True
+    root_steps: str = "add $; rsqrt"
+    divides: bool = False  # v / root
+    weight_steps: str = ""
+    weight_first: bool = False  # normed_dtype(v * weight) * root
+    normed_dtype: torch.dtype = torch.float32
+    weighted_dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True)
-class AddRMSNorm(RMSNorm[T]):
-    """The norm of v = x + residual in fp32. The sum is stored as `residual_dtype`."""
+class RMSNorm(Norm[T]):
+    """v = x."""
 
-    residual: T
-    residual_dtype: torch.dtype
-    round_sum: bool  # the norm reads the stored sum, not the fp32 one
+
+@dataclass(frozen=True)
+class LayerNorm(Norm[T]):
+    """v = x - mean(x)."""
+
+
+@dataclass(frozen=True)
+class Activation(Producer[T]):
+    """dtype(activated_dtype(function(x)) * up). Each op within the function rounds to `inner_dtype`."""
+
+    function: str
+    up: T | None = None
+    inner_dtype: torch.dtype = torch.float32
+    activated_dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
 
 
 @dataclass(frozen=True)
 class Quantize(Generic[T]):
-    """Codes with value ~ code * scale. Without a static `scale`, each row gets its own."""
+    """codes = code_steps(value), whose operand is the factor.
+
+    If `granularity` is "static", the factor is `factor_steps` of `given`. If it is "tensor", "token" or
+    "group", the factor and the stored scale are their steps of the largest magnitude there, and `given`
+    is the operand of both.
+    """
 
     code_dtype: torch.dtype
-    scale: T | None
-    scale_ub: T | None
+    granularity: str
+    code_steps: str
+    given: T | None = None  # one element
+    factor_steps: str = ""
+    scale_steps: str = ""
+    scale_dtype: torch.dtype = torch.float32
+    group_size: int = 0
+    column_alignment: int = 0  # if not 0, scales are column-major, and columns start at multiples of it
+
+
+@dataclass(frozen=True)
+class Pad:
+    """`count` zeros after each row."""
+
+    count: int
+    padded_dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class RowOp(Generic[T]):
-    """A producer joined with an epilogue, or alone."""
-
     producer: Producer[T]
-    epilogue: Quantize[T] | None
-    store_value: bool  # the producer's own result is wanted too
+    epilogue: Quantize[T] | Pad | None = None
+    add: Add[T] | None = None
+    store_value: bool = False  # the producer's own result is wanted beside the epilogue's
 
 
 def output_names(op: RowOp[T]) -> list[str]:
     """The tensors that `op` returns, in order."""
-    names = ["value"] if op.store_value else []
-    if isinstance(op.producer, AddRMSNorm):
+    names = ["value"] if op.store_value or op.epilogue is None else []
+    if op.add is not None:
         names.append("residual")
-    if op.epilogue is not None:
-        names += ["codes", "scales"] if op.epilogue.scale is None else ["codes"]
+    if isinstance(op.epilogue, Quantize):
+        names += ["codes"] if op.epilogue.granularity == "static" else ["codes", "scales"]
+    if isinstance(op.epilogue, Pad):
+        names.append("padded")
     return names
-
-
-def own_rms_norm(
-    x: torch.Tensor, weight: torch.Tensor | None, eps: float, residual: torch.Tensor | None
-) -> RMSNorm[torch.Tensor]:
-    """The norm of torchweld's own layers: it reads the unrounded sum, and rounds before the weight."""
-    if residual is None:
-        return RMSNorm(x, weight, eps, 0.0, x.dtype, x.dtype)
-    sum_dtype = torch.promote_types(x.dtype, residual.dtype)
-    return AddRMSNorm(x, weight, eps, 0.0, x.dtype, x.dtype, residual, sum_dtype, round_sum=False)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchweld import _reference, _specs, ops
+from torchweld import _conventions, _reference, _specs, ops
 from torchweld._ops import matmul as _matmul
 
 __all__ = ["QuantLinear", "RMSNorm"]
@@ -32,7 +32,8 @@ class RMSNorm(torch.nn.Module):
 
     def forward_native(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """The same numbers from plain PyTorch."""
-        outputs = _reference.produce(_specs.own_rms_norm(x, self.weight, self.eps, residual))
+        norm = _conventions.rms_norm(x, self.weight, self.eps)
+        outputs = _reference.run(_specs.RowOp(norm, add=_conventions.add(x, residual)))
         return outputs["value"] if residual is None else (outputs["value"], outputs["residual"])
 
     def extra_repr(self) -> str:

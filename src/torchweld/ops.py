@@ -1,54 +1,45 @@
 """Functional forms of torchweld's ops. Each runs a kernel on a GPU and plain PyTorch on a CPU.
 
-Quantized codes and their scales carry no gradient. The norms and `fp8_linear` do.
+Quantized codes and their scales carry no gradient. `rms_norm` and `fp8_linear` do.
 """
 
-import dataclasses
 from typing import overload
 
 import torch
 from torch import Tensor
 
-from torchweld import _reference, _specs
+from torchweld import _conventions, _specs
 from torchweld._ops import matmul as _matmul
 from torchweld._ops import rows as _rows
-from torchweld._ops import shapes as _shapes
+from torchweld._ops.quant import Quant
+from torchweld._ops.quant import epilogue_of as _epilogue_of
+from torchweld._reference.producers import ACTIVATIONS as _ACTIVATIONS
 
-__all__ = ["Quant", "fp8_linear", "quantize", "rms_norm", "rms_norm_quant", "scaled_fp8_quant"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Quant:
-    """How to quantize: by a static `scale`, or else per token, with each row's maximum capped at `scale_ub`.
-
-    Both are one-element fp32 tensors on the input's device.
-    """
-
-    dtype: torch.dtype = torch.float8_e4m3fn
-    _: dataclasses.KW_ONLY
-    scale: Tensor | None = None
-    scale_ub: Tensor | None = None
-
-
-def _detached(name: str, scalar: Tensor | None) -> Tensor | None:
-    if scalar is not None and not isinstance(scalar, Tensor):
-        raise TypeError(f"{name} must be a one-element fp32 tensor, but is a {type(scalar).__name__}")
-    return scalar.detach() if scalar is not None and scalar.requires_grad else scalar
+__all__ = [
+    "Quant",
+    "act_quant",
+    "fp8_linear",
+    "layer_norm_quant",
+    "quantize",
+    "rms_norm",
+    "rms_norm_dynamic_per_token_quant",
+    "rms_norm_quant",
+    "scaled_fp8_quant",
+    "scaled_int8_quant",
+]
 
 
-def _epilogue(quant: Quant) -> _specs.Quantize[Tensor]:
-    return _specs.Quantize(quant.dtype, _detached("scale", quant.scale), _detached("scale_ub", quant.scale_ub))
-
-
-def _quantized(producer: _specs.Producer[Tensor], quant: Quant) -> dict[str, Tensor]:
-    outputs = _rows.call(_specs.RowOp(producer, _epilogue(quant), store_value=False))
-    return outputs if quant.scale is None else {**outputs, "scales": quant.scale}
+def _quantized(producer: _specs.Producer[Tensor], quant: Quant, residual: Tensor | None = None) -> tuple[Tensor, ...]:
+    add = _conventions.add(producer.x, residual)
+    outputs = _rows.call(_specs.RowOp(producer, _epilogue_of(quant, producer.x), add))
+    pair = outputs["codes"], outputs["scales"] if quant.scale is None else quant.scale
+    return pair if residual is None else (*pair, outputs["residual"])
 
 
 def quantize(x: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
-    """Returns (codes, scale), with x ~ codes * scale. Per-token scales have shape [tokens, 1]."""
-    outputs = _quantized(_specs.Producer(x), quant)
-    return outputs["codes"], outputs["scales"]
+    """Returns (codes, scale), with x ~ codes * scale."""
+    codes, scale = _quantized(_specs.Producer(x), quant)
+    return codes, scale
 
 
 @overload
@@ -59,26 +50,31 @@ def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, *, residual: Tensor | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The norm of `x` over its last axis; with a residual, (the norm of x + residual, x + residual)."""
-    outputs = _rows.call(_specs.RowOp(_specs.own_rms_norm(x, weight, eps, residual), None, store_value=True))
+    outputs = _rows.call(_specs.RowOp(_conventions.rms_norm(x, weight, eps), add=_conventions.add(x, residual)))
     return outputs["value"] if residual is None else (outputs["value"], outputs["residual"])
 
 
-@overload
-def rms_norm_quant(
-    x: Tensor, weight: Tensor | None, eps: float, quant: Quant, *, residual: None = None
-) -> tuple[Tensor, Tensor]: ...
-@overload
-def rms_norm_quant(
-    x: Tensor, weight: Tensor | None, eps: float, quant: Quant, *, residual: Tensor
-) -> tuple[Tensor, Tensor, Tensor]: ...
 def rms_norm_quant(
     x: Tensor, weight: Tensor | None, eps: float, quant: Quant, *, residual: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    """`rms_norm` then `quantize` in one kernel: (codes, scale), and x + residual if there is a residual."""
-    outputs = _quantized(_specs.own_rms_norm(x, weight, eps, residual), quant)
-    if residual is None:
-        return outputs["codes"], outputs["scales"]
-    return outputs["codes"], outputs["scales"], outputs["residual"]
+    """`rms_norm` then `quantize`: (codes, scale), and x + residual too if there is a residual."""
+    return _quantized(_conventions.rms_norm(x, weight, eps), quant, residual)
+
+
+def layer_norm_quant(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, quant: Quant, *, residual: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """`F.layer_norm` over the last axis then `quantize`; returns what `rms_norm_quant` does."""
+    return _quantized(_specs.LayerNorm(x, weight, bias, eps, dtype=x.dtype), quant, residual)
+
+
+def act_quant(x: Tensor, activation: str, quant: Quant, *, up: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Quantizes activation(x), or activation(x) * up. `activation` is silu, gelu, gelu_tanh or relu2."""
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation={activation!r} is not supported; choose from {', '.join(_ACTIVATIONS)}")
+    dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
+    codes, scale = _quantized(_specs.Activation(x, activation, up, activated_dtype=x.dtype, dtype=dtype), quant)
+    return codes, scale
 
 
 def scaled_fp8_quant(
@@ -92,12 +88,28 @@ def scaled_fp8_quant(
 
     Without a `scale`, one is computed for the whole tensor (shape [1]) or for each token ([tokens, 1]).
     """
-    quant = Quant(scale=scale, scale_ub=scale_ub)
-    if scale is None and not use_per_token_if_dynamic:
-        _shapes.check_quantize(_epilogue(quant), x)
-        amax = x.detach().abs().amax().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
-        quant = Quant(scale=_reference.dynamic_scale(amax, _detached("scale_ub", scale_ub), quant.dtype).view(1))
-    return quantize(x, quant)
+    per_tensor = scale is None and not use_per_token_if_dynamic
+    return quantize(x, Quant(scale=scale, scale_ub=scale_ub, per_tensor=per_tensor))
+
+
+def scaled_int8_quant(x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Quantizes to symmetric INT8 and returns (codes, scale). Without a `scale`, each token gets one."""
+    return quantize(x, Quant(torch.int8, scale=scale))
+
+
+def rms_norm_dynamic_per_token_quant(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    quant_dtype: torch.dtype,
+    scale_ub: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns (codes, scales [tokens, 1]) for the norm of x + residual, and writes that sum to `residual`."""
+    outputs = rms_norm_quant(x, weight, eps, Quant(quant_dtype, scale_ub=scale_ub), residual=residual)
+    if residual is not None:
+        residual.copy_(outputs[2])
+    return outputs[0], outputs[1]
 
 
 def fp8_linear(

@@ -1,30 +1,21 @@
-"""Row ops for tests, generated from the specs."""
+"""Row ops for tests: every producer with every epilogue."""
 
 import dataclasses
 import itertools
 
 import torch
 
-from torchweld._specs import FP8, Producer, Quantize, RowOp, own_rms_norm
+from torchweld import _conventions
+from torchweld._ops.quant import Quant, epilogue_of
+from torchweld._specs import FP8_FNUZ, Activation, LayerNorm, Pad, Producer, Quantize, RowOp
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-PRODUCERS = [
-    "none",
-    "norm",
-    "add_norm",
-    "rounded_add_norm",
-    "late_cast",
-    "offset",
-    "no_weight",
-    "fp32_weight",
-]
-EPILOGUES = ["none", "static", "token", "bounded"]
-CELLS = [cell for cell in itertools.product(PRODUCERS, EPILOGUES) if cell != ("none", "none")]
+INT8 = torch.int8
 
 
 def activations(*shape, dtype=torch.bfloat16, device="cpu"):
     """Rows of different magnitudes, so that a scale taken from the wrong row shows."""
-    magnitudes = 0.5 + 1.5 * torch.rand(*shape[:-1], 1, device=device)
+    magnitudes = 0.5 + torch.rand(*shape[:-1], 1, device=device)
     return (torch.randn(*shape, device=device) * magnitudes).to(dtype)
 
 
@@ -32,29 +23,101 @@ def norm_weight(width, dtype=torch.bfloat16, device="cpu"):
     return (1 + 0.2 * torch.randn(width, device=device)).to(dtype)
 
 
-def make_producer(kind, x, eps=1e-5):
-    if kind == "none":
-        return Producer(x)
-    weight = norm_weight(x.shape[-1], x.dtype, x.device)
-    residual = activations(*x.shape, dtype=x.dtype, device=x.device) if "add" in kind else None
-    changes = {
-        "rounded_add_norm": {"round_sum": True},
-        "late_cast": {"normed_dtype": torch.float32},
-        "offset": {"normed_dtype": torch.float32, "weight_offset": 1.0, "weight": weight - 1},
-        "no_weight": {"weight": None},
-        "fp32_weight": {"weight": weight.float() * 1.001, "dtype": torch.float32},
-    }
-    return dataclasses.replace(own_rms_norm(x, weight, eps, residual), **changes.get(kind, {}))
+def _another(x):
+    return activations(*x.shape, dtype=x.dtype, device=x.device)
 
 
-def make_epilogue(kind, device):
-    """The static scale saturates nothing, and the bound clips a minority of values."""
-    if kind == "none":
-        return None
-    scale = torch.tensor([0.037], device=device) if kind == "static" else None
-    bound = torch.tensor([2.5], device=device) if kind == "bounded" else None
-    return Quantize(FP8, scale, bound)
+def _weight(x):
+    return norm_weight(x.shape[-1], x.dtype, x.device)
+
+
+def _rounding(x):
+    return "" if x.dtype == torch.float32 else "; " + str(x.dtype).removeprefix("torch.")
+
+
+def _rms(x, **changes):
+    return dataclasses.replace(_conventions.rms_norm(x, _weight(x), 1e-5), **changes)
+
+
+def _layer(x):
+    return LayerNorm(x + 0.5, _weight(x), _weight(x) - 1, 1e-5, dtype=x.dtype)
+
+
+def _add(x, **changes):
+    return dataclasses.replace(_conventions.add(x, _another(x)), **changes)
+
+
+def _act(x, function, gated=True, **changes):
+    return Activation(x, function, _another(x) if gated else None, activated_dtype=x.dtype, dtype=x.dtype, **changes)
+
+
+PRODUCERS = {
+    "none": lambda x: RowOp(Producer(x)),
+    "norm": lambda x: RowOp(_rms(x)),
+    "add_norm": lambda x: RowOp(_rms(x), add=_add(x)),
+    "scaled_rounded_add_norm": lambda x: RowOp(_rms(x), add=_add(x, round_sum=True, branch_scale=0.22)),
+    "late_cast": lambda x: RowOp(_rms(x, normed_dtype=torch.float32)),
+    "one_plus_weight": lambda x: RowOp(
+        _rms(x, weight=_weight(x) - 1, weight_steps="add 1.0", normed_dtype=torch.float32)
+    ),
+    "no_weight": lambda x: RowOp(_rms(x, weight=None)),
+    "fp32_weight": lambda x: RowOp(_rms(x, weight=_weight(x).float() * 1.001, dtype=torch.float32)),
+    "weight_first_over_root": lambda x: RowOp(_rms(x, weight_first=True, divides=True, root_steps="add $; sqrt")),
+    "layer_norm": lambda x: RowOp(_layer(x)),
+    "add_layer_norm": lambda x: RowOp(_layer(x), add=_add(x, round_sum=True)),
+    "gated_silu": lambda x: RowOp(_act(x, "silu")),
+    "gated_gelu": lambda x: RowOp(_act(x, "gelu")),
+    "gated_gelu_tanh": lambda x: RowOp(_act(x, "gelu_tanh")),
+    "gelu": lambda x: RowOp(_act(x, "gelu", gated=False)),
+    "gelu_tanh_op_by_op": lambda x: RowOp(_act(x, "gelu_tanh", gated=False, inner_dtype=x.dtype)),
+    "relu2": lambda x: RowOp(_act(x, "relu2", gated=False)),
+}
+
+
+def _own(x, dtype=torch.float8_e4m3fn, **fields):
+    scalars = {name: torch.tensor([fields[name]], device=x.device) for name in ("scale", "scale_ub") if name in fields}
+    return epilogue_of(Quant(dtype, **{**fields, **scalars}), x)
+
+
+def _in_own_dtype(x):
+    """Like torchao's INT8: a scale rounded to the activation dtype, a guard, and a reciprocal."""
+    scale = f"gt 0.0; div 127.5{_rounding(x)}; keep_if 1.0"
+    return Quantize(INT8, "token", "mul $; rint; max -128.0; min 127.0", None, f"{scale}; over 1.0", scale, x.dtype)
+
+
+# The static scales saturate next to nothing, and the bound clips a minority of values.
+EPILOGUES = {
+    "none": lambda x: None,
+    "static": lambda x: _own(x, scale=0.087),
+    "token": lambda x: _own(x),
+    "bounded": lambda x: _own(x, scale_ub=2.0),
+    "tensor": lambda x: _own(x, per_tensor=True),
+    "group128": lambda x: _own(x, group_size=128),
+    "group64_pow2_column": lambda x: _own(x, group_size=64, power_of_two=True, column_major=True, column_alignment=4),
+    "fnuz_static": lambda x: _own(x, FP8_FNUZ, scale=0.17),
+    "fnuz_token": lambda x: _own(x, FP8_FNUZ),
+    "fnuz_group32_column": lambda x: _own(x, FP8_FNUZ, group_size=32, column_major=True),
+    "int8_static": lambda x: _own(x, INT8, scale=0.21),
+    "int8_token": lambda x: _own(x, INT8),
+    "int8_group32": lambda x: _own(x, INT8, group_size=32),
+    "int8_in_own_dtype": _in_own_dtype,
+    "pad": lambda x: Pad(-x.shape[-1] % 256 or 5000, torch.float32 if x.shape[-1] % 2 else x.dtype),
+}
+
+
+def _is_an_op(producer, epilogue):
+    if epilogue == "none":
+        return producer in ("norm", "add_norm")
+    return epilogue != "pad" or producer not in ("none", "fp32_weight")
+
+
+CELLS = [cell for cell in itertools.product(PRODUCERS, EPILOGUES) if _is_an_op(*cell)]
+
+
+def dtype_of(cell):
+    """Each producer and each epilogue meets every dtype."""
+    return DTYPES[(list(PRODUCERS).index(cell[0]) + list(EPILOGUES).index(cell[1])) % 3]
 
 
 def make_op(producer, epilogue, x, store_value=False):
-    return RowOp(make_producer(producer, x), make_epilogue(epilogue, x.device), store_value or epilogue == "none")
+    return dataclasses.replace(PRODUCERS[producer](x), epilogue=EPILOGUES[epilogue](x), store_value=store_value)

@@ -49,10 +49,11 @@ class Contract:
                 self.codes += steps.numel()
                 self.different += int(steps.count_nonzero())
             else:
-                # A value is rounded twice, before and after the weight; a scale is held to one step.
-                tolerance = max(torch.finfo(dtype).eps * (2 if name == "value" else 1), 1e-6)
-                smallest_step = torch.finfo(dtype).eps * torch.finfo(dtype).tiny
-                torch.testing.assert_close(actual, wanted, rtol=tolerance, atol=2 * smallest_step)
+                # A scale is held to one step. A value is rounded up to three times, and a bias or a GELU's
+                # tail may cancel most of it, so it is also allowed a step at the size of a small value.
+                step = max(torch.finfo(dtype).eps, 1e-6)
+                rtol, atol = (step, 0) if name == "scales" else (3 * step, step / 8 + 1e-6)
+                torch.testing.assert_close(actual, wanted, rtol=rtol, atol=atol)
 
 
 def relative_error(actual, expected):
@@ -60,4 +61,5 @@ def relative_error(actual, expected):
 
 
 def saturated_share(codes):
-    return float((codes.float().abs() >= 448).float().mean())
+    largest = {torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 224, torch.int8: 127}[codes.dtype]
+    return float((codes.float().abs() >= largest).float().mean())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from support.checks import assert_same_bits
+from support.checks import Contract, assert_same_bits
 from torchweld import _report
 from torchweld._backend import lowering
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
@@ -32,15 +32,15 @@ class Rewritten:
         return " | ".join(remark.reason for remark in self.report.missed)
 
 
-def rewrite(function, *args, passes=None, dynamic=None):
-    """Compiles `function` and checks it against eager."""
+def rewrite(function, *args, passes=None, dynamic=None, check=None):
+    """Compiles `function` and checks it against eager, by default to the bit."""
     result = Rewritten(graphs=[])
     passes = [*(passes or [NoOpEliminationPass(), FusionPass(), CleanupPass()]), result.graphs.append]
     result.function = torch.compile(
         function, backend=lambda *graph: lowering.directly(*graph, passes), dynamic=dynamic, fullgraph=True
     )
     with _report.collecting() as result.report:
-        assert_like_eager(result.function, function, *args)
+        (check or assert_like_eager)(result.function, function, *args)
     return result
 
 
@@ -52,6 +52,15 @@ def assert_like_eager(compiled, eager, *args):
         assert_same_bits(one, other)
         assert _strides(one) == _strides(other)
     assert _aliasing([*tree_leaves(args), *actual]) == _aliasing([*tree_leaves(args), *expected])
+
+
+@torch.no_grad()
+def assert_meets_contract(compiled, eager, *args, fewest_codes=100_000):
+    """For a function that returns a dict of a row op's outputs."""
+    actual, expected = compiled(*args), eager(*args)
+    assert {name: _strides(each) for name, each in actual.items()} == {n: _strides(e) for n, e in expected.items()}
+    with Contract(fewest_codes) as contract:
+        contract.check(actual, expected, args[0].dtype)
 
 
 def _strides(tensor):

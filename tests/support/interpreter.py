@@ -7,7 +7,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from torchweld._kernels.launch import launch
+from torchweld._kernels.launch import plan
+from torchweld._kernels.rows import row_kernel
 from torchweld._kernels.target import Target
 from torchweld._ops.shapes import empty_outputs
 
@@ -20,17 +21,12 @@ _TORCH_DTYPES = {
 _BITS = {8: torch.uint8, 16: torch.uint16, 32: torch.uint32}
 
 
-def _exact_cast(through_fp16):
-    """The interpreter's own narrow casts do not round to nearest even."""
-
-    def convert(data, source, target, rounding_mode):
-        values = torch.frombuffer(bytearray(data.tobytes()), dtype=_TORCH_DTYPES[source]).float()
-        if through_fp16 and target == tl.float8e4nv:
-            values = values.half()
-        converted = values.to(_TORCH_DTYPES[target]).view(_BITS[target.primitive_bitwidth])
-        return converted.numpy().reshape(data.shape)
-
-    return convert
+def _exact_cast(data, source, target, rounding_mode):
+    """The interpreter's own narrow casts do not round to nearest even. A GPU's cast to FP8 saturates."""
+    values = torch.frombuffer(bytearray(data.tobytes()), dtype=_TORCH_DTYPES[source]).float()
+    if target == tl.float8e4nv:
+        values = values.clamp(-448, 448)
+    return values.to(_TORCH_DTYPES[target]).view(_BITS[target.primitive_bitwidth]).numpy().reshape(data.shape)
 
 
 def _exact_fma(self, a, b, c):
@@ -39,14 +35,15 @@ def _exact_fma(self, a, b, c):
     return interpreter.TensorHandle(result.astype(c.data.dtype), c.dtype.scalar)
 
 
-def interpret(op, outputs=None, casts_fp8_through_fp16=False):
+def interpret(op, outputs=None, casts_to_fp8=True):
     outputs = outputs or empty_outputs(op)
     with (
-        mock.patch.object(interpreter, "_convert_float", _exact_cast(casts_fp8_through_fp16)),
+        mock.patch.object(interpreter, "_convert_float", _exact_cast),
         mock.patch.object(interpreter.InterpreterBuilder, "create_fma", _exact_fma),
         np.errstate(all="ignore"),
     ):
-        launch("interpreted", op, outputs, Target(casts_fp8_through_fp16=casts_fp8_through_fp16))
+        for programs, arguments, _ in plan("interpreted", op, outputs, Target(casts_to_fp8=casts_to_fp8)):
+            row_kernel[(programs,)](*arguments)
     return outputs
 
 

@@ -1,28 +1,18 @@
 """Passes as Inductor's hooks take them, with the keys that keep its caches valid."""
 
-import functools
-import hashlib
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
+from torchweld import _source
+
 Pass = Callable[[Graph], object]
 
 # The hook that runs before Inductor merges chains of casts, which would hide roundings from the passes.
 REWRITE_HOOK = "joint_custom_pre_pass"
-
-
-@functools.cache
-def source_digest() -> str:
-    """Changes with any of torchweld's source, kernels included."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 class _Chain(CustomGraphPass):
@@ -43,4 +33,4 @@ def add(patches: dict[str, Any], hook: str, passes: Iterable[Pass], key: str | N
     existing = patches.get(hook, getattr(config, hook)) or []
     earlier = list(existing) if isinstance(existing, list | tuple) else [existing]
     keys = [key, *(p.uuid() if isinstance(p, CustomGraphPass) else None for p in earlier)]
-    patches[hook] = _Chain([*earlier, *passes], repr([source_digest(), *keys]) if all(keys) else None)
+    patches[hook] = _Chain([*earlier, *passes], repr([_source.digest(), *keys]) if all(keys) else None)

@@ -28,7 +28,7 @@ def through_inductor(
     inductor_options: Mapping[str, Any],
 ) -> Compiled:
     """`key` tells these passes from others in the compile caches; None turns the caches off."""
-    dynamo_graph.pin_norm_eps(module)
+    dynamo_graph.pin_constants(module)
     patches = roundings.with_emulation(inductor_options)
     hooks.add(patches, hooks.REWRITE_HOOK, passes, key)
     roundings.add_hooks(patches)
@@ -61,7 +61,7 @@ def directly(module: GraphModule, inputs: Sequence[Any], passes: Iterable[hooks.
                 part.recompile()
         return make_boxed_func(lowered.forward)
 
-    dynamo_graph.pin_norm_eps(module)
+    dynamo_graph.pin_constants(module)
     lower = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table(), keep_inference_input_mutations=True)
     with torch._inductor.config.patch(roundings.with_emulation({})):
         return lower(module, inputs)

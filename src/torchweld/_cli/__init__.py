@@ -2,6 +2,7 @@
 
 import typer
 
+from torchweld._cli import bench
 from torchweld._cli.explain import explain
 from torchweld._cli.generate import generate
 
@@ -13,6 +14,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(explain)
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

@@ -31,15 +31,34 @@ def insert_results(before: Node, call: Node) -> list[Node]:
     return [insert(before, operator.getitem, call, index, like=call) for index in range(len(facts.value(call)))]
 
 
-def insert_reshapes(before: Node, node: Node, steps: Iterable[Node]) -> Node:
-    """Takes a dense `node` through the changes of shape among `steps`."""
-    for step in filter(walk.is_reshaping, steps):
-        node = insert(before, step.target, node, *step.args[1:], like=step)
-    return node
+def insert_view(before: Node, node: Node, like: Node) -> Node:
+    """A dense `node` in the shape of `like`."""
+    if facts.same_shape(node, like):
+        return node
+    sizes: list[Any] = [facts.fixed(size) for size in facts.shape(like)]
+    for axis in [axis for axis, size in enumerate(sizes) if size is None]:
+        found = _size_node(before, facts.shape(like)[axis], node)
+        # Asking `like` itself is the last resort, since it keeps the old computation alive.
+        sizes[axis] = found or (insert(before, walk.aten.sym_size.int, like, axis) if -1 in sizes else -1)
+    return insert(before, walk.aten.view.default, node, sizes, like=like)
+
+
+def _size_node(before: Node, size: int, tensor: Node) -> Node | None:
+    """A node whose value is the symbolic `size`, made from `tensor` or found among the graph's inputs."""
+    for axis, other in enumerate(facts.shape(tensor)):
+        if facts.equal(size, other):
+            return insert(before, walk.aten.sym_size.int, tensor, axis)
+    inputs = before.graph.find_nodes(op="placeholder")
+    return next(
+        (n for n in inputs if isinstance(facts.value(n), torch.SymInt) and facts.equal(facts.value(n), size)), None
+    )
 
 
 def insert_clone(before: Node, node: Node) -> Node:
-    return insert(before, walk.aten.clone.default, node)
+    """With the strides of `node`, even if they leave gaps."""
+    if facts.is_dense(node):
+        return insert(before, walk.aten.clone.default, node)
+    return insert(before, walk.aten.slice_scatter.default, node, node)
 
 
 def insert_copies(before: Node, nodes: Iterable[Node]) -> dict[Node, Node]:

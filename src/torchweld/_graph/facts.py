@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
 
 def value(node: Node) -> Any:
@@ -27,9 +28,31 @@ def shape(node: Node) -> Sequence[int]:
     return value(node).shape
 
 
+def device(node: Node) -> torch.device:
+    return value(node).device
+
+
+def numel(node: Node) -> int:
+    return math.prod(shape(node))
+
+
+def width(node: Node) -> int:
+    return shape(node)[-1] if shape(node) else 1
+
+
 def size(argument: Any) -> Any:
     """A size argument as an integer, plain or symbolic."""
     return value(argument) if isinstance(argument, Node) else argument
+
+
+def fixed(size: int) -> int | None:
+    """`size`, if it is the same on every call."""
+    return None if free_symbols(size) else int(size)
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with unset_fake_temporarily():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
 
 def equal(a: int, b: int) -> bool:
@@ -58,3 +81,11 @@ def has_strides(node: Node, strides: Sequence[int]) -> bool:
 def is_dense(node: Node) -> bool:
     sizes = shape(node)
     return has_strides(node, [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))])
+
+
+def has_plain_rows(node: Node) -> bool:
+    """Each row is dense, and all are the same distance apart."""
+    sizes, strides = shape(node), value(node).stride()
+    pitch = next((strides[axis] for axis in reversed(range(len(sizes) - 1)) if not equal(sizes[axis], 1)), 0)
+    leading = [pitch * math.prod(sizes[axis + 1 : -1]) for axis in range(len(sizes) - 1)]
+    return bool(sizes) and has_strides(node, [*leading, 1])

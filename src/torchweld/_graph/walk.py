@@ -1,7 +1,7 @@
 """Moving through a graph: calls, casts, views, and where a value's memory ends up."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -53,7 +53,7 @@ def results(node: Node, index: int) -> list[Node]:
 def is_cast(node: object) -> TypeGuard[Node]:
     if not (is_call(node, *CASTS) and facts.is_tensor(node)):
         return False
-    return facts.value(node).device == facts.value(operand(node)).device
+    return facts.device(node) == facts.device(operand(node))
 
 
 def is_widening(node: object) -> TypeGuard[Node]:
@@ -76,33 +76,42 @@ def before_widening(node: Node) -> Node:
     return operand(casts[-1]) if casts else node
 
 
-def widened(node: Node) -> Iterator[Node]:
-    """`node` and every exact widening of it."""
-    yield node
-    for user in node.users:
-        if is_widening(user):
-            yield from widened(user)
-
-
 def is_reshaping(node: Node) -> bool:
     return is_call(node, *RESHAPES, *_AXIS_EDITS)
 
 
-def keeps_rows(node: Node) -> bool:
-    """`node` holds the rows of its operand, in order and with the same values."""
+def keeps_order(node: Node) -> bool:
+    """`node` holds the values of its operand in the same row-major order, in any shape."""
     if not facts.is_tensor(node):
         return False
-    if is_reshaping(node):
-        return facts.same_rows(node, operand(node))
-    return is_widening(node) or (is_call(node, *_COPIES) and facts.same_shape(node, operand(node)))
+    if is_call(node, *_COPIES):
+        return facts.equal(facts.numel(node), facts.numel(operand(node)))
+    return is_reshaping(node) or is_widening(node)
 
 
-def lineage(node: Node) -> list[Node]:
+def keeps_rows(node: Node) -> bool:
+    return keeps_order(node) and facts.same_rows(node, operand(node))
+
+
+def lineage(node: Node, keeps: Callable[[Node], bool] = keeps_rows) -> list[Node]:
     """The nodes that hold the same rows as `node`, from the first of them down to `node`."""
     chain = [node]
-    while keeps_rows(chain[-1]):
+    while keeps(chain[-1]):
         chain.append(operand(chain[-1]))
     return chain[::-1]
+
+
+def descendants(node: Node) -> Iterator[Node]:
+    """`node`, and every node that holds the same rows and comes from it."""
+    yield node
+    for user in node.users:
+        if keeps_rows(user) and operand(user) is node:
+            yield from descendants(user)
+
+
+def cheapest_to_read(chain: Sequence[Node]) -> Node:
+    """The first of a lineage that the row kernel can read without a copy, if any is."""
+    return next((node for node in chain if facts.has_plain_rows(node)), chain[-1])
 
 
 def writes_in_place(node: Node) -> bool:

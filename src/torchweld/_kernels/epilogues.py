@@ -1,92 +1,161 @@
-"""Epilogues: device functions that store columns of a produced row.
+"""Epilogues: device functions that store a tile of the producer's value, which is zero past the row's end.
 
-In `finish(sink, given, value, amax, row, columns, WIDTH)`, `given` is the one-element operand
-`sink.given`, already loaded, and `amax` is the whole row's largest magnitude if it was asked for.
+    finish(sink, given, value, amax, tile, WIDTH)
+
+`given` is the one-element operand `sink.given`, already loaded. `amax` is the whole row's largest
+magnitude, if the epilogue asked for it. An epilogue binds to one launch of the kernel, or to several.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchweld._kernels.codes import choose_encoding, encode
+from torchweld._kernels.operands import constexprs, magnitude_bits, store_rows
+from torchweld._kernels.steps import follow
 from torchweld._kernels.target import Target
-from torchweld._specs import LARGEST_CODE, SCALE_FLOOR, Quantize
+from torchweld._specs import Pad, Quantize
+
+
+class _NoSink(NamedTuple):
+    given: None = None
+
+
+@triton.jit
+def _store_nothing(
+    sink: tl.tuple, given: None, value: tl.tensor, amax: None, tile: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    pass
 
 
 class BoundEpilogue(NamedTuple):
-    sink: tuple[Any, ...] | None = None
-    finish: Any = None
+    sink: tuple[Any, ...] = _NoSink()
+    finish: Any = _store_nothing
     needs_amax: bool = False
 
 
 class _QuantizeSink(NamedTuple):
-    given: Tensor | None  # the static scale, or the bound of a dynamic one
+    given: Tensor | None
     codes: Tensor
     scales: Tensor | None
-    largest: tl.constexpr
-    floor: tl.constexpr
-    casts_through_fp16: tl.constexpr
+    tensor_amax: Tensor | None
+    encoding: tl.constexpr
+    code_steps: tl.constexpr
+    factor_steps: tl.constexpr
+    scale_steps: tl.constexpr
+    group_size: tl.constexpr
+    column_alignment: tl.constexpr
 
 
 @triton.jit
-def _clamped_quotient(value: tl.tensor, scale: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
-    """clamp(value / scale), rounded as a true division, for a fraction of one's cost.
-
-    16-bit values often land exactly between two codes, where a bare reciprocal picks the wrong one.
-    """
-    reciprocal = tl.div_rn(1.0, scale)
-    # Clamped first, because an infinite estimate would turn the correction into NaN.
-    estimate = tl.clamp(value * reciprocal, -LARGEST, LARGEST, tl.PropagateNan.ALL)
-    excess = tl.fma(estimate, scale, value * -1.0)  # Triton's -x is 0 - x, which loses the sign of zero
-    return tl.clamp(tl.fma(excess, reciprocal * -1.0, estimate), -LARGEST, LARGEST, tl.PropagateNan.ALL)
+def _store_codes(sink: tl.tuple, codes: tl.tensor, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
+    store_rows(sink.codes, encode(codes, sink.encoding), tile, WIDTH)
 
 
 @triton.jit
-def _round_to_odd_fp16(value: tl.tensor) -> tl.tensor:
-    """Fold the bits that fp16 lacks into its last one, so that passing through fp16 moves no value to a tie."""
-    bits = value.to(tl.int32, bitcast=True)
-    return ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _quantize(
-    sink: tl.tuple,
-    given: "tl.tensor | None",
-    value: tl.tensor,
-    amax: "tl.tensor | None",
-    row: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
+def _quantize_static(
+    sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: None, tile: tl.tuple, WIDTH: tl.constexpr
 ) -> None:
-    if sink.scales is None:
-        scale = given
+    factor = None if given is None else follow(sink.factor_steps, given, None)
+    _store_codes(sink, follow(sink.code_steps, value, factor), tile, WIDTH)
+
+
+@triton.jit
+def _quantize_per_token(
+    sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: tl.tensor, tile: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    _store_codes(sink, follow(sink.code_steps, value, follow(sink.factor_steps, amax, given)), tile, WIDTH)
+    tl.store(sink.scales + tile.rows, follow(sink.scale_steps, amax, given), tile.start == 0)
+
+
+@triton.jit
+def _quantize_per_group(
+    sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: None, tile: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    ROWS: tl.constexpr = value.shape[0]
+    BLOCK: tl.constexpr = value.shape[1]
+    SIZE: tl.constexpr = sink.group_size if sink.group_size < BLOCK else BLOCK
+    GROUPS: tl.constexpr = (WIDTH + SIZE - 1) // SIZE
+    grouped = tl.reshape(value, [ROWS, BLOCK // SIZE, SIZE])
+    largest = tl.max(magnitude_bits(grouped), 2).to(tl.float32, bitcast=True)
+    codes = follow(sink.code_steps, grouped, follow(sink.factor_steps, largest, given)[:, :, None])
+    _store_codes(sink, tl.reshape(codes, [ROWS, BLOCK]), tile, WIDTH)
+
+    # Laid out as the threads hold them, the scales need no trip through shared memory.
+    THREADS: tl.constexpr = SIZE // 8 if SIZE > 8 else 1
+    scales = follow(sink.scale_steps, largest, given)[:, :, None]
+    scales = tl.reshape(tl.broadcast_to(scales, [ROWS, BLOCK // SIZE, THREADS]), [ROWS, BLOCK // SIZE * THREADS])
+    thread = tl.arange(0, BLOCK // SIZE * THREADS)[None, :]
+    groups = tile.start // SIZE + thread // THREADS
+    if sink.column_alignment == 0:
+        offsets = tile.rows * GROUPS + groups
     else:
-        bounded = amax if given is None else tl.minimum(amax, given, tl.PropagateNan.ALL)
-        # A product, since that is how PyTorch divides by a constant on a GPU.
-        scale = tl.maximum(bounded * (1.0 / sink.largest), sink.floor, tl.PropagateNan.ALL)
-        tl.store(sink.scales + row, scale)
-    quotient = _clamped_quotient(value, scale, sink.largest)
-    if sink.casts_through_fp16:
-        quotient = _round_to_odd_fp16(quotient)
-    tl.store(sink.codes + row * WIDTH + columns, quotient.to(sink.codes.dtype.element_ty), columns < WIDTH)
+        offsets = tile.rows + groups * (tl.cdiv(tile.row_count, sink.column_alignment) * sink.column_alignment)
+    tl.store(sink.scales + offsets, scales, (thread % THREADS == 0) & (groups < GROUPS))
 
 
-def _bind_quantize(quant: Quantize[Tensor], outputs: dict[str, Tensor], target: Target) -> BoundEpilogue:
-    dynamic = quant.scale is None
-    sink = _QuantizeSink(
-        given=quant.scale_ub if dynamic else quant.scale,
-        codes=outputs["codes"],
-        scales=outputs.get("scales"),
-        largest=tl.constexpr(LARGEST_CODE[quant.code_dtype]),
-        floor=tl.constexpr(SCALE_FLOOR[quant.code_dtype]),
-        casts_through_fp16=tl.constexpr(target.casts_fp8_through_fp16),
-    )
-    return BoundEpilogue(sink, _quantize, needs_amax=dynamic)
+@triton.jit
+def _find_tensor_amax(
+    sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: tl.tensor, tile: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    same_address = sink.tensor_amax + tile.rows * 0
+    tl.atomic_max(same_address, magnitude_bits(amax), tile.start == 0, sem="relaxed")
 
 
-BINDERS: dict[type, Callable[[Any, dict[str, Tensor], Target], BoundEpilogue]] = {
-    type(None): lambda *_: BoundEpilogue(),
+@triton.jit
+def _quantize_per_tensor(
+    sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: None, tile: tl.tuple, WIDTH: tl.constexpr
+) -> None:
+    largest = tl.load(sink.tensor_amax).to(tl.float32, bitcast=True)
+    _store_codes(sink, follow(sink.code_steps, value, follow(sink.factor_steps, largest, given)), tile, WIDTH)
+    tl.store(sink.scales, follow(sink.scale_steps, largest, given), tl.program_id(0) == 0)
+
+
+_PASSES = {
+    "static": [(_quantize_static, False)],
+    "token": [(_quantize_per_token, True)],
+    "group": [(_quantize_per_group, False)],
+    "tensor": [(_find_tensor_amax, True), (_quantize_per_tensor, False)],
+}
+
+
+def _bind_quantize(quant: Quantize[Tensor], outputs: dict[str, Tensor], target: Target) -> list[BoundEpilogue]:
+    dynamic_steps = None if quant.granularity == "static" else quant.factor_steps
+    encoding, code_steps = choose_encoding(quant.code_dtype, dynamic_steps, quant.code_steps, target.casts_to_fp8)
+    codes = outputs["codes"].view(torch.uint8) if encoding in ("fn", "fnuz") else outputs["codes"]
+    tensor_amax = codes.new_zeros(1, dtype=torch.int32) if quant.granularity == "tensor" else None
+    constants = (encoding, code_steps, quant.factor_steps, quant.scale_steps, quant.group_size, quant.column_alignment)
+    sink = _QuantizeSink(quant.given, codes, outputs.get("scales"), tensor_amax, *constexprs(*constants))
+    return [BoundEpilogue(sink, finish, needs_amax) for finish, needs_amax in _PASSES[quant.granularity]]
+
+
+class _PadSink(NamedTuple):
+    padded: Tensor
+    zeros: tl.constexpr
+    given: None = None
+
+
+@triton.jit
+def _pad(sink: tl.tuple, given: None, value: tl.tensor, amax: None, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
+    BLOCK: tl.constexpr = value.shape[1]
+    store_rows(sink.padded, value, tile, WIDTH + sink.zeros)
+    if tile.start == 0:
+        tail = sink.padded + tile.rows * (WIDTH + sink.zeros) + WIDTH
+        for start in range(0, sink.zeros, BLOCK):
+            columns = start + tl.arange(0, BLOCK)[None, :]
+            tl.store(tail + columns, tl.zeros(value.shape, tl.float32), columns < sink.zeros)
+
+
+def _bind_pad(pad: Pad, outputs: dict[str, Tensor], target: Target) -> list[BoundEpilogue]:
+    return [BoundEpilogue(_PadSink(outputs["padded"], tl.constexpr(pad.count)), _pad)]
+
+
+BINDERS: dict[type, Callable[[Any, dict[str, Tensor], Target], list[BoundEpilogue]]] = {
+    type(None): lambda *_: [BoundEpilogue()],
     Quantize: _bind_quantize,
+    Pad: _bind_pad,
 }

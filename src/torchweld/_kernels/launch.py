@@ -1,65 +1,107 @@
 """Binds a row op to the row kernel and launches it."""
 
 import functools
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
-from torchweld._kernels import epilogues, producers
+from torchweld import _source
+from torchweld._kernels import epilogues, inputs, producers, tiling
+from torchweld._kernels.operands import ALIGNMENT, constexprs
 from torchweld._kernels.rows import row_kernel
 from torchweld._kernels.target import Target, target_of
 from torchweld._specs import RowOp
 
-_WIDEST_IN_REGISTERS = 16384
-_SWEEP_BLOCK = 8192
-_COLUMNS_PER_WARP = 512
-_MOST_WARPS = 16
+_MOST_REMEMBERED = 4096
 
 
-class Tiling(NamedTuple):
-    block: int
-    warps: int
+class _Parts(NamedTuple):
+    fetch: tl.constexpr
+    apply: tl.constexpr
+    term: tl.constexpr
+    sums: tl.constexpr
+    finish: tl.constexpr
+    needs_amax: tl.constexpr
+
+
+class _Shape(NamedTuple):
+    width: tl.constexpr
+    vector: tl.constexpr
+    rows: tl.constexpr
+    block: tl.constexpr
+    chunks: tl.constexpr
+    slices: tl.constexpr  # programs that share a row
+    full_chunks: tl.constexpr  # those that lie inside the row in every program
+
+
+class Launch(NamedTuple):
+    programs: int
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
 
 
 @functools.cache
-def tiling(width: int) -> Tiling:
-    """Chosen by width alone: the order of summation must not depend on the number of rows."""
-    block = triton.next_power_of_2(width) if width <= _WIDEST_IN_REGISTERS else _SWEEP_BLOCK
-    return Tiling(block, min(max(block // _COLUMNS_PER_WARP, 1), _MOST_WARPS))
+def _layout(
+    width: int, itemsize: int, has_sums: bool, needs_amax: bool, target: Target
+) -> tuple[_Shape, dict[str, Any]]:
+    vector = ALIGNMENT // itemsize
+    rows, block, chunks, threads = tiling.choose(width, vector, has_sums, needs_amax)
+    slices = triton.cdiv(width, chunks * block) if chunks else 1
+    full_chunks = width // block - (slices - 1) * chunks
+    shape = _Shape(*map(tl.constexpr, (width, min(vector, block), rows, block, chunks, slices, full_chunks)))
+    # A fused multiply-add would skip a rounding that eager code makes.
+    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": False}
+    return shape, {**options, "launch_pdl": True} if target.dependent_launch else options
 
 
-def kernel_arguments(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Target) -> dict[str, Any]:
-    producer = producers.BINDERS[type(op.producer)](op.producer, outputs)
-    epilogue = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, target)
-    width = op.producer.x.shape[-1]
-    block, warps = tiling(width)
-    return {
-        "source": producer.source,
-        "sink": epilogue.sink,
-        "value_ptr": outputs.get("value"),
-        "NAME": f"torchweld_{name}",
-        "PRODUCE": producer.produce,
-        "SUMMARIZE": producer.summarize,
-        "FINISH": epilogue.finish,
-        "NEEDS_AMAX": epilogue.needs_amax,
-        "WIDTH": width,
-        "BLOCK": block,
-        "DEPENDENT_LAUNCH": target.dependent_launch,
-        "launch_pdl": target.dependent_launch,
-        "num_warps": warps,
-    }
-
-
-def launch(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Target) -> None:
-    """Fills `outputs`, which are dense. Profiles show the kernel as torchweld_`name`."""
+def plan(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Target) -> Iterator[Launch]:
+    """The launches that fill `outputs`. Profiles show them as torchweld_`name`."""
     x = op.producer.x
-    if rows := x.numel() // x.shape[-1]:
-        row_kernel[(rows,)](**kernel_arguments(name, op, outputs, target))
+    width = x.shape[-1]
+    row_count = x.numel() // width
+    given = inputs.bind(x, op.add, outputs)
+    source, *producer_parts = producer = producers.BINDERS[type(op.producer)](op.producer)
+    for sink, finish, needs_amax in epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, target):
+        shape, options = _layout(width, x.element_size(), producer.sums > 0, needs_amax, target)
+        parts = _Parts(*constexprs(*producer_parts, finish, needs_amax))
+        arguments = (given, source, sink, outputs.get("value"), row_count, parts, shape)
+        programs = -(-row_count // shape.rows.value) * shape.slices.value
+        yield Launch(
+            programs, (*arguments, f"torchweld_{name}", _source.digest("_kernels"), target.dependent_launch), options
+        )
 
 
-def launch_on_gpu(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor]) -> None:
+_built: dict[Hashable, Any] = {}
+
+
+def _signature(op: RowOp[Tensor]) -> list[Hashable]:
+    """All that Triton specialises a kernel on follows from this."""
+    signature: list[Hashable] = [op.store_value, op.producer.x.shape[-1]]
+    for stage in filter(None, (op.add, op.producer, op.epilogue)):
+        for field in vars(stage).values():
+            if not isinstance(field, Tensor):
+                signature.append(field)
+            elif field.is_contiguous():
+                signature.append((field.dtype,))
+            else:
+                signature.append((field.dtype, field.shape, field.stride(), field.data_ptr() % ALIGNMENT))
+    return signature
+
+
+def launch(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor]) -> None:
+    """For a non-empty input on a GPU."""
     device = op.producer.x.device
-    with torch.cuda.device(device):  # Triton launches on the current device, not the tensors'
-        launch(name, op, outputs, target_of(device))
+    signature = (name, device, *_signature(op))
+    with torch.cuda.device(device.index):  # Triton launches on the current device, not the tensors'
+        for index, (programs, arguments, options) in enumerate(plan(name, op, outputs, target_of(device))):
+            # Triton's own look-up walks every argument, and takes longer than all the rest of a call.
+            if kernel := _built.get((index, signature)):
+                kernel[programs, 1, 1](*arguments)
+            else:
+                if len(_built) >= _MOST_REMEMBERED:
+                    _built.clear()
+                _built[index, signature] = row_kernel[programs, 1, 1](*arguments, **options)

@@ -1,20 +1,20 @@
-"""How tensors and dtypes reach a kernel."""
+"""How tensors and dtypes reach a kernel, and the part of them that a program works on."""
 
+import functools
 import math
-from typing import NamedTuple
+import os
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_VECTOR = 16  # the alignment that Triton specialises on
+EV = tl.constexpr(os.environ.get("EV", ""))
+CM = tl.constexpr(os.environ.get("CM", ""))
+ALIGNMENT = 16  # what Triton specialises addresses and integers on
 
-_DTYPES = {
-    torch.float16: tl.constexpr(tl.float16),
-    torch.bfloat16: tl.constexpr(tl.bfloat16),
-    torch.float32: tl.constexpr(tl.float32),
-}
+_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
 class Rows(NamedTuple):
@@ -24,13 +24,23 @@ class Rows(NamedTuple):
     stride: int
 
 
-def triton_dtype(dtype: torch.dtype) -> tl.constexpr:
-    return _DTYPES[dtype]
+class Tile(NamedTuple):
+    rows: tl.tensor  # [rows, 1], or a scalar
+    columns: tl.tensor  # [1, block]
+    start: tl.tensor  # the first column
+    inside: tl.tensor  # the columns that exist
+    row_count: tl.tensor
 
 
-def aligned(tensor: Tensor) -> Tensor:
+@functools.lru_cache(maxsize=None, typed=True)
+def constexprs(*values: Any) -> tuple[tl.constexpr, ...]:
+    """Compile-time constants, with Triton's dtypes for PyTorch's."""
+    return tuple(tl.constexpr(_DTYPES.get(value, value)) for value in values)
+
+
+def aligned(tensor: Tensor | None) -> Tensor | None:
     """`tensor`, dense and on a vector boundary."""
-    if tensor.is_contiguous() and tensor.data_ptr() % _VECTOR == 0:
+    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -45,18 +55,28 @@ def as_rows(tensor: Tensor) -> Rows:
     if not tensor.is_contiguous():
         tensor = tensor.reshape(-1, width)
         stride, step = tensor.stride()
-        same_alignment = math.gcd(stride, _VECTOR) == math.gcd(width, _VECTOR)
-        if step == 1 and same_alignment and tensor.data_ptr() % _VECTOR == 0:
+        same_alignment = math.gcd(stride, ALIGNMENT) == math.gcd(width, ALIGNMENT)
+        if step == 1 and same_alignment and tensor.data_ptr() % ALIGNMENT == 0:
             return Rows(tensor, stride)
-    return Rows(aligned(tensor), width)
+    dense = aligned(tensor)
+    assert dense is not None
+    return Rows(dense, width)
 
 
 @triton.jit
-def load_row(rows: tl.tuple, row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Columns of one row in fp32, with zeros past its end."""
-    return tl.load(rows.pointer + row * rows.stride + columns, columns < WIDTH, 0.0).to(tl.float32)
+def load_rows(rows: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    """In fp32, with zeros past the end of a row."""
+    return tl.load(rows.pointer + tile.rows * rows.stride + tile.columns, tile.inside, 0.0, eviction_policy=EV).to(
+        tl.float32
+    )
 
 
 @triton.jit
-def round_to(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return value.to(DTYPE).to(tl.float32)
+def store_rows(pointer: tl.tensor, value: tl.tensor, tile: tl.tuple, STRIDE: tl.constexpr) -> None:
+    tl.store(pointer + tile.rows * STRIDE + tile.columns, value, tile.inside, cache_modifier=CM)
+
+
+@triton.jit
+def magnitude_bits(value: tl.tensor) -> tl.tensor:
+    """Integers that order like |value|. NaN is the largest, so a maximum cannot drop it."""
+    return value.to(tl.int32, bitcast=True) & 0x7FFFFFFF

@@ -1,10 +1,11 @@
-"""Producers: device functions that yield columns of a row in fp32, rounded as eager code rounds them.
+"""Producers: device functions from the input `v` to the value, in fp32 but rounded as eager code rounds it.
 
-`produce(source, summary, row, columns, WIDTH, STORE)` yields zeros past the end of the row, and writes
-its side outputs only if STORE. When `columns` is less than the whole row, `summary` is what
-`summarize(source, row, WIDTH, BLOCK)` found; otherwise it is None.
+fetch(source, tile)                             loads other operands, before anything waits for a load
+term(source, v, sums, tile, WIDTH)              what to add up for the next of the row's sums
+apply(source, v, fetched, sums, WIDTH)          the value
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,108 +13,165 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._kernels.operands import Rows, aligned, as_rows, load_row, round_to, triton_dtype
-from torchweld._specs import AddRMSNorm, Producer, RMSNorm
+from torchweld._kernels.operands import Rows, aligned, as_rows, constexprs, load_rows
+from torchweld._kernels.steps import follow, quotient, round_to
+from torchweld._specs import Activation, LayerNorm, Norm, Producer, RMSNorm
 
 
 class BoundProducer(NamedTuple):
-    source: tuple[Any, ...]
-    produce: Any
-    summarize: Any = None
+    source: tuple[Any, ...] | None
+    fetch: Any
+    apply: Any
+    term: Any = None
+    sums: int = 0
 
 
 @triton.jit
-def _unchanged(
-    source: tl.tuple,
-    summary: "tl.tensor | None",
-    row: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-    STORE: tl.constexpr,
-) -> tl.tensor:
-    return load_row(source, row, columns, WIDTH)
-
-
-def _bind_unchanged(rows: Producer[Tensor], outputs: dict[str, Tensor]) -> BoundProducer:
-    return BoundProducer(as_rows(rows.x), _unchanged)
-
-
-class _NormSource(NamedTuple):
-    x: Rows
-    weight: Tensor | None
-    eps: float
-    weight_offset: tl.constexpr
-    normed_dtype: tl.constexpr
-    dtype: tl.constexpr
-    residual: Rows | None
-    sum_out: Tensor | None
-    round_sum: tl.constexpr
+def _fetch_nothing(source: None, tile: tl.tuple) -> tl.tensor:
+    return 0.0
 
 
 @triton.jit
-def _norm_input(
-    source: tl.tuple, row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, STORE: tl.constexpr
-) -> tl.tensor:
-    v = load_row(source.x, row, columns, WIDTH)
-    if source.sum_out is not None:
-        v += load_row(source.residual, row, columns, WIDTH)
-        stored = v.to(source.sum_out.dtype.element_ty)
-        if STORE:
-            tl.store(source.sum_out + row * WIDTH + columns, stored, columns < WIDTH)
-        if source.round_sum:
-            v = stored.to(tl.float32)
+def _unchanged(source: None, v: tl.tensor, fetched: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
     return v
 
 
-@triton.jit
-def _sum_of_squares(source: tl.tuple, row: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    squares = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        v = _norm_input(source, row, start + tl.arange(0, BLOCK), WIDTH, False)
-        squares += v * v
-    return tl.sum(squares)
+class _NormSource(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    square_dtype: tl.constexpr
+    normed_dtype: tl.constexpr
+    weighted_dtype: tl.constexpr
+    dtype: tl.constexpr
+    centered: tl.constexpr
+    averages: tl.constexpr
+    root_steps: tl.constexpr
+    divides: tl.constexpr
+    weight_steps: tl.constexpr
+    weight_first: tl.constexpr
 
 
 @triton.jit
-def _rms_norm(
-    source: tl.tuple,
-    summary: "tl.tensor | None",
-    row: tl.tensor,
-    columns: tl.tensor,
-    WIDTH: tl.constexpr,
-    STORE: tl.constexpr,
-) -> tl.tensor:
+def _fetch_weight_and_bias(source: tl.tuple, tile: tl.tuple) -> tl.tuple:
+    weight = 1.0 if source.weight is None else tl.load(source.weight + tile.columns, tile.inside, 0.0)
+    bias = 0.0 if source.bias is None else tl.load(source.bias + tile.columns, tile.inside, 0.0)
+    return weight, bias
+
+
+@triton.jit
+def _norm_term(source: tl.tuple, v: tl.tensor, sums: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    if source.centered and len(sums) == 0:
+        term = v
+    else:
+        if source.centered:
+            v = tl.where(tile.inside, v - sums[0] * (1.0 / WIDTH), 0.0)
+        term = round_to(v * v, source.square_dtype)
+    return term
+
+
+@triton.jit
+def _norm(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    if source.centered:
+        v -= sums[0] * (1.0 / WIDTH)
+    squares = sums[len(sums) - 1]
+    root = follow(source.root_steps, squares * (1.0 / WIDTH) if source.averages else squares, source.eps)
     if source.weight is not None:
-        weight = tl.load(source.weight + columns, columns < WIDTH, 0.0)
-    v = _norm_input(source, row, columns, WIDTH, STORE)
-    squares = tl.sum(v * v) if summary is None else summary
-    value = round_to(v * tl.rsqrt(squares * (1.0 / WIDTH) + source.eps), source.normed_dtype)
-    if source.weight is not None:
-        weight = weight.to(tl.float32)
-        if source.weight_offset != 0:
-            weight += source.weight_offset
-        value *= weight
+        weight = follow(source.weight_steps, fetched[0].to(tl.float32), None)
+    if source.weight_first:
+        v = round_to(v * weight, source.normed_dtype)
+    value = quotient(v, root, True) if source.divides else v * root
+    if not source.weight_first:
+        value = round_to(value, source.normed_dtype)
+        if source.weight is not None:
+            value *= weight
+    if source.bias is not None:
+        value = round_to(value, source.weighted_dtype) + fetched[1].to(tl.float32)
     return round_to(value, source.dtype)
 
 
-def _bind_rms_norm(norm: RMSNorm[Tensor], outputs: dict[str, Tensor]) -> BoundProducer:
-    add = norm if isinstance(norm, AddRMSNorm) else None
-    source = _NormSource(
-        x=as_rows(norm.x),
-        weight=None if norm.weight is None else aligned(norm.weight),
-        eps=norm.eps,
-        weight_offset=tl.constexpr(norm.weight_offset),
-        normed_dtype=triton_dtype(norm.normed_dtype),
-        dtype=triton_dtype(norm.dtype),
-        residual=None if add is None else as_rows(add.residual),
-        sum_out=outputs.get("residual"),
-        round_sum=tl.constexpr(add is not None and add.round_sum),
-    )
-    return BoundProducer(source, _rms_norm, _sum_of_squares)
+def _bind_norm(norm: Norm[Tensor]) -> BoundProducer:
+    centered = isinstance(norm, LayerNorm)
+    dtypes = (norm.square_dtype, norm.normed_dtype, norm.weighted_dtype, norm.dtype)
+    constants = (centered, norm.averages, norm.root_steps, norm.divides, norm.weight_steps, norm.weight_first)
+    source = _NormSource(aligned(norm.weight), aligned(norm.bias), norm.eps, *constexprs(*dtypes, *constants))
+    return BoundProducer(source, _fetch_weight_and_bias, _norm, _norm_term, sums=1 + centered)
 
 
-BINDERS: dict[type, Callable[[Any, dict[str, Tensor]], BoundProducer]] = {
-    Producer: _bind_unchanged,
-    RMSNorm: _bind_rms_norm,
-    AddRMSNorm: _bind_rms_norm,
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+_SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))  # squared below: two instructions, where `/` takes seven
+    return root * root
+
+
+@triton.jit
+def _silu(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    return x * round_to(_sigmoid(x), R)
+
+
+@triton.jit
+def _gelu(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    return round_to(x * 0.5, R) * round_to(round_to(tl.erf(round_to(x * _SQRT_HALF, R)), R) + 1.0, R)
+
+
+@triton.jit
+def _gelu_tanh(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    cube = round_to(round_to(x * x, R) * x, R)
+    inner = round_to(round_to(x + round_to(cube * 0.044715, R), R) * _SQRT_2_OVER_PI, R)
+    tail = _sigmoid(tl.abs(inner) * -2.0) * 2.0  # 1 - |tanh|, precise where that is small
+    tanh = round_to(tl.where(inner < 0, tail - 1.0, 1.0 - tail), R)
+    return round_to(x * 0.5, R) * round_to(tanh + 1.0, R)
+
+
+@triton.jit
+def _relu2(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    positive = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    return positive * positive
+
+
+_FUNCTIONS = {
+    "silu": tl.constexpr(_silu),
+    "gelu": tl.constexpr(_gelu),
+    "gelu_tanh": tl.constexpr(_gelu_tanh),
+    "relu2": tl.constexpr(_relu2),
+}
+
+
+class _ActivationSource(NamedTuple):
+    up: Rows | None
+    function: tl.constexpr
+    gated: tl.constexpr
+    inner_dtype: tl.constexpr
+    activated_dtype: tl.constexpr
+    dtype: tl.constexpr
+
+
+@triton.jit
+def _fetch_up(source: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    return load_rows(source.up, tile) if source.gated else 1.0
+
+
+@triton.jit
+def _activation(source: tl.tuple, v: tl.tensor, up: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    value = round_to(source.function(v, source.inner_dtype), source.activated_dtype)
+    return round_to(value * up if source.gated else value, source.dtype)
+
+
+def _bind_activation(spec: Activation[Tensor]) -> BoundProducer:
+    dtypes = (spec.inner_dtype, spec.activated_dtype, spec.dtype)
+    up = None if spec.up is None else as_rows(spec.up)
+    source = _ActivationSource(up, _FUNCTIONS[spec.function], *constexprs(up is not None, *dtypes))
+    return BoundProducer(source, _fetch_up, _activation)
+
+
+BINDERS: dict[type, Callable[[Any], BoundProducer]] = {
+    Producer: lambda rows: BoundProducer(None, _fetch_nothing, _unchanged),
+    RMSNorm: _bind_norm,
+    LayerNorm: _bind_norm,
+    Activation: _bind_activation,
 }

@@ -8,13 +8,17 @@ import torch
 
 class Target(NamedTuple):
     dependent_launch: bool = False  # a kernel can start up while the one before it drains
-    casts_fp8_through_fp16: bool = False  # Triton before 3.9 rounds twice on sm_89
+    casts_to_fp8: bool = False  # exactly: on sm_89, Triton before 3.9 rounds twice
+    warp_size: int = 32
 
     @classmethod
-    def of_capability(cls, capability: tuple[int, int]) -> "Target":
-        return cls(dependent_launch=capability >= (9, 0), casts_fp8_through_fp16=capability == (8, 9))
+    def nvidia(cls, major: int) -> "Target":
+        return cls(dependent_launch=major >= 9, casts_to_fp8=major >= 9)
+
+
+AMD = Target(warp_size=64)
 
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    return Target.of_capability(torch.cuda.get_device_capability(device))
+    return AMD if torch.version.hip else Target.nvidia(torch.cuda.get_device_capability(device)[0])

@@ -22,20 +22,26 @@ def define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..
     return getattr(torch.ops.torchweld, name).default
 
 
+_capability = torch.cuda.get_device_capability
+
+
 @functools.cache
-def runs_kernels(device: torch.device) -> bool:
-    """Whether ops on `device` run as GPU kernels. If not, they run as their reference."""
+def runs_kernels(device: torch.device, needs_fp8: bool) -> bool:
+    """Whether an op on `device` runs as a GPU kernel. If not, it runs as its reference."""
     if device.type != "cuda":
         return False
-    if torch.version.hip:
-        obstacle = "AMD GPUs are not supported"
-    elif torch.cuda.get_device_capability(device) < (8, 9):
-        obstacle = f"{torch.cuda.get_device_name(device)} has no FP8"
-    elif importlib.util.find_spec("triton") is None:
-        obstacle = "Triton is not installed"
-    else:
-        return True
-    warnings.warn(f"torchweld's ops run as plain, slow PyTorch on {device}: {obstacle}", stacklevel=2)
+    if importlib.util.find_spec("triton") is None:
+        return fall_back(device, "ops", "Triton is not installed")
+    capability = _capability(device)
+    if needs_fp8 and capability < ((9, 4) if torch.version.hip else (8, 9)):
+        return fall_back(device, "FP8 ops", "it has no FP8")
+    return capability >= (8, 0) or fall_back(device, "ops", "it is older than sm_80")
+
+
+@functools.cache
+def fall_back(device: torch.device, what: str, reason: str) -> bool:
+    """Warns once, and answers that no kernel runs."""
+    warnings.warn(f"torchweld's {what} run as plain, slow PyTorch on {device}: {reason}", stacklevel=2)
     return False
 
 

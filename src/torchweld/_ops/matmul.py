@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld import _reference
-from torchweld._ops.library import check_dtype, check_operand, check_shape, define, runs_kernels
+from torchweld._ops.library import check_dtype, check_operand, check_shape, define, fall_back, runs_kernels
+from torchweld._reference import matmul as reference
 from torchweld._specs import ACTIVATION_DTYPES, FP8
 
 _TILE = 16  # the tensor cores' kernels need K, N and addresses to be multiples of this
@@ -86,8 +86,10 @@ def _run(
     dtype: torch.dtype,
 ) -> Tensor:
     _check(codes, weight, scale, weight_scale, bias)
-    on_tensor_cores = runs_kernels(codes.device) and codes.numel() and weight.numel()
-    matmul = _on_tensor_cores if on_tensor_cores else _reference.scaled_mm
+    on_tensor_cores = codes.numel() and weight.numel() and runs_kernels(codes.device, True)
+    if on_tensor_cores and torch.version.hip and torch.cuda.get_device_capability(codes.device) == (9, 4):
+        on_tensor_cores = fall_back(codes.device, "FP8 matmuls", "it multiplies e4m3fnuz, not e4m3fn")
+    matmul = _on_tensor_cores if on_tensor_cores else reference.scaled_mm
     return matmul(codes, weight, scale, weight_scale, bias, dtype)
 
 

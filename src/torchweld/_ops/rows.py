@@ -1,8 +1,8 @@
-"""The row ops: one registered op for each pair of a producer and an epilogue."""
+"""The row ops: one registered op for each combination of an add, a producer and an epilogue."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,42 +12,58 @@ from torch._ops import OpOverload
 from torchweld import _reference
 from torchweld._ops.library import define, runs_kernels
 from torchweld._ops.shapes import empty_outputs, output_layouts
-from torchweld._specs import AddRMSNorm, Producer, Quantize, RMSNorm, RowOp, T, output_names
+from torchweld._specs import Activation, Add, LayerNorm, Norm, Pad, Producer, Quantize, RMSNorm, RowOp, T, output_names
 
-_PRODUCER_NAMES: dict[type, str] = {RMSNorm: "rms_norm", AddRMSNorm: "add_rms_norm"}
-# An epilogue's name when it stands alone, and its suffix after a producer's name.
-_EPILOGUE_NAMES: dict[type, tuple[str, str]] = {Quantize: ("quantize", "_quant")}
+_PRODUCER_NAMES: dict[type, str] = {RMSNorm: "rms_norm", LayerNorm: "layer_norm", Activation: "act"}
+_EPILOGUE_NAMES: dict[type, str] = {Quantize: "quant", Pad: "pad"}
 
 _SCHEMA_TYPES: dict[object, str] = {
     T: "Tensor",
     T | None: "Tensor?",
-    float: "float",
     bool: "bool",
+    float: "float",
+    int: "int",
+    str: "str",
     torch.dtype: "ScalarType",
 }
 
-_Kinds = tuple[type, type | None]
+_Absent = type(None)
+_Kinds = tuple[type, type, type]  # of the producer, the epilogue and the add
 _FIELDS = {
     kind: tuple(field.name for field in dataclasses.fields(kind))
-    for kind in (Producer, *_PRODUCER_NAMES, *_EPILOGUE_NAMES)
-}
+    for kind in (Producer, Add, *_PRODUCER_NAMES, *_EPILOGUE_NAMES)
+} | {_Absent: ()}
+
+
+def _table() -> Iterator[tuple[str, _Kinds]]:
+    yield "quantize", (Producer, Quantize, _Absent)
+    yield "rms_norm", (RMSNorm, _Absent, _Absent)
+    yield "add_rms_norm", (RMSNorm, _Absent, Add)
+    for producer, producer_name in _PRODUCER_NAMES.items():
+        for epilogue, epilogue_name in _EPILOGUE_NAMES.items():
+            yield f"{producer_name}_{epilogue_name}", (producer, epilogue, _Absent)
+            if issubclass(producer, Norm):
+                yield f"add_{producer_name}_{epilogue_name}", (producer, epilogue, Add)
 
 
 def _decode(kinds: _Kinds, arguments: Sequence[Any]) -> RowOp[Any]:
-    producer, epilogue = kinds
-    split = len(_FIELDS[producer])
-    if epilogue is None:
-        return RowOp(producer(*arguments), None, store_value=True)
-    return RowOp(producer(*arguments[:split]), epilogue(*arguments[split:-1]), arguments[-1])
+    stages, start = [], 0
+    for kind in kinds:
+        end = start + len(_FIELDS[kind])
+        stages.append(kind(*arguments[start:end]))
+        start = end
+    return RowOp(stages[0], stages[1], stages[2], store_value=arguments[-1])
 
 
 def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
     op = _decode(kinds, arguments)
     outputs = empty_outputs(op)
-    if runs_kernels(op.producer.x.device):
-        from torchweld._kernels.launch import launch_on_gpu  # a CPU needs no Triton
+    x = op.producer.x
+    needs_fp8 = "codes" in outputs and outputs["codes"].is_floating_point()
+    if x.numel() and runs_kernels(x.device, needs_fp8):
+        from torchweld._kernels.launch import launch  # a CPU needs no Triton
 
-        launch_on_gpu(name, op, outputs)
+        launch(name, op, outputs)
     else:
         results = _reference.run(op)
         for output_name, output in outputs.items():
@@ -60,33 +76,21 @@ def _fake(kinds: _Kinds, *arguments: Any) -> list[Tensor]:
 
 
 def _define(name: str, kinds: _Kinds) -> OpOverload:
-    fields = [field for kind in kinds if kind is not None for field in dataclasses.fields(kind)]
-    parameters = [f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in fields]
-    if kinds[1] is not None:
-        parameters.append("bool store_value")
-    signature = f"({', '.join(parameters)}) -> Tensor[]"
+    fields = [field for kind in kinds if kind is not _Absent for field in dataclasses.fields(kind)]
+    parameters = "".join(f"{_SCHEMA_TYPES[field.type]} {field.name}, " for field in fields)
+    signature = f"({parameters}bool store_value) -> Tensor[]"
     return define(name, signature, functools.partial(_run, name, kinds), functools.partial(_fake, kinds))
 
 
-def _names() -> dict[_Kinds, str]:
-    names: dict[_Kinds, str] = {(producer, None): name for producer, name in _PRODUCER_NAMES.items()}
-    for epilogue, (alone, suffix) in _EPILOGUE_NAMES.items():
-        names[Producer, epilogue] = alone
-        names.update({(producer, epilogue): name + suffix for producer, name in _PRODUCER_NAMES.items()})
-    return names
-
-
-_TARGETS = {kinds: _define(name, kinds) for kinds, name in _names().items()}
+_TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}
 _KINDS = {target: kinds for kinds, target in _TARGETS.items()}
 
 
 def encode(op: RowOp[T]) -> tuple[OpOverload, list[Any]]:
     """The registered op that computes `op`, and its arguments."""
-    arguments = [getattr(op.producer, name) for name in _FIELDS[type(op.producer)]]
-    if op.epilogue is None:
-        return _TARGETS[type(op.producer), None], arguments
-    arguments += [getattr(op.epilogue, name) for name in _FIELDS[type(op.epilogue)]]
-    return _TARGETS[type(op.producer), type(op.epilogue)], [*arguments, op.store_value]
+    stages = (op.producer, op.epilogue, op.add)
+    arguments = [getattr(stage, name) for stage in stages if stage is not None for name in _FIELDS[type(stage)]]
+    return _TARGETS[type(op.producer), type(op.epilogue), type(op.add)], [*arguments, op.store_value]
 
 
 def decode(target: object, arguments: Sequence[Any]) -> RowOp[Any] | None:
@@ -94,18 +98,14 @@ def decode(target: object, arguments: Sequence[Any]) -> RowOp[Any] | None:
     return _decode(_KINDS[target], arguments) if target in _KINDS else None
 
 
-def _needs_gradient(producer: Producer[Tensor]) -> bool:
-    operands = [getattr(producer, name) for name in _FIELDS[type(producer)]]
-    return torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in operands)
-
-
 def call(op: RowOp[Tensor]) -> dict[str, Tensor]:
     """Runs `op`. Where a gradient is needed, the producer runs as plain PyTorch, which has one."""
-    if not _needs_gradient(op.producer):
-        target, arguments = encode(op)
+    target, arguments = encode(op)
+    if not (torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in arguments)):
         return dict(zip(output_names(op), target(*arguments), strict=True))
     output_layouts(op)
-    outputs = _reference.produce(op.producer)
+    outputs = _reference.run(RowOp(op.producer, None, op.add))
     if op.epilogue is not None:
-        outputs.update(call(RowOp(Producer(outputs["value"].detach()), op.epilogue, store_value=False)))
+        with torch.no_grad():
+            outputs.update(call(RowOp(Producer(outputs["value"]), op.epilogue)))
     return outputs

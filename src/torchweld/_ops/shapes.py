@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from torch import Tensor
 from torchweld._ops.library import check_dtype, check_operand, check_shape
 from torchweld._specs import (
     ACTIVATION_DTYPES,
-    LARGEST_CODE,
-    AddRMSNorm,
+    Activation,
+    LayerNorm,
+    Norm,
+    Pad,
     Producer,
     Quantize,
     RMSNorm,
@@ -19,61 +21,78 @@ from torchweld._specs import (
     output_names,
 )
 
-_Layouts = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...] | None = None  # dense
 
 
-def _rows(rows: Producer[Tensor]) -> _Layouts:
-    check_dtype("x", rows.x.dtype, ACTIVATION_DTYPES)
-    if rows.x.dim() == 0 or rows.x.shape[-1] == 0:
-        raise ValueError(f"x needs a last axis that is not empty, but has shape {list(rows.x.shape)}")
-    return {"value": (rows.x.shape, rows.x.dtype)}
+def _check_like_x(name: str, operand: Tensor, x: Tensor) -> None:
+    check_operand(name, operand, ACTIVATION_DTYPES, x)
+    check_shape(name, operand, x.shape)
 
 
-def _rms_norm(norm: RMSNorm[Tensor]) -> _Layouts:
-    _rows(norm)
-    if norm.weight is not None:
-        check_operand("weight", norm.weight, ACTIVATION_DTYPES, norm.x)
-        check_shape("weight", norm.weight, norm.x.shape[-1:])
-    return {"value": (norm.x.shape, norm.dtype)}
-
-
-def _add_rms_norm(norm: AddRMSNorm[Tensor]) -> _Layouts:
-    check_operand("residual", norm.residual, ACTIVATION_DTYPES, norm.x)
-    check_shape("residual", norm.residual, norm.x.shape)
-    return {**_rms_norm(norm), "residual": (norm.x.shape, norm.residual_dtype)}
-
-
-def check_quantize(quant: Quantize[Tensor], x: Tensor) -> None:
-    check_dtype("the quantized dtype", quant.code_dtype, tuple(LARGEST_CODE))
-    if quant.scale is not None and quant.scale_ub is not None:
-        raise ValueError("scale_ub bounds a dynamic scale, so it cannot be combined with a static one")
-    for name, operand in (("scale", quant.scale), ("scale_ub", quant.scale_ub)):
+def _norm(norm: Norm[Tensor]) -> torch.dtype:
+    for name, operand in (("weight", norm.weight), ("bias", norm.bias)):
         if operand is not None:
-            check_operand(name, operand, (torch.float32,), x)
-            if operand.numel() != 1:
-                raise ValueError(f"{name} must have one element, but has shape {list(operand.shape)}")
+            check_operand(name, operand, ACTIVATION_DTYPES, norm.x)
+            check_shape(name, operand, (*[1] * (operand.dim() - 1), norm.x.shape[-1]))
+    return norm.dtype
 
 
-def _quantize(quant: Quantize[Tensor], x: Tensor, shape: tuple[int, ...]) -> _Layouts:
-    check_quantize(quant, x)
-    return {"codes": (shape, quant.code_dtype), "scales": ((math.prod(shape[:-1]), 1), torch.float32)}
+def _activation(activation: Activation[Tensor]) -> torch.dtype:
+    if activation.up is not None:
+        _check_like_x("up", activation.up, activation.x)
+    return activation.dtype
 
 
-_PRODUCERS: dict[type, Callable[[Any], _Layouts]] = {
-    Producer: _rows,
-    RMSNorm: _rms_norm,
-    AddRMSNorm: _add_rms_norm,
+def _quantize(quant: Quantize[Tensor], x: Tensor) -> dict[str, _Layout]:
+    if quant.given is not None:
+        name = "scale" if quant.granularity == "static" else "scale_ub"
+        check_operand(name, quant.given, (*ACTIVATION_DTYPES, torch.float64), x)
+        if quant.given.numel() != 1:
+            raise ValueError(f"{name} must have shape [1], but has {list(quant.given.shape)}")
+    tokens = math.prod(x.shape[:-1])
+    groups = (x.shape[-1] + quant.group_size - 1) // quant.group_size if quant.group_size else 1
+    scales = _Layout((1,) if quant.granularity == "tensor" else (tokens, groups), quant.scale_dtype)
+    if step := quant.column_alignment:
+        scales = _Layout(scales.shape, scales.dtype, (1, (tokens + step - 1) // step * step))
+    return {"codes": _Layout(x.shape, quant.code_dtype), "scales": scales}
+
+
+def _pad(pad: Pad, x: Tensor) -> dict[str, _Layout]:
+    return {"padded": _Layout((*x.shape[:-1], x.shape[-1] + pad.count), pad.padded_dtype)}
+
+
+# Each checks its operands, and gives the dtype of its value.
+_PRODUCERS: dict[type, Callable[[Any], torch.dtype]] = {
+    Producer: lambda rows: rows.x.dtype,
+    RMSNorm: _norm,
+    LayerNorm: _norm,
+    Activation: _activation,
 }
+_EPILOGUES: dict[type, Callable[[Any, Tensor], dict[str, _Layout]]] = {Quantize: _quantize, Pad: _pad}
 
 
-def output_layouts(op: RowOp[Tensor]) -> _Layouts:
-    """The shape and dtype of each output, all dense. Raises if the operands do not fit together."""
-    layouts = _PRODUCERS[type(op.producer)](op.producer)
+def output_layouts(op: RowOp[Tensor]) -> dict[str, _Layout]:
+    """Raises if the operands do not fit together."""
+    x = op.producer.x
+    check_dtype("x", x.dtype, ACTIVATION_DTYPES)
+    if x.dim() == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x needs a last axis that is not empty, but has shape {list(x.shape)}")
+    layouts = {"value": _Layout(x.shape, _PRODUCERS[type(op.producer)](op.producer))}
+    if op.add is not None:
+        _check_like_x("residual", op.add.residual, x)
+        layouts["residual"] = _Layout(x.shape, op.add.sum_dtype)
     if op.epilogue is not None:
-        layouts.update(_quantize(op.epilogue, op.producer.x, layouts["value"][0]))
+        layouts.update(_EPILOGUES[type(op.epilogue)](op.epilogue, x))
     return {name: layouts[name] for name in output_names(op)}
 
 
 def empty_outputs(op: RowOp[Tensor]) -> dict[str, Tensor]:
     x = op.producer.x
-    return {name: x.new_empty(shape, dtype=dtype) for name, (shape, dtype) in output_layouts(op).items()}
+    return {
+        name: x.new_empty_strided(shape, strides, dtype=dtype) if strides else x.new_empty(shape, dtype=dtype)
+        for name, (shape, dtype, strides) in output_layouts(op).items()
+    }

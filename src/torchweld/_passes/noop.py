@@ -39,7 +39,7 @@ def _same_layout(node: Node, other: Node) -> bool:
     return (
         facts.same_shape(node, other)
         and facts.dtype(node) == facts.dtype(other)
-        and facts.value(node).device == facts.value(other).device
+        and facts.device(node) == facts.device(other)
         and facts.has_strides(node, facts.value(other).stride())
     )
 

@@ -1,168 +1,161 @@
-"""Chooses which producers and quantizations to join, and where each joined op goes. Edits nothing."""
+"""Chooses which producers and epilogues to join. Edits nothing."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from torchweld import _recognize
 from torchweld._graph import facts, remarks, walk
-from torchweld._recognize import residual
-from torchweld._recognize.records import Consumed, Declined, Produced
-from torchweld._report import NORM_QUANT, Report
-from torchweld._specs import AddRMSNorm, Quantize
+from torchweld._passes import wording
+from torchweld._passes.placement import Fusion, Group, place
+from torchweld._recognize import Note, norm, residual
+from torchweld._recognize.records import Declined, Produced, own_row_op
+from torchweld._report import Remark, Report
+from torchweld._specs import Activation, Norm, Pad, Producer
 
-_MOST_NODES_TO_RECOMPUTE = 16
-
-
-@dataclass
-class Group:
-    """Equal quantizations of one value, in graph order."""
-
-    value: Node
-    spec: Quantize[Node]
-    consumers: list[Consumed] = field(default_factory=list)
-
-    def path(self, consumer: Consumed) -> list[Node]:
-        """The views and exact casts between the value and `consumer`."""
-        chain = walk.lineage(consumer.input)
-        return chain[chain.index(self.value) + 1 :]
-
-
-@dataclass(frozen=True)
-class Fusion:
-    producer: Produced
-    group: Group
-    store_value: bool
-    before: Node  # where the op goes
-    recomputed: list[Node]  # operands that come after that place, with what they need
+_MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm")
 
 
 @dataclass
 class Plan:
     fusions: list[Fusion] = field(default_factory=list)
-    unfused: list[Group] = field(default_factory=list)
     report: Report = field(default_factory=Report)
 
 
 def plan(graph: Graph, disabled: frozenset[str]) -> Plan:
-    result = Plan()
-    findings = _recognize.scan(graph)
-    position = walk.positions(graph)
-    missed = [(NORM_QUANT, node, reason) for node, reason in findings.near_misses]
+    return _Planner(graph, disabled).run()
 
-    by_producer: dict[Node, list[Group]] = {producer.root: [] for producer in findings.producers.values()}
-    for group in _groups(findings):
-        if producer := findings.producers.get(group.value):
-            by_producer[producer.root].append(group)
-        else:
-            result.unfused.append(group)
-            reason = f"the quantized value comes from {_describe(group.value)}, not from a recognised norm"
-            missed.append((NORM_QUANT, group.consumers[0].root, reason))
 
-    taken_sums: set[Node] = set()
-    for root, groups in by_producer.items():
-        if not groups:
-            missed.append((NORM_QUANT, root, "no quantization reads this norm's output directly"))
-            continue
-        # The most widely shared quantization saves the most; a tie goes to the first.
-        groups.sort(key=lambda group: -len(group.consumers))
-        producer = findings.producers[groups[0].value]
+class _Planner:
+    def __init__(self, graph: Graph, disabled: frozenset[str]) -> None:
+        self.disabled = disabled
+        self.findings = _recognize.scan(graph)
+        self.position = walk.positions(graph)
+        self.plan = Plan()
+        self.fused: list[Note] = []
+        self.missed = list(self.findings.near_misses)
+        self.taken_sums: set[Node] = set()
+
+    def run(self) -> Plan:
+        producers = self.findings.producers
+        last_stages = {stage.root: stage for stage in producers.values()}
+        readers: dict[Node, list[Group]] = {root: [] for root in last_stages}
+        for group in self.groups():
+            if group.value in producers:
+                readers[producers[group.value].root].append(group)
+            else:
+                self.alone(
+                    group, f"the value comes from {wording.origin(group.value)}, not from a norm or an activation"
+                )
+        for root, groups in readers.items():
+            if groups:
+                self.join(groups)
+            else:
+                self.unread(last_stages[root])
+        self.plan.report = Report(self.in_order(self.fused), self.in_order(self.missed))
+        return self.plan
+
+    def in_order(self, notes: list[Note]) -> list[Remark]:
+        return [remarks.remark(*note) for note in sorted(notes, key=lambda note: self.position[note.node])]
+
+    def groups(self) -> list[Group]:
+        groups: dict[object, Group] = {}
+        for consumer in self.findings.consumers:
+            chain = walk.lineage(consumer.input)
+            value = chain[0] if chain[0] in self.findings.producers else walk.cheapest_to_read(chain)
+            groups.setdefault((value, consumer.spec), Group(value, consumer.spec)).consumers.append(consumer)
+        return list(groups.values())
+
+    def unread(self, stage: Produced) -> None:
+        why = norm.why_unread(stage.output) if isinstance(stage.spec, Norm) else None
+        reason = why or "no quantization or pad reads its output directly"
+        self.missed.append(Note(wording.fusion_name(stage.spec, None), stage.root, reason))
+
+    def join(self, groups: list[Group]) -> None:
+        """Fuses one producer with one of the groups that read it."""
+
+        def name_of(group: Group) -> str:
+            return wording.fusion_name(self.findings.producers[group.value].spec, group.spec)
+
+        # The most widely shared epilogue saves the most; a tie goes to the first.
+        best, *others = sorted(groups, key=lambda group: (name_of(group) in self.disabled, -len(group.consumers)))
+        producer = self.findings.producers[best.value]
         try:
-            if producer.fusion in disabled:
-                raise Declined(f"{producer.fusion} is disabled")
-            fusion = _best_fusion(producer, groups[0], taken_sums, position)
+            self.accept(name_of(best), producer.root, lambda: self.best_fusion(producer, best))
         except Declined as declined:
-            missed.append((producer.fusion, root, str(declined)))
-            result.unfused += groups
-            continue
-        result.fusions.append(fusion)
-        result.unfused += groups[1:]
-        taken_sums.update(fusion.producer.residuals)
-        result.report.fused.append(remarks.remark(producer.fusion, root, _explain(fusion)))
-        reason = "the norm is already fused with a different quantization, and stores its output for this one"
-        missed += [(producer.fusion, group.consumers[0].root, reason) for group in groups[1:]]
+            self.missed.append(Note(name_of(best), producer.root, str(declined)))
+            for group in groups:
+                self.merge_own_ops(group)
+            return
+        for group in others:
+            self.alone(
+                group,
+                "its producer is fused with another epilogue, and stores its output for this one",
+                group.value is best.value,
+            )
 
-    missed.sort(key=lambda miss: position[miss[1]])
-    result.report.missed = [remarks.remark(*miss) for miss in missed]
-    return result
+    def accept(self, name: str, root: Node, make: Callable[[], Fusion]) -> None:
+        if name in self.disabled:
+            raise Declined(f"{name} is disabled")
+        fusion = make()
+        self.plan.fusions.append(fusion)
+        self.taken_sums.update(fusion.producer.residuals)
+        self.fused.append(Note(name, root, wording.describe(fusion.op, len(fusion.consumers))))
 
+    def best_fusion(self, producer: Produced, group: Group) -> Fusion:
+        if isinstance(producer.spec, Activation) and producer.spec.up is not None:
+            gated = self.findings.producers.get(walk.lineage(producer.spec.up)[0])
+            if gated and isinstance(gated.spec, Norm):
+                raise Declined("this activation gates a norm, and Inductor does both in one kernel")
+        extended = residual.with_add(producer)
+        if extended and self.taken_sums.isdisjoint(extended.residuals):
+            with contextlib.suppress(Declined):  # the norm may still fuse without the add
+                return place(extended, group, self.position)
+        return place(producer, group, self.position)
 
-def _groups(findings: _recognize.Findings) -> list[Group]:
-    groups: dict[tuple[Node, Quantize[Node]], Group] = {}
-    for consumer in findings.consumers:
-        chain = walk.lineage(consumer.input)
-        value = next((node for node in chain if node in findings.producers), chain[0])
-        groups.setdefault((value, consumer.spec), Group(value, consumer.spec)).consumers.append(consumer)
-    return list(groups.values())
-
-
-def _best_fusion(producer: Produced, group: Group, taken_sums: set[Node], position: dict[Node, int]) -> Fusion:
-    extended = residual.with_add(producer)
-    if extended and taken_sums.isdisjoint(extended.residuals):
+    def alone(self, group: Group, why_alone: str, is_stored: bool = False) -> None:
+        """For an epilogue that no producer takes. A hand-written quantizer may still be worth a kernel."""
+        root = group.consumers[0].root
+        if isinstance(group.spec, Pad):
+            return
         try:
-            return _place(extended, group, position)
-        except Declined:
-            pass  # the norm may still fuse without the add
-    return _place(producer, group, position)
+            if all(own_row_op(consumer.root) for consumer in group.consumers) or not (
+                (is_stored or _is_in_memory(group.value)) and _codes_go_to_memory(group)
+            ):
+                raise Declined(why_alone)
+            self.accept("quant", root, lambda: self.without_producer(group))
+        except Declined as declined:
+            self.missed.append(Note("quant", root, str(declined)))
+            self.merge_own_ops(group)
+
+    def merge_own_ops(self, group: Group) -> None:
+        """Equal calls of torchweld's own quantizer become one. Inductor would run them all."""
+        own = [consumer for consumer in group.consumers if own_row_op(consumer.root)]
+        if len(own) > 1:
+            with contextlib.suppress(Declined):
+                self.plan.fusions.append(self.without_producer(Group(group.value, group.spec, own)))
+
+    def without_producer(self, group: Group) -> Fusion:
+        rows = Produced(Producer(group.value), group.consumers[0].root, group.value, frozenset())
+        return place(rows, group, self.position)
 
 
-def _place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion:
-    """Puts the op as late as the readers of its outputs allow, when most of its operands exist."""
-    consumers = {consumer.root for consumer in group.consumers}
-    on_path = {producer.output, *(node for consumer in group.consumers for node in group.path(consumer))}
-    store_value = any(user not in on_path and user not in consumers for node in on_path for user in node.users)
-    if store_value and not facts.is_dense(producer.output):
-        raise Declined("other code reads the norm's output, which is not laid out row by row")
-
-    readers = [user for node in producer.residuals for user in node.users if user not in producer.members]
-    readers += [group.consumers[0].root, *(producer.output.users if store_value else ())]
-    before = min(readers, key=position.__getitem__)
-    operands = {**vars(producer.spec), **vars(group.spec)}
-    recomputed: set[Node] = set()
-    for name, operand in operands.items():
-        if isinstance(operand, Node):
-            recomputed |= _late_nodes(name, operand, position[before], position, producer)
-    return Fusion(producer, group, store_value, before, sorted(recomputed, key=position.__getitem__))
+def _op_name(node: Node) -> str:
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
-def _late_nodes(name: str, operand: Node, limit: int, position: dict[Node, int], producer: Produced) -> set[Node]:
-    """What it takes to have `operand` by `limit`: a few cheap nodes, such as the cast of a scale."""
-    late: set[Node] = set()
-    pending = [operand]
-    while pending:
-        node = pending.pop()
-        if node is producer.output:
-            raise Declined(f"the {name} is computed from the norm's whole output, so it cannot be known in time")
-        if position[node] >= limit and node not in late:
-            late.add(node)
-            pending += node.all_input_nodes
-            if len(late) > _MOST_NODES_TO_RECOMPUTE:
-                break
-    if len(late) > _MOST_NODES_TO_RECOMPUTE or not all(map(_is_cheap, late)):
-        raise Declined(f"the {name} is computed after other code has read the norm's output")
-    return late
+def _is_in_memory(value: Node) -> bool:
+    """If it is not, Inductor can quantize the value while it computes it, which a kernel of ours would prevent."""
+    source = value
+    while walk.is_view(source):
+        source = walk.operand(source)
+    opaque = _op_name(source) in _MATMULS or "attention" in _op_name(source) or own_row_op(source) is not None
+    return facts.has_plain_rows(value) and (source.op == "placeholder" or opaque)
 
 
-def _is_cheap(node: Node) -> bool:
-    if node.op == "get_attr" or walk.is_cast(node) or walk.is_view(node):
-        return True
-    if walk.is_call(node, walk.aten.full.default, walk.aten.lift_fresh_copy.default):
-        return True
-    return isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
-
-
-def _describe(node: Node) -> str:
-    while walk.is_view(node) or walk.is_call(node, walk.aten.clone.default):
-        node = walk.operand(node)
-    if node.op != "call_function":
-        return "outside the graph"
-    return str(getattr(node.target, "overloadpacket", node.target))
-
-
-def _explain(fusion: Fusion) -> str:
-    producer = "add + RMSNorm" if isinstance(fusion.producer.spec, AddRMSNorm) else "RMSNorm"
-    scales = "per-token" if fusion.group.spec.scale is None else "static"
-    readers = len(fusion.group.consumers)
-    return f"{producer} + {scales} FP8" + (f", once for {readers} readers" if readers > 1 else "")
+def _codes_go_to_memory(group: Group) -> bool:
+    readers = [r for each in group.consumers for codes in each.outputs["codes"] for r in walk.memory_readers(codes)]
+    return all(reader.op == "output" or walk.is_view(reader) or _op_name(reader) in _MATMULS for reader in readers)

@@ -1,6 +1,6 @@
 """Recognisers: pure functions from a rare node to records of what the code around it computes.
 
-Each returns nothing for a node that is not its concern, and raises `Declined` for a near miss.
+Each yields nothing for a node that is not its concern, and raises `Declined` for a near miss.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,21 +8,32 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchweld._recognize import norm, quantize
+from torchweld._recognize import activation, norm, pad, quantize
 from torchweld._recognize.records import Consumed, Declined, Produced
 
-_RECOGNISERS: tuple[Callable[[Node], Iterable[Produced | Consumed]], ...] = (
-    norm.own_op,
-    norm.plain_pytorch,
-    quantize.own_op,
-    quantize.plain_pytorch,
+# With the fusion that a near miss of each is reported under.
+_RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Consumed]], str], ...] = (
+    (norm.own_op, "norm_quant"),
+    (norm.plain_pytorch, "norm_quant"),
+    (activation.plain_pytorch, "act_quant"),
+    (quantize.own_op, "quant"),
+    (quantize.plain_pytorch, "quant"),
+    (pad.plain_pytorch, "norm_pad"),
 )
+
+
+class Note(NamedTuple):
+    """A remark whose place is still a node."""
+
+    fusion: str
+    node: Node
+    reason: str
 
 
 class Findings(NamedTuple):
     producers: dict[Node, Produced]  # by the node that holds the result
     consumers: list[Consumed]
-    near_misses: list[tuple[Node, str]]
+    near_misses: list[Note]
 
 
 def scan(graph: Graph) -> Findings:
@@ -30,12 +41,15 @@ def scan(graph: Graph) -> Findings:
     for node in graph.nodes:
         if node.op != "call_function" or "val" not in node.meta:
             continue
-        for recognise in _RECOGNISERS:
+        for recognise, fusion in _RECOGNISERS:
             try:
                 records = list(recognise(node))
             except Declined as declined:
-                findings.near_misses.append((node, str(declined)))
+                findings.near_misses.append(Note(fusion, node, str(declined)))
                 continue
-            findings.consumers.extend(record for record in records if isinstance(record, Consumed))
-            findings.producers.update({record.output: record for record in records if isinstance(record, Produced)})
+            for record in records:
+                if isinstance(record, Consumed):
+                    findings.consumers.append(record)
+                else:
+                    findings.producers.setdefault(record.output, record)
     return findings

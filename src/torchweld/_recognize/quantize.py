@@ -1,21 +1,111 @@
-"""Finds quantizations."""
+"""Finds quantizations: torchweld's own op, or plain PyTorch that ends in a cast to 8 bits."""
 
+import functools
 from collections.abc import Iterator
 
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
 from torchweld._graph import facts, walk
+from torchweld._graph.walk import aten
+from torchweld._recognize import chains, idioms, scales
 from torchweld._recognize.records import Consumed, Declined, own_row_op
-from torchweld._specs import FP8, Producer
+from torchweld._reference.steps import follow
+from torchweld._specs import CODE_RANGES, FP8, FP8_FNUZ, Producer, Quantize
+from torchweld._steps import OPERAND, Step, parse, unparse
+
+_PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
+# Up to these, a value still rounds to a code of the format.
+_ROUNDS_INTO_RANGE = {FP8: (-463.0, 463.0), FP8_FNUZ: (-247.0, 247.0), torch.int8: (-128.0, 127.0)}
 
 
 def own_op(node: Node) -> Iterator[Consumed]:
     match own_row_op(node):
         case (op, outputs) if type(op.producer) is Producer and op.epilogue and not op.store_value:
-            yield Consumed(op.epilogue, node, op.producer.x, outputs)
+            yield Consumed(op.epilogue, node, op.producer.x, outputs, frozenset({node}), frozenset({node}))
 
 
-def plain_pytorch(node: Node) -> tuple[Consumed, ...]:
-    if walk.is_cast(node) and facts.dtype(node) == FP8:
-        raise Declined("a quantizer in plain PyTorch is not recognised; those in torchweld.ops are")
-    return ()
+def plain_pytorch(node: Node) -> Iterator[Consumed]:
+    if not (walk.is_cast(node) and facts.dtype(node) in CODE_RANGES and idioms.is_float(walk.operand(node))):
+        return
+    if idioms.constant(node) is not None:
+        return
+    after = chains.trace(walk.operand(node), stop=_is_tensor_scaling)
+    scale, steps, members = (_is_tensor_scaling(after.start) and _by_tensor(after)) or _by_constant(after)
+    spec = Quantize(facts.dtype(node), code_steps=unparse(steps), **scale.fields)
+    _check_range(spec)
+    if not facts.is_dense(node) or facts.equal(facts.width(scale.input), 0):
+        raise Declined("the codes are not laid out row by row")
+    members = frozenset({node, *members, *scale.members} - set(walk.lineage(scale.input, walk.keeps_order)))
+    outputs = {"codes": [node], "scales": scale.stored}
+    yield Consumed(spec, node, scale.input, outputs, members, frozenset({node, *scale.covered}))
+
+
+def _is_tensor_scaling(node: Node) -> bool:
+    return bool(idioms.scalings(node)) and all(idioms.constant(argument) is None for argument in node.args)
+
+
+_Reading = tuple[scales.Scale, list[Step], list[Node]]  # the scale, the steps to the codes, and their nodes
+
+
+def _plain_steps(chain: chains.Chain) -> list[Step]:
+    if chain.operands or any(link.repeats or link.condition for link in chain.links):
+        raise Declined("the codes are clamped, shifted or masked by a tensor")
+    return chain.steps
+
+
+def _by_constant(after: chains.Chain) -> _Reading:
+    products = [index for index, link in enumerate(after.links) if walk.is_call(link.node, *_PRODUCTS)]
+    if not products:
+        raise Declined("the cast has no scale of one element or from the tensor's maximum, or has an offset")
+    first = after.links[products[-1]]
+    chain = chains.Chain(first.input, after.links[products[-1] :])
+    return scales.static(first.input, None, first.node), _plain_steps(chain), chain.nodes
+
+
+def _by_tensor(after: chains.Chain) -> _Reading | None:
+    product = after.start
+    readings = idioms.scalings(product)
+
+    def steps(divides: bool) -> list[Step]:
+        scaling = Step("div" if divides else "mul", OPERAND)
+        return [scaling, *chains.rounding(facts.dtype(product)), *_plain_steps(after)]
+
+    maxima = [(reading, found) for reading in readings if (found := scales.find_maximum(reading[1]))]
+    for (values, factor, divides), (maximum, chain) in maxima:
+        # As in 127 * x / max, the tensor may have been scaled by a constant first.
+        before = chains.trace(values, stop=functools.partial(idioms.same_values, maximum.input))
+        only_scales = set(chains.names(chains.arithmetic(before.steps))) <= {"mul", "div"}
+        if only_scales and idioms.same_values(before.start, maximum.input):
+            scale = scales.dynamic(before.start, factor, product, maximum, chain)
+            return scale, _plain_steps(before) + steps(divides), [product, *before.nodes, *after.nodes]
+    for values, factor, divides in readings:
+        if scalar := scales.one_element(factor):
+            return scales.static(values, scalar, product), steps(divides), [product, *after.nodes]
+    if maxima:
+        raise Declined("the scale comes from the maximum of another tensor than the one it scales")
+    return None
+
+
+def _check_range(spec: Quantize[Node]) -> None:
+    """The kernel rounds and saturates. The code must too, or must not need to."""
+    ending = chains.arithmetic(parse(spec.code_steps))
+    while any(step.name not in ("min", "max", "rint") and step != Step("add", 0.0) for step in ending):
+        ending.pop(0)
+    if spec.code_dtype == torch.int8:
+        rounding = [step for step in ending if step.name == "rint" or not float(step.argument or 0).is_integer()]
+        if not rounding or rounding[-1].name != "rint":
+            raise Declined("the INT8 codes are truncated, not rounded")
+    extremes = [step for step in ending if step.name in ("min", "max")]
+    with unset_fake_temporarily():
+        reached = follow(unparse(extremes), torch.tensor([-torch.inf, torch.inf], device="cpu"))
+        if not reached.isfinite().all() and spec.granularity != "static" and spec.given is None:
+            # Every 16-bit maximum of any use, and the values that lie farthest from zero under it.
+            amax = torch.arange(0x0D00, 0x7200, dtype=torch.int16, device="cpu").view(torch.bfloat16).float()
+            if "float16" in chains.names(parse(spec.factor_steps)):
+                amax = amax[(amax >= 2.0**-24) & (amax <= 65504)]
+            reached = follow(spec.code_steps, torch.stack([-amax, amax]), follow(spec.factor_steps, amax))
+        low, high = _ROUNDS_INTO_RANGE[spec.code_dtype]
+        if not bool(((reached >= low) & (reached <= high)).all()):
+            raise Declined(f"the values are not clamped to the range of {spec.code_dtype}")

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from torchweld._graph import walk
 from torchweld._ops import rows
-from torchweld._specs import Producer, Quantize, RowOp, output_names
+from torchweld._specs import Add, Pad, Producer, Quantize, RowOp, output_names
 
 
 class Declined(Exception):
@@ -15,25 +15,26 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Produced:
-    """`output` equals `spec`, taken through `reshapes`."""
+    """`output` holds the rows of `spec`."""
 
     spec: Producer[Node]
-    fusion: str
     root: Node  # the rare node; records that share it are stages of one producer
     output: Node
-    members: frozenset[Node]  # the nodes whose work `spec` does
-    reshapes: tuple[Node, ...] = ()
+    members: frozenset[Node]  # the nodes whose work the spec does
+    add: Add[Node] | None = None
     residuals: tuple[Node, ...] = ()  # the nodes that equal the stored sum
 
 
 @dataclass(frozen=True)
 class Consumed:
-    """`outputs` are the results of `spec` on `input`."""
+    """`outputs` hold the results of `spec` on `input`, in row-major order."""
 
-    spec: Quantize[Node]
+    spec: Quantize[Node] | Pad
     root: Node
     input: Node
     outputs: dict[str, list[Node]]
+    members: frozenset[Node]  # the nodes whose work the spec does
+    covered: frozenset[Node]  # members that other code can read without keeping `input` alive
 
 
 def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
@@ -43,4 +44,4 @@ def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
     op = rows.decode(node.target, list(walk.arguments(node).values()))
     if op is None:
         return None
-    return op, ({name: walk.results(node, index) for index, name in enumerate(output_names(op))})
+    return op, {name: walk.results(node, index) for index, name in enumerate(output_names(op))}

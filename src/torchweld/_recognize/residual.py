@@ -8,31 +8,35 @@ from torch.fx import Node
 from torchweld._graph import facts, walk
 from torchweld._recognize import idioms
 from torchweld._recognize.records import Produced
-from torchweld._specs import ACTIVATION_DTYPES, AddRMSNorm, RMSNorm
+from torchweld._specs import Add, Norm
 
 
 def with_add(norm: Produced) -> Produced | None:
     """`norm` extended back over the add that feeds it, if there is one."""
-    if type(norm.spec) is not RMSNorm:
+    if not isinstance(norm.spec, Norm) or norm.add is not None:
         return None
     add, *between = walk.lineage(norm.spec.x)
     terms = idioms.addends(add)
-    if terms is None or not all(_is_full_term(term, add) for term in terms) or not facts.is_dense(add):
+    if terms is None or not all(idioms.is_float(term) and facts.same_shape(term, add) for term in terms):
+        return None
+    if not facts.is_dense(add):
         return None
     x, residual = map(walk.before_widening, terms)
+    if _scaled(residual) and not _scaled(x):
+        x, residual = residual, x
+    x, branch_scale = _scaled(x) or (x, 1.0)
     members = norm.members | {add, *between}
     stored = _stored_sums(add, members)
-    round_sum = stored == [add]
-    fields = {**vars(norm.spec), "x": x}
-    spec = AddRMSNorm(**fields, residual=residual, residual_dtype=facts.dtype(stored[0]), round_sum=round_sum)
-    return replace(norm, spec=spec, members=members, reshapes=tuple(between), residuals=tuple(stored))
+    spec = Add(residual, facts.dtype(stored[0]), stored == [add], branch_scale)
+    return replace(norm, spec=replace(norm.spec, x=x), add=spec, members=members, residuals=tuple(stored))
 
 
-def _is_full_term(term: object, add: Node) -> bool:
-    """The term is not broadcast."""
-    if not (isinstance(term, Node) and facts.is_tensor(term)):
-        return False
-    return facts.dtype(term) in ACTIVATION_DTYPES and facts.same_shape(term, add)
+def _scaled(term: Node) -> tuple[Node, float] | None:
+    """(a, c) if `term` is a * c, and only the add reads it."""
+    match idioms.factors(term):
+        case (Node() as branch, int() | float() as scale) if idioms.is_float(branch) and len(term.users) == 1:
+            return branch, float(scale)
+    return None
 
 
 def _stored_sums(add: Node, members: frozenset[Node]) -> list[Node]:

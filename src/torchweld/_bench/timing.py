@@ -1,0 +1,37 @@
+"""Times a step on the GPU, without the host's share."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchweld._bench.cases import Step
+
+_ROTATION_BYTES = 256 << 20  # five times the L2 cache of an H100
+_MOST_CALLS = 128
+_FEWEST_CALLS = 3
+_REPLAYS = 15
+
+
+def calls_per_replay(input_bytes: int) -> int:
+    """Enough inputs that none is still cached when its turn comes again, unless they are tiny."""
+    return min(max(_ROTATION_BYTES // input_bytes, _FEWEST_CALLS), _MOST_CALLS)
+
+
+def microseconds(step: Step, inputs: Sequence[Tensor]) -> float:
+    """A call's share of the median replay of a CUDA graph that runs `step` on each input in turn."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [step(pair) for pair in inputs]  # all kept, so that writes rotate too
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
+    for _ in range(3):  # keeps the GPU busy while the timed replays are submitted
+        graph.replay()
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    events[-1].synchronize()
+    milliseconds = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+    return 1000 * milliseconds / len(outputs)

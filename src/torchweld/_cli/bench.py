@@ -1,0 +1,58 @@
+"""`torchweld bench`."""
+
+import importlib.metadata
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from torchweld._bench.cases import CASES, TOKENS
+from torchweld._cli.common import errors_as_messages, messages
+
+app = typer.Typer(help="Measure torchweld against its peers on this machine's GPU.", no_args_is_help=True)
+
+
+@app.command()
+def kernels(
+    output: Annotated[Path, typer.Option(help="The folder for kernels.md, .json and .png.")] = Path("bench-results"),
+    only: Annotated[str, typer.Option(help="Run the cases whose name holds this text, such as 'norm token'.")] = "",
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="A token count; repeat for more.", show_default=str(TOKENS))
+    ] = None,
+    peers: Annotated[bool, typer.Option(help="Time eager PyTorch and Inductor too, which takes minutes.")] = True,
+    vllm_library: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="vLLM's _C_stable_libtorch.abi3.so.")
+    ] = None,
+) -> None:
+    """Time the row kernels beside a copy of the same bytes, eager PyTorch, Inductor and vLLM."""
+    from torchweld._bench import contenders, results
+    from torchweld._bench.kernels import measure
+
+    with errors_as_messages():
+        cases = [case for case in CASES if only in case.name]
+        if not cases:
+            raise ValueError(f"no case matches {only!r}; the cases are: {', '.join(case.name for case in CASES)}")
+        if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
+            raise ValueError("this benchmark needs a GPU with FP8, and PyTorch sees none")
+        chosen = [contenders.EAGER, contenders.INDUCTOR, contenders.TUNED] if peers else []
+        if vllm_library:
+            torch.ops.load_library(str(vllm_library))
+            if not hasattr(torch.ops._C, "rms_norm_per_block_quant"):
+                raise ValueError(f"{vllm_library} does not hold the fused kernels of vLLM 0.35")
+            chosen.append(contenders.VLLM)
+        output.mkdir(parents=True, exist_ok=True)
+        machine = (
+            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"
+        )
+        torch.manual_seed(0)
+        rows: list[results.Row] = []
+        try:
+            for number, case in enumerate(cases, 1):
+                messages.print(f"[{number}/{len(cases)}] {case.name}", style="dim")
+                rows.extend(measure(case, tokens or TOKENS, chosen))
+        finally:
+            if rows:  # an interrupted run keeps what it measured
+                results.write(rows, machine, output)
+                print(results.table(rows, machine))
+                messages.print(f"Wrote kernels.md, kernels.json and kernels.png to {output}")

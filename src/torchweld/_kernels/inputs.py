@@ -1,0 +1,46 @@
+"""The first stage of the row kernel: read x, and add the residual if there is one."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._kernels.operands import Rows, as_rows, constexprs, load_rows, store_rows
+from torchweld._kernels.steps import round_to
+from torchweld._specs import Add
+
+_UNUSED = tl.constexpr(None)
+
+
+class Input(NamedTuple):
+    x: Rows
+    residual: Rows | None = None
+    sum_out: Tensor | None = None
+    round_sum: tl.constexpr = _UNUSED
+    branch_scale: tl.constexpr = _UNUSED
+
+
+def bind(x: Tensor, add: Add[Tensor] | None, outputs: dict[str, Tensor]) -> Input:
+    if add is None:
+        return Input(as_rows(x))
+    constants = constexprs(add.round_sum, add.branch_scale)
+    return Input(as_rows(x), as_rows(add.residual), outputs["residual"], *constants)
+
+
+@triton.jit
+def read(given: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    v = load_rows(given.x, tile)
+    if given.sum_out is not None:
+        if given.branch_scale != 1:
+            v = round_to(v * given.branch_scale, given.x.pointer.dtype.element_ty)
+        v += load_rows(given.residual, tile)
+        if given.round_sum:
+            v = round_to(v, given.sum_out.dtype.element_ty)
+    return v
+
+
+@triton.jit
+def store_sum(given: tl.tuple, v: tl.tensor, tile: tl.tuple, WIDTH: tl.constexpr) -> None:
+    if given.sum_out is not None:
+        store_rows(given.sum_out, v, tile, WIDTH)

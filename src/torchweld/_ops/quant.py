@@ -1,0 +1,68 @@
+"""`Quant`, the user's description of a quantization, and its translation to a spec."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from torchweld import _conventions
+from torchweld._ops.library import check_dtype
+from torchweld._specs import CODE_RANGES, GROUP_SIZES, Quantize
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quant:
+    """How to quantize. By default, each token gets a scale, and the scales have shape [tokens, 1].
+
+    `scale` is a static scale. Otherwise scales are computed: one for each `group_size` values of a token
+    ([tokens, groups]), or with `per_tensor` one in all ([1]). `scale_ub` caps the magnitude that they are
+    computed from, and `power_of_two` rounds them up to one. `scale` and `scale_ub` are one-element fp32
+    tensors. `column_major` group scales have strides (1, tokens rounded up to `column_alignment`).
+    """
+
+    dtype: torch.dtype = torch.float8_e4m3fn
+    _: dataclasses.KW_ONLY
+    scale: Tensor | None = None
+    scale_ub: Tensor | None = None
+    per_tensor: bool = False
+    group_size: int | None = None
+    power_of_two: bool = False
+    column_major: bool = False
+    column_alignment: int = 1
+
+
+def epilogue_of(quant: Quant, x: Tensor) -> Quantize[Tensor]:
+    _check(quant, x)
+    if quant.scale is not None:
+        return _conventions.static_quantize(quant.dtype, quant.scale)
+    granularity = "tensor" if quant.per_tensor else "token" if quant.group_size is None else "group"
+    alignment = quant.column_alignment if quant.column_major else 0
+    return _conventions.dynamic_quantize(
+        quant.dtype, granularity, quant.scale_ub, quant.group_size or 0, quant.power_of_two, alignment
+    )
+
+
+def _check(quant: Quant, x: Tensor) -> None:
+    check_dtype("the quantized dtype", quant.dtype, tuple(CODE_RANGES))
+    for name, scalar in (("scale", quant.scale), ("scale_ub", quant.scale_ub)):
+        if scalar is not None:
+            if not isinstance(scalar, Tensor):
+                raise TypeError(f"{name} must be a one-element fp32 tensor, but is a {type(scalar).__name__}")
+            check_dtype(name, scalar.dtype, (torch.float32,))
+    if quant.group_size is not None and quant.group_size not in GROUP_SIZES:
+        raise ValueError(f"group_size must be one of {GROUP_SIZES}, but is {quant.group_size}")
+    if quant.scale is not None:
+        if quant.group_size is not None:
+            wanted = [x.numel() // x.shape[-1], -(-x.shape[-1] // quant.group_size)]
+            given = list(quant.scale.shape)
+            raise ValueError(f"group scales are computed, with shape {wanted}, but a scale of shape {given} was given")
+        if quant.scale_ub is not None or quant.per_tensor or quant.power_of_two:
+            raise ValueError("scale_ub, per_tensor and power_of_two cannot be combined with a static scale")
+    if quant.scale_ub is not None and quant.dtype == torch.int8:
+        raise ValueError("scale_ub is for FP8 only; INT8 takes no upper bound")
+    if quant.per_tensor and quant.group_size is not None:
+        raise ValueError("per_tensor and group_size cannot be combined")
+    if quant.column_major and quant.group_size is None:
+        raise ValueError("column_major is a layout of group scales, so it needs a group_size")
+    if quant.column_alignment < 1 or (quant.column_alignment > 1 and not quant.column_major):
+        raise ValueError("column_alignment must be 1 or more, and needs column_major")

@@ -1,0 +1,87 @@
+"""Where a fused op goes, and what it must store for other readers."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from torchweld._graph import facts, walk
+from torchweld._recognize.records import Consumed, Declined, Produced
+from torchweld._specs import Pad, Quantize, RowOp
+
+_MOST_NODES_TO_RECOMPUTE = 16
+
+
+@dataclass
+class Group:
+    """Equal epilogues of one value, in graph order."""
+
+    value: Node
+    spec: Quantize[Node] | Pad
+    consumers: list[Consumed] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    op: RowOp[Node]
+    producer: Produced
+    consumers: list[Consumed]
+    before: Node  # where the op goes
+    recomputed: list[Node]  # operands that come after that place, with what they need
+
+
+def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion:
+    """Puts the op as late as the readers of its outputs allow, when most of its operands exist."""
+    inside, covered = {group.value}, set[Node]()
+    for consumer in group.consumers:
+        path = walk.lineage(consumer.input)
+        inside.update(path[path.index(group.value) :], consumer.members)
+        covered.update(consumer.covered)
+    is_computed = producer.output is not producer.spec.x
+    store_value = is_computed and any(not inside.issuperset(node.users) for node in inside - covered)
+    if store_value and not facts.is_dense(producer.output):
+        raise Declined("other code reads the same value, which is not laid out row by row")
+
+    readers = [consumer.root for consumer in group.consumers]
+    readers += [node for consumer in group.consumers for nodes in consumer.outputs.values() for node in nodes]
+    readers += [user for node in producer.residuals for user in node.users if user not in producer.members]
+    readers += [user for node in covered for user in node.users if user not in inside]
+    readers += producer.output.users if store_value else ()
+    before = min(readers, key=position.__getitem__)
+
+    op = RowOp(producer.spec, group.spec, producer.add, store_value)
+    recomputed: set[Node] = set()
+    for stage in filter(None, (op.add, op.producer, op.epilogue)):
+        for name, operand in vars(stage).items():
+            if isinstance(operand, Node):
+                computed_value = producer.output if is_computed else None
+                recomputed |= _late_nodes(_NAMES.get(name, name), operand, position[before], position, computed_value)
+    return Fusion(op, producer, group.consumers, before, sorted(recomputed, key=position.__getitem__))
+
+
+_NAMES = {"given": "scale", "up": "gated tensor", "x": "input"}
+
+
+def _late_nodes(name: str, operand: Node, limit: int, position: dict[Node, int], value: Node | None) -> set[Node]:
+    """What it takes to have `operand` by `limit`: a few cheap nodes, such as the cast of a scale."""
+    late: set[Node] = set()
+    pending = [operand]
+    while pending and len(late) <= _MOST_NODES_TO_RECOMPUTE:
+        node = pending.pop()
+        if node is value:
+            raise Declined(f"the {name} is computed from the value that it scales, so it is not known in time")
+        if position[node] >= limit and node not in late:
+            late.add(node)
+            pending += node.all_input_nodes
+    if len(late) > _MOST_NODES_TO_RECOMPUTE or not all(map(_is_cheap, late)):
+        raise Declined(f"the {name} is computed after other code has read the value")
+    return late
+
+
+def _is_cheap(node: Node) -> bool:
+    if node.op == "get_attr" or walk.is_cast(node) or walk.is_view(node):
+        return True
+    if walk.is_call(node, walk.aten.full.default, walk.aten.lift_fresh_copy.default):
+        return True
+    return isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags

@@ -1,0 +1,70 @@
+"""Producers. Each takes the op's input in fp32."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld._reference.steps import follow, rounded
+from torchweld._specs import Activation, Add, LayerNorm, Norm, Producer, RMSNorm
+
+
+def add(x: Tensor, spec: Add[Tensor]) -> tuple[Tensor, Tensor]:
+    """(what the producer reads, the stored sum)."""
+    branch = x if spec.branch_scale == 1 else x * spec.branch_scale
+    total = branch.float() + spec.residual.float()
+    stored = total.to(spec.sum_dtype)
+    return stored.float() if spec.round_sum else total, stored
+
+
+def _rms_norm(v: Tensor, norm: Norm[Tensor]) -> Tensor:
+    squares = rounded(v * v, norm.square_dtype)
+    statistic = squares.mean(-1, keepdim=True) if norm.averages else squares.sum(-1, keepdim=True)
+    root = follow(norm.root_steps, statistic, norm.eps)
+    weight = None if norm.weight is None else follow(norm.weight_steps, norm.weight.float().reshape(-1))
+    if weight is not None and norm.weight_first:
+        v, weight = rounded(v * weight, norm.normed_dtype), None
+    value = v / root if norm.divides else v * root
+    if not norm.weight_first:
+        value = rounded(value, norm.normed_dtype)
+    if weight is not None:
+        value = value * weight
+    if norm.bias is not None:
+        value = rounded(value, norm.weighted_dtype) + norm.bias.float().reshape(-1)
+    return value.to(norm.dtype)
+
+
+def _layer_norm(v: Tensor, norm: Norm[Tensor]) -> Tensor:
+    return _rms_norm(v - v.mean(-1, keepdim=True), norm)
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return x * 0.5 * (torch.erf(x * math.sqrt(0.5)) + 1)
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return x * 0.5 * (torch.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: F.silu(x) if x.dtype == torch.float32 else x * x.sigmoid(),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu2": lambda x: x.relu().square(),
+}
+
+
+def _activation(v: Tensor, spec: Activation[Tensor]) -> Tensor:
+    value = rounded(ACTIVATIONS[spec.function](v.to(spec.inner_dtype)), spec.activated_dtype)
+    return (value if spec.up is None else value * spec.up.float()).to(spec.dtype)
+
+
+BY_KIND: dict[type, Callable[[Tensor, Any], Tensor]] = {
+    Producer: lambda v, rows: v.to(rows.x.dtype),
+    RMSNorm: _rms_norm,
+    LayerNorm: _layer_norm,
+    Activation: _activation,
+}
