@@ -242,7 +242,7 @@ def test_a_varying_float_far_from_any_fusion_stays_an_input():
     norm = make_norm()
 
     def function(x, temperature):
-        return static(norm(x)), (x.float() / temperature).softmax(-1)
+        return static(norm(x)), x.float() * temperature
 
     x = activations(7, WIDTH)
     result = rewrite(function, x, 0.5, dynamic=True)

@@ -44,13 +44,13 @@ def inductor(workload: Workload, tuned: bool) -> Step:
     return _compiled(workload, dynamic=False, options=_TUNING if tuned else None)
 
 
-def copy(workload: Workload) -> Step:
+def same_bytes(workload: Workload) -> Step:
     """Moves the bytes of the operands, the sum and the codes; not those of scales, weights or padding."""
-    from torchweld._kernels.copy import copy as copy_kernel
+    from torchweld._kernels.copy import copy
 
     result = torch.int16 if workload.case.scales == "pad" else torch.int8
     dtypes = (torch.int16, result) if workload.case.op == "norm" else (result,)
-    return lambda pair: dict(zip("ab", copy_kernel(*pair.view(2, -1), dtypes), strict=False))
+    return lambda pair: dict(zip("ab", copy(*pair.view(2, -1), dtypes), strict=False))
 
 
 def vllm(workload: Workload) -> Step:

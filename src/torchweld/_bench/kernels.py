@@ -1,6 +1,6 @@
 """Runs the kernel benchmark: checks each contender's results, then times it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ class WrongResult(ValueError):
 
 def measure(case: Case, token_counts: Sequence[int], peers: Sequence[str]) -> Iterator[Row]:
     workload = Workload(case, torch.device("cuda"))
-    steps = {OURS: contenders.ours(workload), COPY: contenders.copy(workload)}
-    makers = {
+    steps = {OURS: contenders.ours(workload), COPY: contenders.same_bytes(workload)}
+    makers: dict[str, Callable[[], Step]] = {
         EAGER: lambda: workload,
         INDUCTOR: lambda: contenders.inductor(workload, tuned=False),
         TUNED: lambda: contenders.inductor(workload, tuned=True),

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-EV = tl.constexpr(os.environ.get("EV", ""))
-CM = tl.constexpr(os.environ.get("CM", ""))
 ALIGNMENT = 16  # what Triton specialises addresses and integers on
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -66,14 +63,12 @@ def as_rows(tensor: Tensor) -> Rows:
 @triton.jit
 def load_rows(rows: tl.tuple, tile: tl.tuple) -> tl.tensor:
     """In fp32, with zeros past the end of a row."""
-    return tl.load(rows.pointer + tile.rows * rows.stride + tile.columns, tile.inside, 0.0, eviction_policy=EV).to(
-        tl.float32
-    )
+    return tl.load(rows.pointer + tile.rows * rows.stride + tile.columns, tile.inside, 0.0).to(tl.float32)
 
 
 @triton.jit
 def store_rows(pointer: tl.tensor, value: tl.tensor, tile: tl.tuple, STRIDE: tl.constexpr) -> None:
-    tl.store(pointer + tile.rows * STRIDE + tile.columns, value, tile.inside, cache_modifier=CM)
+    tl.store(pointer + tile.rows * STRIDE + tile.columns, value, tile.inside)
 
 
 @triton.jit

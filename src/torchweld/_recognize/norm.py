@@ -160,8 +160,8 @@ def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]
 def _next_stage(norm: Norm[Node], held: Node, user: Node) -> Norm[Node] | None:
     """The norm that `user` computes, if it applies a weight or a bias to `held`."""
     if norm.bias is None and (bias := idioms.other(idioms.addends(user), held)) and (bias := _per_column(bias, held)):
-        first_rounding = {} if norm.weight else {"normed_dtype": norm.dtype}
-        return replace(norm, bias=walk.before_widening(bias), weighted_dtype=norm.dtype, **first_rounding)
+        normed_dtype = norm.normed_dtype if norm.weight else norm.dtype
+        return replace(norm, bias=walk.before_widening(bias), normed_dtype=normed_dtype, weighted_dtype=norm.dtype)
     if (
         norm.weight is None
         and norm.bias is None

@@ -32,12 +32,12 @@ def plain_pytorch(node: Node) -> Iterator[Consumed]:
     if idioms.constant(node) is not None:
         return
     after = chains.trace(walk.operand(node), stop=_is_tensor_scaling)
-    scale, steps, members = (_is_tensor_scaling(after.start) and _by_tensor(after)) or _by_constant(after)
+    scale, steps, nodes = (_is_tensor_scaling(after.start) and _by_tensor(after)) or _by_constant(after)
     spec = Quantize(facts.dtype(node), code_steps=unparse(steps), **scale.fields)
     _check_range(spec)
     if not facts.is_dense(node) or facts.equal(facts.width(scale.input), 0):
         raise Declined("the codes are not laid out row by row")
-    members = frozenset({node, *members, *scale.members} - set(walk.lineage(scale.input, walk.keeps_order)))
+    members = frozenset({node, *nodes, *scale.members} - set(walk.lineage(scale.input, walk.keeps_order)))
     outputs = {"codes": [node], "scales": scale.stored}
     yield Consumed(spec, node, scale.input, outputs, members, frozenset({node, *scale.covered}))
 
