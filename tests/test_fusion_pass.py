@@ -1,5 +1,7 @@
 """What fuses and what does not. `rewrite` also holds each graph to eager's bits, strides and aliasing."""
 
+import math
+
 import pytest
 import torch
 from support.cases import DTYPES, activations, norm_weight
@@ -238,13 +240,12 @@ def test_a_dynamic_scale_for_the_whole_tensor_fuses():
     assert rewrite(lambda x: ops.scaled_fp8_quant(norm(x)), activations(7, WIDTH)).fused == ["RMSNorm + per-tensor FP8"]
 
 
-def test_a_varying_float_far_from_any_fusion_stays_an_input():
+def test_a_varying_float_stays_an_input():
     norm = make_norm()
 
-    def function(x, temperature):
-        return static(norm(x)), x.float() * temperature
+    def function(x, gain):
+        return static(norm(x * gain / math.sqrt(x.shape[0]))), x * gain
 
-    x = activations(7, WIDTH)
-    result = rewrite(function, x, 0.5, dynamic=True)
-    assert_like_eager(result.function, function, x, 2.0)
-    assert len(result.graphs) == 1
+    result = rewrite(function, activations(4, WIDTH, dtype=torch.float32), 0.5, dynamic=True)
+    assert_like_eager(result.function, function, activations(16, WIDTH, dtype=torch.float32), 2.0)
+    assert (len(result.graphs), result.report.counts) == (1, {"norm_quant": 1})

@@ -9,7 +9,7 @@ from support.cases import CELLS, activations, dtype_of, make_op
 from support.checks import Contract, assert_same_bits, saturated_share
 from support.interpreter import DividingLikeAGpu, interpret
 
-from torchweld import _conventions, _reference
+from torchweld import _conventions, _reference, ops
 from torchweld._kernels import launch as launch_module
 from torchweld._kernels.launch import launch, plan
 from torchweld._kernels.rows import row_kernel
@@ -56,6 +56,7 @@ RAGGED = [
     ("add_layer_norm", "group64_pow2_column"),
     ("norm", "pad"),
     ("gated_silu", "pad"),
+    ("gated_silu", "token"),
     ("gated_silu", "int8_group32"),
     ("none", "tensor"),
 ]
@@ -65,7 +66,7 @@ RAGGED = [
 def test_ragged_shapes_write_all_of_their_outputs_and_nothing_else(producer, epilogue, kernel_device):
     margin = 64
     with Contract() as contract:
-        for rows, width in [(3, 1), (19, 48), (7, 769), (2, 5137), (1, 16385), (1, 131072)]:
+        for rows, width in [(3, 1), (19, 48), (7, 769), (2, 5137), (2, 14336), (1, 16385), (1, 131072)]:
             x = activations(rows, width, dtype=torch.float16, device=kernel_device)
             op = make_op(producer, epilogue, x, store_value=producer != "none")
             arenas, outputs = [], {}
@@ -188,6 +189,34 @@ def test_a_row_does_not_depend_on_its_batch_or_on_the_run(width):
         part = run_kernel(dataclasses.replace(op, producer=dataclasses.replace(op.producer, x=x[-rows:])))
         for name, output in part.items():
             assert_same_bits(output, whole[name][-rows:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [14336, 28672])
+def test_wide_rows_that_prefetch_meet_the_contract(width):
+    op = make_op("gated_silu", "token", activations(1031, width, device="cuda"))
+    with Contract() as contract:
+        contract.check(run_kernel(op), reference(op), torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_a_chain_of_dependent_launches_reads_what_the_last_one_wrote():
+    x, weight = activations(300, 4096, device="cuda"), torch.ones(4096, dtype=torch.bfloat16, device="cuda")
+
+    def chain(after_each=lambda: None):
+        y, total = x, x
+        for _ in range(50):
+            y, total = ops.rms_norm(y, weight, 1e-5, residual=total)
+            after_each()
+        return total
+
+    expected = chain(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total = chain()
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits(total, expected)
 
 
 @pytest.mark.gpu

@@ -112,6 +112,7 @@ def test_model_families_have_exact_counts_and_equal_logits(kind, tmp_path):
 def test_a_llama_with_transformers_own_fp8_linears():
     model = with_transformers_fp8_linears(tiny_decoder(num_hidden_layers=2).to("cuda", torch.bfloat16))
     tokens = torch.randint(256, (2, 24), device="cuda")
+    torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
     with torchweld._report.collecting() as report:
         logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits
     assert report.counts == {"norm_quant": 4, "act_quant": 2, "quant": 2}

@@ -67,6 +67,9 @@ NORMS = {
     "F.rms_norm, defaults": lambda x, w: F.rms_norm(x, [WIDTH]),
     "F.layer_norm": lambda x, w: F.layer_norm(x, [WIDTH], w, w, EPS),
     "F.layer_norm, defaults": lambda x, w: F.layer_norm(x, [WIDTH]),
+    "layer norm, weight first": lambda x, w: (
+        w * ((v := x.float()) - v.mean(-1, keepdim=True)) / (v.var(-1, unbiased=False, keepdim=True) + EPS).sqrt() + w
+    ).to(x.dtype),
     "layer norm by hand": in_fp32(
         lambda x: (x - x.mean(-1, keepdim=True)) / torch.sqrt(x.var(-1, unbiased=False, keepdim=True) + EPS)
     ),
@@ -93,6 +96,8 @@ ACTIVATIONS = {
     "silu in fp32": (lambda x: F.silu(x.float()).to(x.dtype), "SiLU"),
     "gelu": (F.gelu, "GELU"),
     "gelu_python": (ACT2FN["gelu_python"], "GELU"),
+    "halved last": (lambda x: x * (1 + torch.erf(x * math.sqrt(0.5))) / 2, "GELU"),
+    "gelu_fast in fp32": (lambda x: ACT2FN["gelu_fast"](x.float()).to(x.dtype), "tanh GELU"),
     "gelu_pytorch_tanh": (ACT2FN["gelu_pytorch_tanh"], "tanh GELU"),
     "gelu_new": (ACT2FN["gelu_new"], "tanh GELU"),
     "relu2": (ACT2FN["relu2"], "squared ReLU"),
@@ -169,6 +174,20 @@ QUANTIZERS = {
     "where zero": (by(lambda y, _: torch.where((scale := amax(y) / 448) == 0, 1.0, scale)), "per-token FP8"),
     "where large": (by(lambda y, _: torch.where((top := amax(y)) > 3.3, top / 448, 0.01)), "per-token FP8"),
     "masked_fill": (by(lambda y, _: (top := amax(y)).masked_fill(top < 3.3, 5) / 448), "per-token FP8"),
+    "assigned guard": (
+        by(lambda y, _: (scale := amax(y) / 448).index_put_([scale < 0.007], y.new_ones(()))),
+        "per-token FP8",
+    ),
+    "guarded quotient": (
+        by(lambda y, _: amax(y) / 448, lambda y, scale: fp8(torch.where(scale > 0.007, y / scale, 0))),
+        "per-token FP8",
+    ),
+    "fp32 threshold": (
+        by(
+            lambda y, _: torch.where((top := amax(y)) < top.new_full([1], 3.297, dtype=FP32), 1, top / 448), widen=False
+        ),
+        "per-token FP8",
+    ),
     "constant bound": (by(lambda y, _: amax(y).clamp(1e-4, 2.5) / 448), "per-token FP8"),
     "tensor bound": (by(lambda y, given: amax(y).clamp(max=given) / 448), "per-token FP8"),
     "smaller range": (by(lambda y, _: amax(y) / 300, lambda y, scale: fp8(y / scale, 240)), "per-token FP8"),
@@ -234,6 +253,41 @@ def test_equal_hand_written_quantizers_of_one_token_merge(spelling):
     assert result.count(aten.exp) == 0
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, given: fp8((y := normed(x) * w) / (torch.minimum(given, amax(y)) / 448)),
+        lambda x, w, given: fp8(normed(x) / 0.03),
+        lambda x, w, given: fp8(normed(x) * w.view(1, 1, -1) / given),
+    ],
+    ids=["bound first", "no weight", "weight with leading axes"],
+)
+def test_one_token_fuses_as_many_do(function):
+    x, _, weight = inputs(BF16, "cpu", (1, 1))
+    assert rewrite(function, x, weight[None], torch.tensor([2.5])).report.counts == {"norm_quant": 1}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: quantized("floor after", F.rms_norm(x[1:, 1:], x.shape[-1:]), None),
+        lambda x: quantized("floor after", NORMS["sum / n"](x, x[0, 0]), None),
+    ],
+    ids=["derived sizes", "divided by the width"],
+)
+def test_every_axis_symbolic(function):
+    result = rewrite(function, inputs(BF16, "cpu", (5, 65))[0], dynamic=True, check=assert_meets_contract)
+    assert (len(result.fused), result.missed) == (1, "")
+    assert_meets_contract(result.function, function, activations(7, 33, 640))
+    assert len(result.graphs) == 1
+
+
+def test_rows_that_may_be_empty_are_declined():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        result = rewrite(lambda x: fp8(F.silu(x[x > 0]).float() / 0.03), activations(4, 64))
+    assert "may be empty" in result.missed
+
+
 def test_other_readers_of_a_quantizers_insides_get_eager_values():
     def function(x, weight):
         y = F.rms_norm(x, [WIDTH], weight, EPS).float()
@@ -294,6 +348,9 @@ NEAR_MISSES = [
     (lambda x, y, w: fp8((z := normed(x)) / (z.amax(-1, keepdim=True) / 448)), "no scale of one element"),
     (lambda x, y, w: fp8(normed(x) / w), "no scale of one element"),
     (lambda x, y, w: fp8((z := normed(x)) / z.std()), "computed from the value that it scales"),
+    (lambda x, y, w: fp8((z := normed(x).view(-1, 32, 16)) / (amax(z) / 448)), "must be 32, 64 or 128"),
+    (lambda x, y, w: fp8(torch.mul(33.3, normed(x).bfloat16())), "no scale"),
+    (lambda x, y, w: fp8(torch.where(amax(y) > 3, (z := normed(x)) / (amax(z) / 448), 0)), "masked by something other"),
     (lambda x, y, w: (normed(x) / 0.03).to(FP8), "not clamped"),
     (lambda x, y, w: fp8(normed(x) / 0.03, 500), "not clamped"),
     (lambda x, y, w: ((z := normed(x)) / (amax(z) / 128)).round().to(INT8), "not clamped"),

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
+from torch._dynamo.source import AttrSource
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torchweld._graph import edit
 from torchweld._specs import CODE_RANGES
 
-_STEPS_FROM_ARGUMENT = 2  # an eps: add, root
-_STEPS_FROM_ATTRIBUTE = 8
+_MOST_STEPS_TO_FUSABLE_OP = 8
 
 
 def needs_gradients(module: GraphModule) -> bool:
@@ -32,34 +33,49 @@ def pin_constants(module: GraphModule) -> None:
     Under `dynamic=True`, or once a function has seen two values, Dynamo passes a float in as a tensor,
     and no recogniser could read it. Floats that may really vary, such as a temperature, stay inputs.
     """
-    for node in list(module.graph.nodes):
-        number = _example(node)
-        if not isinstance(number, torch.SymFloat) or node._erased or free_unbacked_symbols(number):
-            continue
-        if _reaches_fusable_op(node, _STEPS_FROM_ATTRIBUTE if _is_attribute(node) else _STEPS_FROM_ARGUMENT):
-            edit.replace(node, guard_scalar(number))
-    module.recompile()
+    parts = [part for part in module.modules() if isinstance(part, GraphModule)]
+    if not any(_may_quantize_or_pad(node) for part in parts for node in part.graph.nodes):
+        return
+    for part in parts:
+        for node in part.graph.find_nodes(op="call_method", target="item"):
+            number = _example(node)
+            is_input = isinstance(number, torch.SymFloat) and not free_unbacked_symbols(number)
+            if is_input and (_is_eps(node) or (_is_attribute(node) and _is_near_fusable_op(node))):
+                edit.replace(node, guard_scalar(number))
+        part.recompile()
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _may_quantize_or_pad(node: Node) -> bool:
+    example = _example(node)
+    hides_its_ops = is_traceable_wrapper_subclass(example)  # such as a weight of torchao's
+    is_own_op = getattr(node.target, "namespace", None) == "torchweld"
+    return hides_its_ops or is_own_op or getattr(example, "dtype", None) in CODE_RANGES or _name(node) in ("pad", "cat")
+
+
+def _is_eps(node: Node) -> bool:
+    readers = [reader for add in node.users if "add" in _name(add) for reader in add.users]
+    return any(
+        "sqrt" in _name(reader) or (_name(reader) == "pow" and reader.args[1:] in [(0.5,), (-0.5,)])
+        for reader in readers
+    )
 
 
 def _is_attribute(node: Node) -> bool:
     """Of a module or a config, as opposed to an argument of the compiled function."""
-    sources = [getattr(source.meta.get("grapharg"), "source", None) for source in node.all_input_nodes]
-    return node.target == "item" and not any(getattr(source, "is_input", False) for source in sources)
+    source = getattr(node.all_input_nodes[0].meta.get("grapharg"), "source", None)
+    return isinstance(source, AttrSource)
 
 
-def _reaches_fusable_op(node: Node, steps: int) -> bool:
+def _is_near_fusable_op(node: Node) -> bool:
     frontier = {node}
-    for _ in range(steps):
+    for _ in range(_MOST_STEPS_TO_FUSABLE_OP):
         frontier = {user for each in frontier for user in each.users}
-        for user in frontier:
-            name = getattr(user.target, "__name__", str(user.target))
-            if (
-                "sqrt" in name
-                or "norm" in name
-                or name == "pow"
-                or getattr(_example(user), "dtype", None) in CODE_RANGES
-            ):
-                return True
+        if any("sqrt" in _name(user) or "norm" in _name(user) or _may_quantize_or_pad(user) for user in frontier):
+            return True
     return False
 
 

@@ -50,7 +50,12 @@ def same_bytes(workload: Workload) -> Step:
 
     result = torch.int16 if workload.case.scales == "pad" else torch.int8
     dtypes = (torch.int16, result) if workload.case.op == "norm" else (result,)
-    return lambda pair: dict(zip("ab", copy(*pair.view(2, -1), dtypes), strict=False))
+
+    def step(pair: Tensor) -> Outputs:
+        first, second = pair.view(2, -1)
+        return {str(index): output for index, output in enumerate(copy(first, second, dtypes))}
+
+    return step
 
 
 def vllm(workload: Workload) -> Step:

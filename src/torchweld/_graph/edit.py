@@ -31,27 +31,28 @@ def insert_results(before: Node, call: Node) -> list[Node]:
     return [insert(before, operator.getitem, call, index, like=call) for index in range(len(facts.value(call)))]
 
 
-def insert_view(before: Node, node: Node, like: Node) -> Node:
-    """A dense `node` in the shape of `like`."""
+def insert_view(before: Node, node: Node, like: Node, relative: Node) -> Node:
+    """A dense `node` in the shape of `like`, which comes earlier. `relative` may have some of the same sizes."""
     if facts.same_shape(node, like):
         return node
     sizes: list[Any] = [facts.fixed(size) for size in facts.shape(like)]
     for axis in [axis for axis, size in enumerate(sizes) if size is None]:
-        found = _size_node(before, facts.shape(like)[axis], node)
+        found = _size_node(before, facts.shape(like)[axis], [node, relative])
         # Asking `like` itself is the last resort, since it keeps the old computation alive.
         sizes[axis] = found or (insert(before, walk.aten.sym_size.int, like, axis) if -1 in sizes else -1)
     return insert(before, walk.aten.view.default, node, sizes, like=like)
 
 
-def _size_node(before: Node, size: int, tensor: Node) -> Node | None:
-    """A node whose value is the symbolic `size`, made from `tensor` or found among the graph's inputs."""
-    for axis, other in enumerate(facts.shape(tensor)):
-        if facts.equal(size, other):
-            return insert(before, walk.aten.sym_size.int, tensor, axis)
-    inputs = before.graph.find_nodes(op="placeholder")
-    return next(
-        (n for n in inputs if isinstance(facts.value(n), torch.SymInt) and facts.equal(facts.value(n), size)), None
-    )
+def _size_node(before: Node, size: int, tensors: list[Node]) -> Node | None:
+    """A node whose value is the symbolic `size`: made from one of `tensors`, or an input of the graph."""
+    for tensor in tensors:
+        for axis, other in enumerate(facts.shape(tensor)):
+            if facts.equal(size, other):
+                return insert(before, walk.aten.sym_size.int, tensor, axis)
+    for node in before.graph.find_nodes(op="placeholder"):
+        if isinstance(facts.value(node), torch.SymInt) and facts.equal(facts.value(node), size):
+            return node
+    return None
 
 
 def insert_clone(before: Node, node: Node) -> Node:

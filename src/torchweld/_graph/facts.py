@@ -59,6 +59,10 @@ def equal(a: int, b: int) -> bool:
     return statically_known_true(a == b)
 
 
+def is_positive(size: int) -> bool:
+    return statically_known_true(size > 0)
+
+
 def same_sizes(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(map(equal, a, b))
 
@@ -79,8 +83,13 @@ def has_strides(node: Node, strides: Sequence[int]) -> bool:
 
 
 def is_dense(node: Node) -> bool:
-    sizes = shape(node)
-    return has_strides(node, [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))])
+    def strides(sizes: Sequence[int]) -> list[int]:
+        return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+    # PyTorch counts a size that may be zero as at least one.
+    return has_strides(node, strides(shape(node))) or has_strides(
+        node, strides([torch.sym_max(size, 1) for size in shape(node)])
+    )
 
 
 def has_plain_rows(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torchweld._report import Remark
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+)')
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_ROOT = re.compile(r"[LG]\['\w+'\]")
+_ROOT = re.compile(r"[LG]\['args'\]\[\d+\]|[LG]\['\w+'\]")  # the variable that holds the model
 _STEP = re.compile(r"\w+")
 _PLUMBING = {"getattr", "_modules", "_orig_mod", "__self__"}
 

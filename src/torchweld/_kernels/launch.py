@@ -17,6 +17,7 @@ from torchweld._kernels.target import Target, target_of
 from torchweld._specs import RowOp
 
 _MOST_REMEMBERED = 4096
+_PREFETCHABLE_WIDTHS = 8  # rows of such multiples begin and end on 16 bytes
 
 
 class _Parts(NamedTuple):
@@ -36,6 +37,8 @@ class _Shape(NamedTuple):
     chunks: tl.constexpr
     slices: tl.constexpr  # programs that share a row
     full_chunks: tl.constexpr  # those that lie inside the row in every program
+    early_programs: tl.constexpr
+    rows_ahead: tl.constexpr
 
 
 class Launch(NamedTuple):
@@ -49,13 +52,17 @@ def _layout(
     width: int, itemsize: int, has_sums: bool, needs_amax: bool, target: Target
 ) -> tuple[_Shape, dict[str, Any]]:
     vector = ALIGNMENT // itemsize
-    rows, block, chunks, threads = tiling.choose(width, vector, has_sums, needs_amax)
+    rows, block, chunks, threads, registers, *prefetching = tiling.choose(width, vector, has_sums, needs_amax)
     slices = triton.cdiv(width, chunks * block) if chunks else 1
     full_chunks = width // block - (slices - 1) * chunks
-    shape = _Shape(*map(tl.constexpr, (width, min(vector, block), rows, block, chunks, slices, full_chunks)))
+    if not target.dependent_launch or width % _PREFETCHABLE_WIDTHS:
+        prefetching = [0, 0]
+    fields = (width, min(vector, block), rows, block, chunks, slices, full_chunks, *prefetching)
     # A fused multiply-add would skip a rounding that eager code makes.
-    options = {"num_warps": threads // target.warp_size, "enable_fp_fusion": False}
-    return shape, {**options, "launch_pdl": True} if target.dependent_launch else options
+    options: dict[str, Any] = {"num_warps": threads // target.warp_size, "enable_fp_fusion": False}
+    if target.dependent_launch:
+        options |= {"launch_pdl": True, "maxnreg": registers}
+    return _Shape(*map(tl.constexpr, fields)), options
 
 
 def plan(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Target) -> Iterator[Launch]:
@@ -64,11 +71,13 @@ def plan(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Targe
     width = x.shape[-1]
     row_count = x.numel() // width
     given = inputs.bind(x, op.add, outputs)
-    source, *producer_parts = producer = producers.BINDERS[type(op.producer)](op.producer)
+    producer = producers.BINDERS[type(op.producer)](op.producer)
+    operands = (given.x, *filter(None, [given.residual]), *producer.operands)
     for sink, finish, needs_amax in epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, target):
         shape, options = _layout(width, x.element_size(), producer.sums > 0, needs_amax, target)
-        parts = _Parts(*constexprs(*producer_parts, finish, needs_amax))
-        arguments = (given, source, sink, outputs.get("value"), row_count, parts, shape)
+        parts = _Parts(*constexprs(producer.fetch, producer.apply, producer.term, producer.sums, finish, needs_amax))
+        prefetched = operands if shape.early_programs.value else None
+        arguments = (given, producer.source, sink, outputs.get("value"), prefetched, row_count, parts, shape)
         programs = -(-row_count // shape.rows.value) * shape.slices.value
         yield Launch(
             programs, (*arguments, f"torchweld_{name}", _source.digest("_kernels"), target.dependent_launch), options

@@ -24,6 +24,7 @@ class BoundProducer(NamedTuple):
     apply: Any
     term: Any = None
     sums: int = 0
+    operands: tuple[Rows, ...] = ()  # beside the input
 
 
 @triton.jit
@@ -166,7 +167,7 @@ def _bind_activation(spec: Activation[Tensor]) -> BoundProducer:
     dtypes = (spec.inner_dtype, spec.activated_dtype, spec.dtype)
     up = None if spec.up is None else as_rows(spec.up)
     source = _ActivationSource(up, _FUNCTIONS[spec.function], *constexprs(up is not None, *dtypes))
-    return BoundProducer(source, _fetch_up, _activation)
+    return BoundProducer(source, _fetch_up, _activation, operands=() if up is None else (up,))
 
 
 BINDERS: dict[type, Callable[[Any], BoundProducer]] = {

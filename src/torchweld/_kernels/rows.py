@@ -9,6 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from torchweld._kernels.inputs import read, store_sum
 from torchweld._kernels.operands import Tile, magnitude_bits, store_rows
+from torchweld._kernels.prefetch import prefetch
 
 
 @triton.jit
@@ -126,6 +127,7 @@ def row_kernel(
     source: tl.tuple,
     sink: tl.tuple,
     value_out: "tl.tensor | None",
+    prefetched: "tl.tuple | None",
     row_count: tl.int64,
     parts: tl.tuple,
     shape: tl.tuple,
@@ -140,10 +142,14 @@ def row_kernel(
         # Spare threads repeat the last row, which needs no mask.
         rows = tl.minimum(rows * shape.rows + tl.arange(0, shape.rows), row_count - 1)[:, None]
     place = (rows, program % shape.slices * (shape.chunks * shape.block), row_count)
+    if prefetched is not None:
+        prefetch(prefetched, rows, place[1], shape, program < shape.early_programs)
     if DEPENDENT_LAUNCH:
         # Every load comes after the wait: the kernel before may have written any operand, weights too.
         gdc_wait()
         gdc_launch_dependents()
+    if prefetched is not None and shape.rows_ahead > 0:
+        prefetch(prefetched, rows + shape.rows_ahead, place[1], shape, rows + shape.rows_ahead < row_count)
     # Loaded here, so that its latency hides behind the row's.
     scalar = None if sink.given is None else tl.load(sink.given).to(tl.float32)
     if shape.chunks == 0:

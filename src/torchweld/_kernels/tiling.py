@@ -16,6 +16,9 @@ _SWEEP_BLOCK = 8192
 # A sum is cheapest within a thread; an activation has more arithmetic to spread out.
 _COLUMNS_PER_THREAD_WITH_SUMS = 40
 _COLUMNS_PER_THREAD = 16
+# How far to prefetch, in bytes. Much further, and the L2 cache drops lines before they are read.
+_EARLY_BYTES = 6_500_000
+_AHEAD_BYTES = 6_000_000
 
 
 class Tiling(NamedTuple):
@@ -23,6 +26,9 @@ class Tiling(NamedTuple):
     block: int  # columns of a tile
     chunks: int  # tiles that a program holds at once; 0 if it sweeps its row, one tile at a time
     threads: int
+    registers: int | None = None  # a cap for each thread
+    early_programs: int = 0  # the first ones prefetch their own rows while the kernel before is finishing
+    rows_ahead: int = 0  # each prefetches the row that is this much further on
 
 
 def choose(width: int, vector: int, has_sums: bool, needs_amax: bool) -> Tiling:
@@ -30,10 +36,24 @@ def choose(width: int, vector: int, has_sums: bool, needs_amax: bool) -> Tiling:
     if width <= _SLICE // 2:
         block = triton.next_power_of_2(width)
         return Tiling(_SLICE // max(block, vector), block, 1, _FEWEST_THREADS)
+    bytes_per_column = 2 * 16 // vector  # of two operands
     if not (has_sums or needs_amax):
-        return Tiling(1, _SLICE, 1, _FEWEST_THREADS)
+        return Tiling(1, _SLICE, 1, _FEWEST_THREADS, early_programs=_EARLY_BYTES // (_SLICE * bytes_per_column))
     if width > _WIDEST_IN_REGISTERS:
         return Tiling(1, _SWEEP_BLOCK, 0, 512)
+
+    def whole_rows(threads: int) -> Tiling:
+        early = _EARLY_BYTES // (width * bytes_per_column)
+        return Tiling(1, threads * vector, triton.cdiv(width, threads * vector), threads, early_programs=early)
+
     wanted = triton.cdiv(width, _COLUMNS_PER_THREAD_WITH_SUMS if has_sums else _COLUMNS_PER_THREAD)
-    threads = min(max(triton.next_power_of_2(wanted), _FEWEST_THREADS), _MOST_THREADS)
-    return Tiling(1, threads * vector, triton.cdiv(width, threads * vector), threads)
+    tiling = whole_rows(min(max(triton.next_power_of_2(wanted), _FEWEST_THREADS), _MOST_THREADS))
+    if has_sums or tiling.threads < _MOST_THREADS:
+        return tiling
+    # Few such programs fit on a multiprocessor, and memory idles while they all compute.
+    if wanted <= _MOST_THREADS:
+        ahead = _AHEAD_BYTES // (width * bytes_per_column)
+        return tiling._replace(early_programs=5 * ahead // 2, rows_ahead=ahead)
+    if vector == 8 and width <= 28672:  # two fit, with their 16-bit values packed in pairs
+        return whole_rows(512)._replace(registers=64, early_programs=2 * tiling.early_programs)
+    return tiling

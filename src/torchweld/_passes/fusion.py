@@ -72,7 +72,7 @@ def _insert(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
         # Only one of the nodes that now share a tensor may leave the graph, or its outputs would alias.
         to_copy = [old for old in old_nodes[name] if walk.escapes(old)][1:]
         for old in old_nodes[name]:
-            place = max(before, old, key=position.__getitem__)
+            place = before if position[old] < position[before] else old.next
             own = edit.insert_clone(place, new) if old in to_copy else new
-            replacements[old] = edit.insert_view(place, own, old)
+            replacements[old] = edit.insert_view(place, own, old, relative=walk.operand(call))
     return replacements

@@ -33,6 +33,8 @@ class Fusion:
 
 def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion:
     """Puts the op as late as the readers of its outputs allow, when most of its operands exist."""
+    if not facts.is_positive(facts.width(producer.spec.x)):
+        raise Declined("the rows may be empty")
     inside, covered = {group.value}, set[Node]()
     for consumer in group.consumers:
         path = walk.lineage(consumer.input)

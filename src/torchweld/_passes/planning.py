@@ -46,10 +46,11 @@ class _Planner:
         for group in self.groups():
             if group.value in producers:
                 readers[producers[group.value].root].append(group)
+            elif walk.lineage(group.value, walk.keeps_order)[0] in producers:
+                self.alone(group, "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed")
             else:
-                self.alone(
-                    group, f"the value comes from {wording.origin(group.value)}, not from a norm or an activation"
-                )
+                origin = wording.origin(group.value)
+                self.alone(group, f"the value comes from {origin}, not from a norm or an activation")
         for root, groups in readers.items():
             if groups:
                 self.join(groups)

@@ -23,24 +23,37 @@ _OPS = {
     **{name: (getattr(aten, name).default,) for name in ("neg", "exp", "erf", "tanh", "sigmoid", "relu")},
     "clamp_min": (aten.clamp_min.default,),
 }
-_HALF_X = [("*", X, 0.5), ("/", X, 2)]
+
+
+def _halved(formula: Any) -> Any:
+    return [("*", formula, 0.5), ("/", formula, 2)]
+
+
+def _gelu(curve: Any) -> Any:
+    """x * (1 + curve) / 2. Halving is exact, so it may come anywhere."""
+    rise = ("+", curve, 1)
+    return [("*", _halved(X), rise), ("*", X, _halved(rise)), *_halved(("*", X, rise))]
+
+
+_A, _B = math.sqrt(2 / math.pi), 0.044715
 _CUBE = [("*", ("*", X, X), X), ("^", X, 3)]
+_B_X_X = [("*", ("*", X, _B), X), ("*", ("*", X, X), _B), ("*", ("^", X, 2), _B)]
 _RELU = [("relu", X), ("clamp_min", X, 0)]
-_ERF = ("erf", [("*", X, math.sqrt(0.5)), ("/", X, math.sqrt(2))])
-_TANH = ("tanh", ("*", ("+", X, ("*", _CUBE, 0.044715)), math.sqrt(2 / math.pi)))
 
 # The function, its formula, and whether the kernel can round after each op of it as 16-bit code does.
 _FORMULAS: list[tuple[str, Any, bool]] = [
     ("silu", ("/", X, ("+", ("exp", ("neg", X)), 1)), False),
     ("silu", ("*", X, ("sigmoid", X)), True),
-    ("gelu", ("*", _HALF_X, ("+", _ERF, 1)), True),
-    ("gelu_tanh", ("*", _HALF_X, ("+", _TANH, 1)), True),
+    ("gelu", _gelu(("erf", [("*", X, math.sqrt(0.5)), ("/", X, math.sqrt(2))])), True),
+    ("gelu_tanh", _gelu(("tanh", ("*", ("+", X, ("*", _CUBE, _B)), _A))), True),
+    ("gelu_tanh", _gelu(("tanh", ("*", ("+", X, ("*", _B_X_X, X)), _A))), False),
+    ("gelu_tanh", _gelu(("tanh", ("*", ("*", X, _A), ("+", _B_X_X, 1)))), False),
     ("relu2", [("^", _RELU, 2), ("*", _RELU, _RELU)], True),
 ]
 
 
 def plain_pytorch(node: Node) -> Iterator[Produced]:
-    if not idioms.is_float(node) or not facts.shape(node) or facts.equal(facts.width(node), 0):
+    if not idioms.is_float(node) or not facts.shape(node):
         return
     dtype = facts.dtype(node)
     for function, formula, rounds_op_by_op in _FORMULAS:

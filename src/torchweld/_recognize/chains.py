@@ -148,8 +148,11 @@ def _binary(node: Node) -> Link | None:
     for value, argument, swapped in ((a, b, False), (b, a, True)):
         number = idioms.constant(argument)
         if number is not None and idioms.is_float(value):
+            if swapped and number != facts.rounded(number, facts.dtype(node)) and facts.dtype(node) in _HALVES:
+                return None  # whether a constant on the left is rounded first differs by op and by device
             return Link(node, value, _with_constant(name, number, argument, swapped, node))
-    for value, argument, swapped in ((a, b, False), (b, a, True)):
+    # With one token, both have one element. The chain runs through the one that is computed.
+    for value, argument, swapped in sorted([(a, b, False), (b, a, True)], key=lambda order: idioms.is_given(order[0])):
         if idioms.is_float(value) and _is_scalar_operand(argument, node):
             return Link(node, value, (Step("over" if name == "div" and swapped else name, OPERAND),), argument)
     return None
@@ -159,7 +162,7 @@ def _with_constant(name: str, number: float, argument: Any, swapped: bool, node:
     on_device = facts.is_tensor(argument) and facts.device(argument) == facts.device(node)
     on_cpu = facts.device(node).type == "cpu"
     # Eager code keeps a constant in fp32, but for these, which it rounds to the result's dtype.
-    if (name == "add" and on_cpu) or (on_device and (swapped or not on_cpu)):
+    if (name == "add" and on_cpu) or (on_device and not on_cpu):
         number = facts.rounded(number, facts.dtype(node))
     if name == "div":
         name = "over" if swapped else "true_div" if on_device or number == 0 else "div"
@@ -172,12 +175,22 @@ def _is_scalar_operand(argument: Any, node: Node) -> bool:
 
 
 def _guard(node: Node) -> Link | None:
-    if node.target != aten.where.self or not _test(condition := walk.operand(node)):
+    found = selection(node)
+    return found if found and found.condition and facts.same_shape(found.condition, node) else None
+
+
+def selection(node: Node) -> Link | None:
+    """Reads where(test, value, constant), in either order, and value[test] = constant."""
+    if walk.is_call(node, aten.where.self):
+        condition, first, second = (walk.operand(node, index) for index in range(3))
+        readings = [("keep_if", first, second), ("keep_unless", second, first)]
+    elif walk.is_call(node, aten.index_put.default) and len(node.args) == 3 and len(walk.operand(node, 1)) == 1:
+        condition, readings = walk.operand(node, 1)[0], [("keep_unless", walk.operand(node), walk.operand(node, 2))]
+    else:
         return None
-    for name, value, fallback in (("keep_if", 1, 2), ("keep_unless", 2, 1)):
-        number = idioms.constant(walk.operand(node, fallback))
-        if number is not None and facts.same_shape(condition, node):
-            return Link(node, walk.operand(node, value), (Step(name, number),), condition=condition)
+    for name, value, fallback in readings if _test(condition) else ():
+        if (number := idioms.constant(fallback)) is not None:
+            return Link(node, value, (Step(name, number),), condition=condition)
     return None
 
 
@@ -187,7 +200,11 @@ def _test(condition: Node) -> Step | None:
     number = idioms.constant(walk.operand(condition, 1))
     if number is None or not facts.same_shape(condition, tested):
         return None
-    return Step(_TESTS[condition.target], facts.rounded(number, facts.dtype(tested)))
+    threshold = walk.operand(condition, 1)
+    compared_in = torch.result_type(
+        facts.value(tested), facts.value(threshold) if facts.is_tensor(threshold) else number
+    )
+    return Step(_TESTS[condition.target], facts.rounded(number, compared_in)) if compared_in.itemsize <= 4 else None
 
 
 def names(steps: Iterable[Step]) -> list[str]:

@@ -19,6 +19,11 @@ def is_float(argument: Any) -> bool:
     return facts.is_tensor(argument) and facts.dtype(argument) in ACTIVATION_DTYPES
 
 
+def is_given(argument: Any) -> bool:
+    """An input or a stored tensor, perhaps reshaped or widened."""
+    return facts.is_tensor(argument) and walk.lineage(argument, walk.keeps_order)[0].op != "call_function"
+
+
 def constant(argument: Any) -> float | None:
     """The value of a number, or of a tensor that holds one number everywhere."""
     if isinstance(argument, int | float):
@@ -130,6 +135,10 @@ _PICKED_REDUCTIONS = {
 
 
 def reduction(node: Node) -> Reduction | None:
+    if walk.is_call(node, aten.div.Tensor) and isinstance(count := facts.size(walk.operand(node, 1)), torch.SymInt):
+        total = reduction(walk.operand(node)) if is_float(node) and facts.dtype(node) == torch.float32 else None
+        is_mean = total and total.kind == "sum" and total.length is not None and facts.equal(total.length, count)  # type: ignore[arg-type]
+        return total._replace(kind="mean", nodes=[node, *total.nodes]) if total and is_mean else None
     call, kind = node, _REDUCTIONS.get(node.target)
     if walk.is_call(node, operator.getitem):
         call = walk.operand(node)

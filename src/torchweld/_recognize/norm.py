@@ -76,8 +76,8 @@ def _normalized(node: Node, numerator: Node, statistic: idioms.Reduction) -> tup
     assert statistic.length is not None
     if not facts.shape(node) or not facts.equal(statistic.length, facts.width(node)):
         raise Declined("the norm is over other axes than the last alone")
-    if facts.equal(statistic.length, 0) or not facts.same_rows(numerator, node):
-        raise Declined("the norm's rows are empty or broadcast")
+    if not facts.same_rows(numerator, node):
+        raise Declined("the norm's rows are broadcast")
 
     members += [*walk.lineage(source, walk.keeps_order)[1:], *walk.lineage(numerator)[1:]]
     if centered:
@@ -130,7 +130,7 @@ def _per_column(node: Node, rows: Node) -> Node | None:
         return None
     # With a single token, any activation has that shape. It is no weight, whatever the token count.
     is_activation = idioms.same_count(node, rows) and len(facts.shape(walk.lineage(node)[0])) > 1
-    return node if idioms.is_float(node) and not is_activation else None
+    return node if idioms.is_float(node) and (idioms.is_given(node) or not is_activation) else None
 
 
 def _weight(node: Node | None, rows: Node) -> dict[str, Any] | None:
@@ -148,11 +148,11 @@ def _weight(node: Node | None, rows: Node) -> dict[str, Any] | None:
 
 
 def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]] | None:
-    """(x, the weight's fields) if `numerator` is x * weight, for the x that `source` holds."""
+    """(x, the weight's fields) if `numerator` is x * weight, and not itself what `source` holds."""
     if idioms.same_values(numerator, source):
         return None
     for values, factor, divides in idioms.scalings(walk.lineage(numerator)[0]):
-        if not divides and idioms.same_values(values, source) and (weight := _weight(factor, values)):
+        if not divides and (weight := _weight(factor, values)):
             return values, weight
     return None
 

@@ -1,6 +1,7 @@
 """Finds quantizations: torchweld's own op, or plain PyTorch that ends in a cast to 8 bits."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -32,10 +33,10 @@ def plain_pytorch(node: Node) -> Iterator[Consumed]:
     if idioms.constant(node) is not None:
         return
     after = chains.trace(walk.operand(node), stop=_is_tensor_scaling)
-    scale, steps, nodes = (_is_tensor_scaling(after.start) and _by_tensor(after)) or _by_constant(after)
+    scale, steps, nodes = _by_tensor(after) or _by_constant(after)
     spec = Quantize(facts.dtype(node), code_steps=unparse(steps), **scale.fields)
     _check_range(spec)
-    if not facts.is_dense(node) or facts.equal(facts.width(scale.input), 0):
+    if not facts.is_dense(node):
         raise Declined("the codes are not laid out row by row")
     members = frozenset({node, *nodes, *scale.members} - set(walk.lineage(scale.input, walk.keeps_order)))
     outputs = {"codes": [node], "scales": scale.stored}
@@ -55,8 +56,29 @@ def _plain_steps(chain: chains.Chain) -> list[Step]:
     return chain.steps
 
 
+def _products(chain: chains.Chain) -> list[int]:
+    return [index for index, link in enumerate(chain.links) if walk.is_call(link.node, *_PRODUCTS)]
+
+
+def _with_guard(chain: chains.Chain, guard: chains.Link, divides: bool) -> chains.Chain:
+    """where(test, x / scale, 0) is x / where(test, scale, inf)."""
+    assert guard.condition is not None
+    (name, fallback), end = guard.steps[0], chain.links[-1].node if chain.links else chain.start
+    link = chains.Link(end, end, (Step(name, math.inf if divides else 0.0),), condition=guard.condition)
+    guarded = chains.Chain(chain.start, [*chain.links, link])
+    in_step = facts.same_shape(guard.node, guard.input) and idioms.repeats_in_runs(guard.condition, guard.node)
+    if fallback != 0 or not (in_step and guarded.is_valid and facts.dtype(guard.node) == facts.dtype(guard.input)):
+        raise Declined("the scaled values are masked by something other than a test of their scale")
+    return guarded
+
+
+def _is_root(factor: Node) -> bool:
+    statistic = idioms.reduction(chains.trace(factor).start)
+    return statistic is not None and statistic.kind in ("mean", "sum", "variance")
+
+
 def _by_constant(after: chains.Chain) -> _Reading:
-    products = [index for index, link in enumerate(after.links) if walk.is_call(link.node, *_PRODUCTS)]
+    products = _products(after)
     if not products:
         raise Declined("the cast has no scale of one element or from the tensor's maximum, or has an offset")
     first = after.links[products[-1]]
@@ -65,8 +87,9 @@ def _by_constant(after: chains.Chain) -> _Reading:
 
 
 def _by_tensor(after: chains.Chain) -> _Reading | None:
-    product = after.start
-    readings = idioms.scalings(product)
+    guard = chains.selection(after.start)
+    product = guard.input if guard else after.start
+    readings = idioms.scalings(product) if _is_tensor_scaling(product) else []
 
     def steps(divides: bool) -> list[Step]:
         scaling = Step("div" if divides else "mul", OPERAND)
@@ -78,12 +101,14 @@ def _by_tensor(after: chains.Chain) -> _Reading | None:
         before = chains.trace(values, stop=functools.partial(idioms.same_values, maximum.input))
         only_scales = set(chains.names(chains.arithmetic(before.steps))) <= {"mul", "div"}
         if only_scales and idioms.same_values(before.start, maximum.input):
-            scale = scales.dynamic(before.start, factor, product, maximum, chain)
-            return scale, _plain_steps(before) + steps(divides), [product, *before.nodes, *after.nodes]
-    for values, factor, divides in readings:
-        if scalar := scales.one_element(factor):
+            guarded = _with_guard(chain, guard, divides) if guard else chain
+            scale = scales.dynamic(before.start, factor, product, maximum, guarded)
+            return scale, _plain_steps(before) + steps(divides), [product, after.start, *before.nodes, *after.nodes]
+    for values, factor, divides in () if guard else readings:
+        # With one token, a norm's root has one element too.
+        if (scalar := scales.one_element(factor)) and not (_products(after) and _is_root(scalar)):
             return scales.static(values, scalar, product), steps(divides), [product, *after.nodes]
-    if maxima:
+    if any(not idioms.same_values(reading[0], found[0].input) for reading, found in maxima):
         raise Declined("the scale comes from the maximum of another tensor than the one it scales")
     return None
 

@@ -1,0 +1,25 @@
+"""Asks the L2 cache for a program's operands before the program can load them, so that memory does not idle."""
+
+import triton
+import triton.language as tl
+
+_FROM_ONE_THREAD = tl.constexpr("""{
+    .reg .pred first;
+    mov.u32 $0, %tid.x;
+    setp.eq.u32 first, $0, 0;
+    @first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
+
+
+@triton.jit
+def prefetch(operands: tl.tuple, row: tl.tensor, start: tl.tensor, shape: tl.tuple, wanted: tl.tensor) -> None:
+    """Only a hint, so it is safe before the dependency wait: a later write updates the cached line.
+
+    Needs sm_90, and ranges that begin and end on 16 bytes.
+    """
+    if wanted:
+        count = tl.minimum(shape.chunks * shape.block, shape.width - start)
+        for index in tl.static_range(len(operands)):
+            address = operands[index].pointer + row * operands[index].stride + start
+            size = count * (operands[index].pointer.dtype.element_ty.primitive_bitwidth // 8)
+            tl.inline_asm_elementwise(_FROM_ONE_THREAD, "=r,l,r", [address, size], tl.int32, is_pure=False, pack=1)
