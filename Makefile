@@ -6,7 +6,7 @@ PROMPT ?= What is the capital of France?
 # One thread for each test process, and at most 8 processes: more would crowd a shared GPU.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
 
-.PHONY: run test test-gpu lint bench
+.PHONY: run test test-gpu sanitize lint bench
 
 run: $(VENV)/installed
 	$(BIN)/torchweld generate "$(MODEL)" "$(PROMPT)" --quant fp8
@@ -16,6 +16,11 @@ test: $(VENV)/installed
 
 test-gpu: $(VENV)/installed
 	$(PYTEST) -m gpu
+
+# Without PyTorch's allocator, each tensor has bounds of its own.
+sanitize: $(VENV)/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=torchweld \
+		$(BIN)/python -m pytest -q -m gpu tests/test_kernels.py -k "ragged or strided or wide_rows"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

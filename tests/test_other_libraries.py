@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -30,13 +31,13 @@ def norm_classes():
 
 
 def build(kind):
-    """The norm and its extra arguments; None if its constructor wants a whole config."""
+    """The norm and its extra arguments."""
     known = {"eps": 1e-2, "group_size": WIDTH // 4, "n_groups": 4}
     arguments = {}
     for name, parameter in inspect.signature(kind).parameters.items():
         if name == "config":
-            return None
-        if name in ("hidden_size", "dim", "size", "width", "d_model", "normalized_shape", "num_features", "dims"):
+            arguments[name] = types.SimpleNamespace(hidden_size=WIDTH, rms_norm_eps=1e-2, gated_norm_rank=16)
+        elif name in ("hidden_size", "dim", "size", "width", "d_model", "normalized_shape", "num_features", "dims"):
             arguments[name] = WIDTH
         elif name in known and (name == "eps" or parameter.default is parameter.empty):
             arguments[name] = known[name]
@@ -53,10 +54,7 @@ def build(kind):
 def test_every_rms_norm_class_fuses_with_equal_numbers_or_is_declined_with_a_reason(shard):
     plain = fused = 0
     for module, name in list(norm_classes())[shard::SHARDS]:
-        built = build(getattr(importlib.import_module(module), name))
-        if built is None:
-            assert NOT_PLAIN.search(name), name
-            continue
+        norm, extra = build(getattr(importlib.import_module(module), name))
 
         def function(x, norm, *extra):
             y = norm(x, *extra)
@@ -65,11 +63,12 @@ def test_every_rms_norm_class_fuses_with_equal_numbers_or_is_declined_with_a_rea
 
         torch.compiler.reset()
         x = activations(1, 256, WIDTH)
-        result = rewrite(function, x, built[0], *built[1], check=lambda *a: assert_meets_contract(*a, fewest_codes=256))
+        result = rewrite(function, x, norm, *extra, check=lambda *a: assert_meets_contract(*a, fewest_codes=256))
         assert result.fused or result.missed, name
         if not NOT_PLAIN.search(name):
             plain += 1
             fused += result.report.counts["norm_quant"]
+    print(f"{fused} of {plain} plain classes fused")
     assert plain > 35
     assert fused >= 0.95 * plain
 
