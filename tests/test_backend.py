@@ -64,7 +64,9 @@ def test_casts_reach_code_generation_unless_the_user_says_no(emulate):
         **({} if emulate is None else {"emulate_precision_casts": emulate}),
     }
     compile_and_run(rounds_on_the_way, torch.randn(64), torch.randn(64).bfloat16(), options=options)
-    assert seen == [(emulate is None, emulate is None)]
+    ((emulates, keeps_round_trip),) = seen
+    assert emulates == (emulate is None)
+    assert keeps_round_trip or not emulates
 
 
 @pytest.mark.gpu

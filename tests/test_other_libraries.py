@@ -120,7 +120,6 @@ def test_a_llama_with_transformers_own_fp8_linears():
 
 
 def torchao_quantizers():
-    from torchao.quantization import Int8Tensor, PerRow
     from torchao.quantization import quant_primitives as primitives
 
     def float8(block, **bounds):
@@ -131,8 +130,9 @@ def torchao_quantizers():
         return quantize
 
     def int8(y):
-        tensor = Int8Tensor.from_hp(y, PerRow())
-        return {"codes": tensor.qdata, "scales": tensor.scale}
+        symmetric, block = primitives.MappingType.SYMMETRIC, (1, WIDTH)
+        scale, zero = primitives.choose_qparams_affine(y, symmetric, block, torch.int8, keepdim=True)
+        return {"codes": primitives.quantize_affine(y, block, scale, zero, torch.int8), "scales": scale}
 
     return {
         "per-token INT8": int8,

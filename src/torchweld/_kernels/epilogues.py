@@ -69,7 +69,8 @@ def _quantize_per_token(
     sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: tl.tensor, tile: tl.tuple, WIDTH: tl.constexpr
 ) -> None:
     _store_codes(sink, follow(sink.code_steps, value, follow(sink.factor_steps, amax, given)), tile, WIDTH)
-    tl.store(sink.scales + tile.rows, follow(sink.scale_steps, amax, given), tile.start == 0)
+    if tile.start == 0:
+        tl.store(sink.scales + tile.rows, follow(sink.scale_steps, amax, given))
 
 
 @triton.jit
@@ -102,8 +103,9 @@ def _quantize_per_group(
 def _find_tensor_amax(
     sink: tl.tuple, given: "tl.tensor | None", value: tl.tensor, amax: tl.tensor, tile: tl.tuple, WIDTH: tl.constexpr
 ) -> None:
-    same_address = sink.tensor_amax + tile.rows * 0
-    tl.atomic_max(same_address, magnitude_bits(amax), tile.start == 0, sem="relaxed")
+    if tile.start == 0:
+        same_address = sink.tensor_amax + tile.rows * 0
+        tl.atomic_max(same_address, magnitude_bits(amax), sem="relaxed")
 
 
 @triton.jit
@@ -112,7 +114,8 @@ def _quantize_per_tensor(
 ) -> None:
     largest = tl.load(sink.tensor_amax).to(tl.float32, bitcast=True)
     _store_codes(sink, follow(sink.code_steps, value, follow(sink.factor_steps, largest, given)), tile, WIDTH)
-    tl.store(sink.scales, follow(sink.scale_steps, largest, given), tl.program_id(0) == 0)
+    if tl.program_id(0) == 0:
+        tl.store(sink.scales, follow(sink.scale_steps, largest, given))
 
 
 _PASSES = {
