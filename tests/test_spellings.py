@@ -301,6 +301,14 @@ def test_other_readers_of_a_quantizers_insides_get_eager_values():
     assert (result.count(aten.rsqrt), result.count(aten.amax)) == (0, 0)
 
 
+def test_a_guard_on_the_quotient_leaves_the_scale_as_it_was():
+    def function(x):
+        quotient = (y := normed(x)) / (scale := amax(y) / 448)
+        return fp8(torch.where(scale > 0.007, quotient, 0)).float().abs(), quotient
+
+    assert rewrite(function, activations(64, WIDTH)).report.counts == {"norm_quant": 1}
+
+
 def test_a_quantizer_alone_gets_a_kernel_only_if_its_input_is_in_memory(device):
     x, other, _ = inputs(BF16, device)
     stored = rewrite(lambda x: quantized("transformers", x[:, :, :], None), x, check=assert_meets_contract)

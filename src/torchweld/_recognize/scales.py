@@ -112,8 +112,10 @@ def _stored(chain: chains.Chain, product: Node, groups: int | None) -> tuple[cha
     inside = {product, *chain.nodes}
     values = [chain.start, *(link.node for link in chain.links)]
     readers = [[user for user in node.users if user not in inside] for node in values]
-    unrepeated = next((index for index, link in enumerate(chain.links) if link.repeats), len(chain.links))
-    first_read = min(next((index for index, users in enumerate(readers) if users), unrepeated), unrepeated)
+    # Past a repeat, or a guard that was moved here from the quotient, no node holds the scale.
+    ends = (index for index, link in enumerate(chain.links) if link.repeats or link.node is link.input)
+    last = next(ends, len(chain.links))
+    first_read = min(next((index for index, users in enumerate(readers) if users), last), last)
     stored = chains.Chain(chain.start, chain.links[:first_read])
     if not stored.is_valid or any(link.condition for link in chain.links[first_read:]):
         return stored, [], values[first_read : first_read + 1]
