@@ -35,3 +35,9 @@ def test_every_part_and_tiling_builds(arch):
         assert kernel["spilled_bytes"] == 0 or not triton.__version__.startswith("3.6."), kernel
         assert kernel["dependent_launch"], kernel
         assert kernel["vector_loads"] or kernel["case"][-1] % 16, kernel
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch):
+    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch).splitlines()]
+    assert kernels == [{"multiplies_8_bits": True, "spilled_bytes": 0}] * (3 if arch == "sm_80" else 6)

@@ -51,7 +51,7 @@ def test_every_registered_row_op_is_opchecked():
 def test_scaled_mm_passes_opcheck(device):
     codes, scale = ops.quantize(activations(5, 64, device=device), ops.Quant())
     weight, weight_scale = ops.quantize(activations(32, 64, device=device), ops.Quant())
-    arguments = (codes, weight.t(), scale, weight_scale, None, torch.bfloat16)
+    arguments = (codes, weight.t(), scale, weight_scale, None, torch.bfloat16, None)
     # The fourth check, test_schema, compares inputs with an op that FP8 tensors lack.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     results = torch.library.opcheck(torch.ops.torchweld.scaled_mm.default, arguments, test_utils=checks)
@@ -313,6 +313,7 @@ WEIGHT = torch.ones(32, 16).to(FP8)
         (lambda: ops.quantize(X, ops.Quant(group_size=32, per_tensor=True)), "cannot be combined"),
         (lambda: ops.quantize(X, ops.Quant(column_major=True)), "needs a group_size"),
         (lambda: ops.quantize(X, ops.Quant(group_size=32, column_alignment=4)), "needs column_major"),
+        (lambda: ops.quantize(X, ops.Quant(full_range=True)), "for computed INT8 scales only"),
         (lambda: ops.act_quant(X, "swish", ops.Quant()), "choose from silu"),
         (lambda: ops.act_quant(X, "silu", ops.Quant(), up=X[:2]), r"up must have shape \[4, 32\]"),
         (lambda: ops.quantize(X, ops.Quant(torch.float8_e5m2)), "quantized dtype must be"),

@@ -12,6 +12,7 @@ _LIMITS = {
     torch.int8: (127.0, torch.finfo(torch.float32).eps),
 }
 _SCALE_STEPS = {dtype: f"div {largest}; max {floor}" for dtype, (largest, floor) in _LIMITS.items()}
+_FULL_RANGE_STEPS = f"div 127.5; max {_LIMITS[torch.int8][1]}"
 _CODE_STEPS = {
     FP8: "div $; max -448.0; min 448.0",
     FP8_FNUZ: "div $; max -224.0; min 224.0",
@@ -40,8 +41,10 @@ def dynamic_quantize(
     group_size: int = 0,
     power_of_two: bool = False,
     column_alignment: int = 0,
+    full_range: bool = False,
 ) -> Quantize[Tensor]:
-    steps = ("" if bound is None else "min $; ") + _SCALE_STEPS[dtype] + ("; pow2" if power_of_two else "")
+    steps = _FULL_RANGE_STEPS if full_range else _SCALE_STEPS[dtype]
+    steps = ("" if bound is None else "min $; ") + steps + ("; pow2" if power_of_two else "")
     return Quantize(
         dtype, granularity, _CODE_STEPS[dtype], bound, steps, steps, torch.float32, group_size, column_alignment
     )

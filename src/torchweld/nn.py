@@ -1,12 +1,13 @@
 """Layers for inference. Their parameters ask for no gradient, so they fuse outside `torch.no_grad()` too."""
 
-from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from torchweld import _conventions, _reference, _specs, ops
+from torchweld._fixed_buffers import FixedBuffers as _FixedBuffers
+from torchweld._ops import linear as _linear
 from torchweld._ops import matmul as _matmul
 
 __all__ = ["QuantLinear", "RMSNorm"]
@@ -40,8 +41,13 @@ class RMSNorm(torch.nn.Module):
         return f"{len(self.weight)}, eps={self.eps}"
 
 
-class QuantLinear(torch.nn.Module):
-    """A linear layer with an FP8 `weight` [out_features, in_features]; see `ops.fp8_linear`."""
+class QuantLinear(_FixedBuffers):
+    """A linear layer that quantizes its input and multiplies it by an FP8 or INT8 `weight` [out_features, in_features].
+
+    `weight_scale` has one element, one for each output channel, or one for each `block_size` of the weight.
+    The input is scaled by `input_scale`, or else as `input_quant` says. That defaults to a scale for each
+    token, or with blocks for each group of a block's width.
+    """
 
     weight: Tensor
     weight_scale: Tensor
@@ -53,10 +59,18 @@ class QuantLinear(torch.nn.Module):
         weight_scale: Tensor,
         input_scale: Tensor | None = None,
         bias: Tensor | None = None,
+        *,
+        block_size: tuple[int, int] | None = None,
+        input_quant: ops.Quant | None = None,
     ) -> None:
         super().__init__()
-        _matmul.check_weight(weight.t(), weight_scale, bias)
+        _matmul.check_weight(weight.t(), weight_scale, bias, block_size)
         self.out_features, self.in_features = weight.shape
+        self.block_size = None if block_size is None else tuple(block_size)
+        group_size = None if block_size is None else block_size[1]
+        if input_quant is not None:
+            _check_input_quant(input_quant, weight.dtype, group_size, input_scale)
+        self._input_quant = input_quant or ops.Quant(weight.dtype, group_size=group_size)
         self.register_buffer("weight", weight.detach().contiguous())
         self.register_buffer("weight_scale", weight_scale)
         self.register_buffer("input_scale", input_scale)
@@ -69,17 +83,25 @@ class QuantLinear(torch.nn.Module):
         return cls(weight, weight_scale, input_scale, linear.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.fp8_linear(x, self.weight.t(), self.weight_scale, self.input_scale, self.bias)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `model.half()` and its kin cast every floating-point buffer, which would ruin codes and scales.
-        def keep_buffer_dtypes(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
-            return tensor.to(result.device) if is_buffer and result.dtype != tensor.dtype else result
-
-        return super()._apply(keep_buffer_dtypes, recurse)
+        quant = self._input_quant if self.input_scale is None else ops.Quant(self.weight.dtype, scale=self.input_scale)
+        return _linear.linear(x, quant, self.weight.t(), self.weight_scale, self.bias, self.block_size)
 
     def extra_repr(self) -> str:
-        activations = "per token" if self.input_scale is None else "static"
-        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, input scale {activations}"
+        quant = self._input_quant
+        dynamic = "per tensor" if quant.per_tensor else "per group" if quant.group_size else "per token"
+        blocks = f", block_size={self.block_size}" if self.block_size else ""
+        return (
+            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.weight.dtype}{blocks}, "
+            f"input scale {dynamic if self.input_scale is None else 'static'}"
+        )
+
+
+def _check_input_quant(
+    quant: ops.Quant, dtype: torch.dtype, group_size: int | None, input_scale: Tensor | None
+) -> None:
+    if input_scale is not None or quant.scale is not None or quant.scale_ub is not None:
+        raise ValueError("input_quant says how to compute scales, so it takes no input_scale, scale or scale_ub")
+    if quant.dtype != dtype:
+        raise ValueError(f"input_quant has dtype {quant.dtype}, but the weight has {dtype}")
+    if quant.group_size not in (None, group_size):
+        raise ValueError(f"input groups of {quant.group_size} need weight blocks of that width")

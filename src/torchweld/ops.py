@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from torchweld import _conventions, _specs
-from torchweld._ops import matmul as _matmul
 from torchweld._ops import rows as _rows
+from torchweld._ops.library import check_dtype as _check_dtype
+from torchweld._ops.linear import linear as _linear
 from torchweld._ops.quant import Quant
 from torchweld._ops.quant import epilogue_of as _epilogue_of
 from torchweld._reference.producers import ACTIVATIONS as _ACTIVATIONS
@@ -125,10 +126,5 @@ def fp8_linear(
     transpose of a dense [N, K] tensor; any other layout is copied on each call. Gradients reach `x` and
     `bias` as if `x` had not been rounded.
     """
-    codes, scale = quantize(x, Quant(scale=input_scale))
-    rows = codes.view(-1, x.shape[-1])
-    detached = [t.detach() if t is not None and t.requires_grad else t for t in (weight, scale, weight_scale, bias)]
-    product = _matmul.scaled_mm(rows, *detached, x.dtype).view(*x.shape[:-1], weight.shape[-1])
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _matmul.StraightThrough.apply(product, x, weight, weight_scale, bias)
-    return product
+    _check_dtype("weight", weight.dtype, (_specs.FP8, _specs.FP8_FNUZ))
+    return _linear(x, Quant(weight.dtype, scale=input_scale), weight, weight_scale, bias)

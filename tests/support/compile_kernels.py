@@ -1,7 +1,7 @@
-"""Builds row kernels for a GPU that need not be present. Run without TRITON_INTERPRET.
+"""Builds kernels for a GPU that need not be present. Run without TRITON_INTERPRET.
 
 Usage: python -m support.compile_kernels ARCH CASES, with CASES as JSON: [[producer, epilogue, width], ...].
-Prints a JSON object for each kernel.
+With no CASES, it builds the matmul. Prints a JSON object for each kernel.
 """
 
 import json
@@ -11,10 +11,12 @@ import sys
 import tempfile
 import types
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from support.cases import activations, dtype_of, make_op
+from torchweld._kernels import matmul
 from torchweld._kernels.launch import plan
 from torchweld._kernels.rows import row_kernel
 from torchweld._kernels.target import AMD, Target
@@ -44,18 +46,40 @@ def dump(kernel, option):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin.name], text=True)
 
 
-def main(arch, cases):
+def build_rows(arch, cases):
     target = use_absent_gpu(arch)
     for producer, epilogue, width in cases:
         x = activations(2, width, dtype=dtype_of((producer, epilogue)))
         for kernel in build(make_op(producer, epilogue, x), target):
             facts = {"case": [producer, epilogue, width], "bytes": len(kernel.kernel)}
             if arch == "sm_90":
-                facts["spilled_bytes"] = int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1])
+                facts["spilled_bytes"] = spilled_bytes(kernel)
                 facts["dependent_launch"] = "griddepcontrol.wait" in kernel.asm["ptx"]
                 facts["vector_loads"] = bool(re.search(r"ld\.global\S*\.v4", kernel.asm["ptx"]))
             print(json.dumps(facts))
 
 
+def build_matmuls(arch):
+    use_absent_gpu(arch)
+    fp8 = {"sm_80": [], "gfx942": [torch.float8_e4m3fnuz]}.get(arch, [torch.float8_e4m3fn])
+    for dtype, block in [(torch.int8, None), *((dtype, [128, 128]) for dtype in fp8)]:
+        for tokens in (1, 64, 256):
+            codes, weight = (torch.empty(rows, 512, dtype=dtype) for rows in (tokens, 256))
+            scales = (torch.ones(tokens, 4), torch.ones(2, 4)) if block else (torch.ones(tokens, 1), torch.ones(256))
+            product = torch.empty(tokens, 256, dtype=torch.bfloat16)
+            grid, arguments, options = matmul.plan(codes, weight.t(), *scales, product[0], product, block)
+            kernel = matmul.torchweld_scaled_mm.warmup(*arguments, grid=grid, **options)
+            assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
+            facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
+            print(json.dumps({**facts, "spilled_bytes": spilled_bytes(kernel) if arch == "sm_90" else 0}))
+
+
+def spilled_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1])
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
+    if len(sys.argv) > 2:
+        build_rows(sys.argv[1], json.loads(sys.argv[2]))
+    else:
+        build_matmuls(sys.argv[1])

@@ -1,5 +1,6 @@
 """Runs the real Triton kernels on CPU tensors, with the interpreter's arithmetic made exact."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -35,13 +36,19 @@ def _exact_fma(self, a, b, c):
     return interpreter.TensorHandle(result.astype(c.data.dtype), c.dtype.scalar)
 
 
-def interpret(op, outputs=None, casts_to_fp8=True):
-    outputs = outputs or empty_outputs(op)
+@contextlib.contextmanager
+def exact_arithmetic():
     with (
         mock.patch.object(interpreter, "_convert_float", _exact_cast),
         mock.patch.object(interpreter.InterpreterBuilder, "create_fma", _exact_fma),
         np.errstate(all="ignore"),
     ):
+        yield
+
+
+def interpret(op, outputs=None, casts_to_fp8=True):
+    outputs = outputs or empty_outputs(op)
+    with exact_arithmetic():
         for programs, arguments, _ in plan("interpreted", op, outputs, Target(casts_to_fp8=casts_to_fp8)):
             row_kernel[(programs,)](*arguments)
     return outputs

@@ -1,6 +1,7 @@
-"""`scaled_mm`: a matmul of FP8 codes, scaled per tensor, per token or per output channel."""
+"""`scaled_mm`: a matmul of 8-bit codes, scaled per tensor, per token, per output channel or per block."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,31 +9,46 @@ from torch import Tensor
 
 from torchweld._ops.library import check_dtype, check_operand, check_shape, define, fall_back, runs_kernels
 from torchweld._reference import matmul as reference
-from torchweld._specs import ACTIVATION_DTYPES, FP8
+from torchweld._specs import ACTIVATION_DTYPES, CODE_RANGES, FP8, FP8_FNUZ, GROUP_SIZES
 
 _TILE = 16  # the tensor cores' kernels need K, N and addresses to be multiples of this
+_DEEPEST_INT8 = (2**31 - 1) // 128**2  # products that an int32 is sure to hold
 
 
-def check_weight(weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> None:
-    """`weight` is [K, N]."""
-    check_dtype("weight", weight.dtype, (FP8,))
+@functools.cache
+def native_fp8(device: torch.device) -> torch.dtype:
+    """The kind of FP8 that `device` multiplies."""
+    is_gfx942 = device.type == "cuda" and torch.version.hip and torch.cuda.get_device_capability(device) == (9, 4)
+    return FP8_FNUZ if is_gfx942 else FP8
+
+
+def check_weight(weight: Tensor, weight_scale: Tensor, bias: Tensor | None, block: Sequence[int] | None) -> None:
+    """`weight` is [K, N]. A `block` is (channels, depth), and its scales lie as the weight's transpose does."""
+    check_dtype("weight", weight.dtype, tuple(CODE_RANGES))
     if weight.dim() != 2:
         raise ValueError(f"weight must be a matrix, but has shape {list(weight.shape)}")
-    channels = weight.shape[1]
+    depth, channels = weight.shape
     check_operand("weight_scale", weight_scale, (torch.float32,), weight)
-    per_channel = ((channels,), (channels, 1), (1, channels))
-    if weight_scale.numel() != 1 and tuple(weight_scale.shape) not in per_channel:
+    if block is not None:
+        if len(block) != 2 or block[0] < 1 or block[1] not in GROUP_SIZES:
+            raise ValueError(f"block_size must be (any number of rows, one of {GROUP_SIZES}), but is {tuple(block)}")
+        check_shape("weight_scale", weight_scale, (-(-channels // block[0]), -(-depth // block[1])))
+    elif weight_scale.numel() != 1 and tuple(weight_scale.shape) not in ((channels,), (channels, 1), (1, channels)):
         raise ValueError(
             f"weight_scale must have one element, or one for each of the {channels} output channels, "
             f"but has shape {list(weight_scale.shape)}"
         )
+    elif weight.dtype == torch.int8 and depth > _DEEPEST_INT8:
+        raise ValueError(f"an INT8 weight takes at most {_DEEPEST_INT8} input features, but has {depth}")
     if bias is not None:
         check_operand("bias", bias, ACTIVATION_DTYPES, weight)
         check_shape("bias", bias, (channels,))
 
 
-def _check(codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None) -> None:
-    check_weight(weight, weight_scale, bias)
+def _check(
+    codes: Tensor, weight: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None, block: list[int] | None
+) -> None:
+    check_weight(weight, weight_scale, bias, block)
     check_operand("weight", weight, (codes.dtype,), codes)
     check_operand("scale", scale, (torch.float32,), codes)
     if codes.dim() != 2 or codes.shape[1] != weight.shape[0]:
@@ -45,20 +61,21 @@ def _dense(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`tensor`, dense, aligned, and extended with zeros to `shape`."""
     if tensor.shape != shape:
         padding = [side for have, want in zip(tensor.shape, shape, strict=True) for side in (want - have, 0)]
-        paddable = tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
+        paddable = tensor.view(torch.uint8) if tensor.dtype in CODE_RANGES else tensor
         return F.pad(paddable, padding[::-1]).contiguous().view(tensor.dtype)
     if tensor.is_contiguous() and tensor.data_ptr() % _TILE == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _on_tensor_cores(
+def _through_pytorch(
     codes: Tensor,
     weight: Tensor,
     scale: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    block: None,
 ) -> Tensor:
     rows, channels = codes.shape[0], weight.shape[1]
     k, n = (size + -size % _TILE for size in weight.shape)
@@ -77,6 +94,20 @@ def _on_tensor_cores(
     return (product[:, :channels] + bias).to(dtype)
 
 
+def _implementation(codes: Tensor, block: list[int] | None) -> Callable[..., Tensor]:
+    is_fp8 = codes.is_floating_point()
+    if not runs_kernels(codes.device, is_fp8):
+        return reference.scaled_mm
+    if is_fp8 and codes.dtype != native_fp8(codes.device):
+        fall_back(codes.device, "FP8 matmuls", f"it multiplies {native_fp8(codes.device)}, not {codes.dtype}")
+        return reference.scaled_mm
+    if is_fp8 and block is None:
+        return _through_pytorch
+    from torchweld._kernels import matmul  # a CPU needs no Triton
+
+    return matmul.scaled_mm
+
+
 def _run(
     codes: Tensor,
     weight: Tensor,
@@ -84,13 +115,11 @@ def _run(
     weight_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    block: list[int] | None,
 ) -> Tensor:
-    _check(codes, weight, scale, weight_scale, bias)
-    on_tensor_cores = codes.numel() and weight.numel() and runs_kernels(codes.device, True)
-    if on_tensor_cores and torch.version.hip and torch.cuda.get_device_capability(codes.device) == (9, 4):
-        on_tensor_cores = fall_back(codes.device, "FP8 matmuls", "it multiplies e4m3fnuz, not e4m3fn")
-    matmul = _on_tensor_cores if on_tensor_cores else reference.scaled_mm
-    return matmul(codes, weight, scale, weight_scale, bias, dtype)
+    _check(codes, weight, scale, weight_scale, bias, block)
+    matmul = _implementation(codes, block) if codes.numel() and weight.numel() else reference.scaled_mm
+    return matmul(codes, weight, scale, weight_scale, bias, dtype, block)
 
 
 def _fake(
@@ -100,32 +129,16 @@ def _fake(
     weight_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    block: list[int] | None,
 ) -> Tensor:
-    _check(codes, weight, scale, weight_scale, bias)
+    _check(codes, weight, scale, weight_scale, bias, block)
     return codes.new_empty((codes.shape[0], weight.shape[1]), dtype=dtype)
 
 
 scaled_mm = define(
     "scaled_mm",
-    "(Tensor codes, Tensor weight, Tensor scale, Tensor weight_scale, Tensor? bias, ScalarType dtype) -> Tensor",
+    "(Tensor codes, Tensor weight, Tensor scale, Tensor weight_scale, Tensor? bias, ScalarType dtype, int[]? block)"
+    " -> Tensor",
     _run,
     _fake,
 )
-
-
-class StraightThrough(torch.autograd.Function):
-    """Gives `product` the gradients that x @ dequantized(weight) + bias has for `x` and `bias`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, product: Tensor, x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        ctx.save_for_backward(weight, weight_scale)
-        return product.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, weight_scale = ctx.saved_tensors
-        grad_x = (grad.float() * weight_scale.reshape(-1)) @ weight.float().t()
-        grad_bias = grad.float().reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[4] else None
-        return None, grad_x.to(grad.dtype), None, None, grad_bias

@@ -18,6 +18,7 @@ class Quant:
     ([tokens, groups]), or with `per_tensor` one in all ([1]). `scale_ub` caps the magnitude that they are
     computed from, and `power_of_two` rounds them up to one. `scale` and `scale_ub` are one-element fp32
     tensors. `column_major` group scales have strides (1, tokens rounded up to `column_alignment`).
+    `full_range` INT8 scales divide the magnitude by 127.5, not 127.
     """
 
     dtype: torch.dtype = torch.float8_e4m3fn
@@ -29,6 +30,7 @@ class Quant:
     power_of_two: bool = False
     column_major: bool = False
     column_alignment: int = 1
+    full_range: bool = False
 
 
 def epilogue_of(quant: Quant, x: Tensor) -> Quantize[Tensor]:
@@ -38,7 +40,7 @@ def epilogue_of(quant: Quant, x: Tensor) -> Quantize[Tensor]:
     granularity = "tensor" if quant.per_tensor else "token" if quant.group_size is None else "group"
     alignment = quant.column_alignment if quant.column_major else 0
     return _conventions.dynamic_quantize(
-        quant.dtype, granularity, quant.scale_ub, quant.group_size or 0, quant.power_of_two, alignment
+        quant.dtype, granularity, quant.scale_ub, quant.group_size or 0, quant.power_of_two, alignment, quant.full_range
     )
 
 
@@ -60,6 +62,8 @@ def _check(quant: Quant, x: Tensor) -> None:
             raise ValueError("scale_ub, per_tensor and power_of_two cannot be combined with a static scale")
     if quant.scale_ub is not None and quant.dtype == torch.int8:
         raise ValueError("scale_ub is for FP8 only; INT8 takes no upper bound")
+    if quant.full_range and (quant.dtype != torch.int8 or quant.scale is not None):
+        raise ValueError("full_range is for computed INT8 scales only")
     if quant.per_tensor and quant.group_size is not None:
         raise ValueError("per_tensor and group_size cannot be combined")
     if quant.column_major and quant.group_size is None:
