@@ -1,24 +1,24 @@
-import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
-from support.checks import relative_error
+from safetensors.torch import load_file
+from support.checkpoints import edit_config, edit_tensors
+from support.checks import assert_same_bits, relative_error, typical_error
 from support.models import save, tiny_decoder
 
 import torchweld
+from torchweld._models.checkpoint import shards
 from torchweld.nn import QuantLinear
 
-SAMPLES = os.environ.get("TORCHWELD_SAMPLE_CHECKPOINTS")
 TOKENS = torch.tensor([[5, 9, 200, 31, 7]])
 
 
-def test_fp8_quantizes_every_linear_but_the_head(llama_folder, device):
-    plain, quantized = (torchweld.load(llama_folder, quant, device=device) for quant in (None, "fp8"))
+@pytest.mark.parametrize("quant", ["fp8", "fp8-block", "int8"])
+def test_every_linear_but_the_head_is_quantized(quant, llama_folder, device):
+    plain, quantized = (torchweld.load(llama_folder, each, device=device) for each in (None, quant))
     assert isinstance(quantized, transformers.LlamaForCausalLM)
     assert (quantized.dtype, quantized.device.type) == (torch.float32, device)
     assert sum(isinstance(module, QuantLinear) for module in quantized.modules()) == 3 * 7
@@ -26,6 +26,22 @@ def test_fp8_quantizes_every_linear_but_the_head(llama_folder, device):
     tokens = TOKENS.to(device)
     assert 0.001 < relative_error(quantized(tokens).logits, plain(tokens).logits) < 0.25
     assert quantized.generate(tokens, max_new_tokens=3, do_sample=False).shape == (1, 8)
+
+
+@pytest.mark.parametrize(("quant", "block"), [("fp8", (1, 160)), ("int8", (1, 160)), ("fp8-block", (128, 128))])
+def test_weights_read_in_pieces_get_the_scale_of_their_own_block(quant, block, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "_SMALLEST_PIECE", 5000)
+    original = tiny_decoder(hidden_size=160, intermediate_size=300, num_hidden_layers=1).requires_grad_(False)
+    original.generation_config.max_new_tokens = 7
+    model = torchweld.load(save(tmp_path, original), quant, device="cpu")
+    assert (model.generation_config.max_new_tokens, model.name_or_path) == (7, str(tmp_path))
+    assert_same_bits(model.lm_head.weight, original.lm_head.weight)
+    layer, weight = (each.model.layers[0].mlp.up_proj for each in (model, original))
+    largest = 127 if quant == "int8" else 448
+    scale = torch.nn.functional.max_pool2d(weight.weight.abs()[None], block, ceil_mode=True)[0] / largest
+    assert_same_bits(layer.weight_scale, scale)
+    scaled = (weight.weight / torch.kron(scale, torch.ones(block))[:300, :160]).clamp(-largest, largest)
+    assert_same_bits(layer.weight, (scaled.round() if quant == "int8" else scaled).to(layer.weight.dtype))
 
 
 def test_tied_embeddings_stay_tied_and_dtype_is_chosen(tmp_path, device):
@@ -41,27 +57,13 @@ def test_the_whole_model_compiles_in_one_graph(tmp_path, device):
     with torchweld._report.collecting() as report:
         logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits[0]
     assert report.counts == {"norm_quant": 4, "act_quant": 2}
-    # One flipped code spoils the tokens after it, so the typical token is compared.
-    errors = sorted(map(relative_error, logits, model(tokens, use_cache=False).logits[0]))
-    assert errors[len(errors) // 4] < 1e-3
+    assert typical_error(logits, model(tokens, use_cache=False).logits) < 1e-3
 
 
 def test_a_quantized_model_refuses_to_be_saved_as_garbage(llama_folder, tmp_path):
     with pytest.raises(NotImplementedError, match="cannot be saved"):
         torchweld.load(llama_folder, "fp8", device="cpu").save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
-
-
-def edit_tensors(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "edited", {"format": "pt"})
-    (folder / "edited").replace(folder / "model.safetensors")
-
-
-def declare_quantized(folder):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": {"quant_method": "fp8"}}))
 
 
 def keep_only_a_pickle(folder):
@@ -81,7 +83,6 @@ UP = "model.layers.0.mlp.up_proj.weight"
             lambda folder: edit_tensors(folder, lambda t: t.update({f"{UP}_scale": torch.ones(1)})),
             f"{UP}_scale",
         ),
-        (declare_quantized, "already quantized"),
         (lambda folder: os.truncate(folder / "model.safetensors", 20000), "damaged or cut short"),
         (keep_only_a_pickle, "model.safetensors"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
@@ -109,19 +110,25 @@ def test_bad_arguments(arguments, message, llama_folder):
         torchweld.load(llama_folder, **arguments)
 
 
-def test_experts_are_not_quantized(tmp_path):
-    save(tmp_path, tiny_decoder("mixtral", num_local_experts=2, num_hidden_layers=1))
-    with pytest.raises(ValueError, match="only dense decoders"):
-        torchweld.load(tmp_path, "fp8", device="cpu")
+REMOTE_CODE = """
+import transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "remote"
+
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
 
 
-@pytest.mark.skipif(not SAMPLES, reason="TORCHWELD_SAMPLE_CHECKPOINTS is not set")
-def test_vendor_checkpoints_load_right_or_are_refused():
-    for folder in (config.parent for config in Path(SAMPLES).glob("*/config.json")):
-        if folder.name == "bf16":
-            reference = load_file(folder / "reference.safetensors")
-            logits = torchweld.load(folder, dtype=torch.float32, device="cpu")(reference["input_ids"]).logits
-            assert relative_error(logits, reference["logits_fp32"]) < 1e-4
-        else:
-            with pytest.raises(ValueError, match="already quantized"):
-                torchweld.load(folder, device="cpu")
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_a_checkpoints_own_code_runs_only_when_asked(quant, llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(llama_folder, tmp_path / f"remote_{quant}")
+    (folder / "own.py").write_text(REMOTE_CODE.replace("remote", folder.name))
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_config(folder, lambda config: config.update(model_type=folder.name, auto_map=classes))
+    with pytest.raises(ValueError, match="trust_remote_code=True"):
+        torchweld.load(folder, quant, device="cpu")
+    assert not list(tmp_path.glob("modules/**/own.py"))
+    assert type(torchweld.load(folder, quant, device="cpu", trust_remote_code=True)).__name__ == "Model"

@@ -63,3 +63,9 @@ def relative_error(actual, expected):
 def saturated_share(codes):
     largest = {torch.float8_e4m3fn: 448, torch.float8_e4m3fnuz: 224, torch.int8: 127}[codes.dtype]
     return float((codes.float().abs() >= largest).float().mean())
+
+
+def typical_error(logits, expected):
+    """The lower quartile of the tokens' relative errors, since one flipped code spoils the tokens after it."""
+    logits, expected = (each.cpu().double().flatten(0, -2) for each in (logits, expected))
+    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.25))

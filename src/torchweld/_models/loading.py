@@ -1,17 +1,16 @@
-"""`load`: a transformers model, optionally with its linear layers quantized."""
+"""`load`: a transformers model from a checkpoint, quantized or not."""
 
 import os
-from collections.abc import Callable
-from typing import Any, NoReturn
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from torchweld._models import files
+from torchweld._models.checkpoint import formats, quantized, skeleton
+from torchweld._models.checkpoint.scales import is_scale
+from torchweld._models.checkpoint.schemes import ON_LOAD
+from torchweld._models.checkpoint.shards import Shards
 from torchweld._specs import ACTIVATION_DTYPES
-from torchweld.nn import QuantLinear
-
-SCHEMES: dict[str, Callable[[torch.nn.Linear], torch.nn.Module]] = {"fp8": QuantLinear.from_linear}
 
 
 def load(
@@ -19,20 +18,38 @@ def load(
     quant: str | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
+    *,
+    trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    """Loads an unquantized causal language model from safetensors, ready for inference.
+    """Loads a causal language model from safetensors, ready for inference.
 
-    `quant="fp8"` gives every linear layer but the output head FP8 weights with a scale for each channel,
-    and FP8 activations with a scale for each token. `dtype` defaults to the checkpoint's, and `device`
-    to the GPU if there is one.
+    An FP8 or INT8 checkpoint keeps its codes and scales. For an unquantized one, `quant` may be "fp8",
+    "fp8-block" or "int8", which quantizes the decoder's linear layers. `dtype` defaults to the
+    checkpoint's, and `device` to the GPU if there is one.
     """
-    if quant is not None and quant not in SCHEMES:
-        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(SCHEMES)}, or None")
-    dtype, device = _resolve_dtype(dtype), _resolve_device(device)
-    model = _read(os.fspath(folder_or_hub_id), dtype).eval().requires_grad_(False)
-    if quant is not None:
-        _quantize(model, SCHEMES[quant], device)
-    return model.to(device)
+    if quant is not None and quant not in ON_LOAD:
+        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
+    name, dtype, device = os.fspath(folder_or_hub_id), _resolve_dtype(dtype), _resolve_device(device)
+    files.check_folder(name)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    recipe = formats.take_recipe(name, config)
+    if recipe is not None and quant is not None:
+        raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
+    shards = Shards(name)
+    dtype = dtype or _stored_dtype(config, shards)
+    if recipe is not None:
+        model = quantized.read(skeleton.empty_model(config, trust_remote_code), shards, recipe, dtype, device)
+    elif stray := [key for key, entry in shards.entries.items() if entry.holds_codes or is_scale(key)]:
+        raise ValueError(f"{name} holds {min(stray)}, which is part of a quantization, but no quantization config")
+    elif quant is not None:
+        empty = skeleton.empty_model(config, trust_remote_code)
+        model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device)
+    else:
+        return _read_unquantized(name, config, dtype, trust_remote_code).requires_grad_(False).to(device)
+    model.name_or_path = model.config.name_or_path = name
+    if files.find(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model.requires_grad_(False).to(device)
 
 
 def _resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -56,59 +73,22 @@ def _resolve_device(device: torch.device | str | None) -> torch.device:
     return device
 
 
-def _read(name: str, dtype: torch.dtype | None) -> PreTrainedModel:
-    _check_folder(name)
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        raise ValueError(f"{name} is already quantized (it has a quantization_config); load the original model")
-    try:
-        model, info = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype or "auto",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # reported below, by name
-        )
-    except SafetensorError as error:
-        raise ValueError(f"a weights file of {name} is damaged or cut short: {error}") from error
-    # transformers would carry on with random weights, or with codes that have lost their scales.
-    if scales := sorted(key for key in info["unexpected_keys"] if "scale" in key.rpartition(".")[2]):
-        raise ValueError(f"{name} is already quantized (it holds {scales[0]}); load the original model")
-    if missing := sorted(info["missing_keys"]):
-        raise ValueError(f"{name} lacks {len(missing)} of the model's tensors, among them {missing[0]}")
-    for key, stored, expected in sorted(info["mismatched_keys"]):
-        raise ValueError(f"in {name}, {key} has shape {list(stored)}, but the config needs {list(expected)}")
-    return model
+def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:
+    stored = [entry.dtype for key, entry in shards.entries.items() if len(entry.shape) == 2 and not is_scale(key)]
+    return next((dtype for dtype in (config.dtype, *stored) if dtype in ACTIVATION_DTYPES), torch.float32)
 
 
-def _check_folder(name: str) -> None:
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
-            raise FileNotFoundError(f"{name} has no config.json, so it is not a model folder")
-    elif os.path.isabs(name) or name.startswith(".") or os.path.exists(name):
-        raise FileNotFoundError(f"{name} is not a folder; give a model's folder or its name on the Hub")
-
-
-def _quantize(
-    model: PreTrainedModel, convert: Callable[[torch.nn.Linear], torch.nn.Module], device: torch.device
-) -> None:
-    kind = type(model).__name__
-    # Such models read the weights of some linear layers directly, and would take the codes for values.
-    if stacked := next((name for name, weight in model.named_parameters() if weight.dim() > 2), None):
-        raise ValueError(f"only dense decoders can be quantized, but {kind} has experts or convolutions ({stacked})")
-    head = model.get_output_embeddings()
-    names = [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and layer is not head]
-    if not names:
-        raise ValueError(f"{kind} has no torch.nn.Linear layers to quantize")
-    for name in names:
-        model.set_submodule(name, convert(model.get_submodule(name).to(device)).eval())
-    model.save_pretrained = _refuse_to_save
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        "a model quantized on load cannot be saved, because transformers would read its codes back "
-        "without their scales; keep the original checkpoint and quantize it on load"
+def _read_unquantized(
+    name: str, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool
+) -> PreTrainedModel:
+    model, info = AutoModelForCausalLM.from_pretrained(
+        name,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below, by name
     )
+    skeleton.check_complete(info)
+    return model

@@ -1,0 +1,1 @@
+"""Reads checkpoints, quantized or not, into transformers models."""

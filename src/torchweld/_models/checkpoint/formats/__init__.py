@@ -1,0 +1,29 @@
+"""One module for each tool's quantization config."""
+
+from transformers import PreTrainedConfig
+
+from torchweld._models import files
+from torchweld._models.checkpoint.formats import compressed_tensors, fp8, modelopt, quark
+from torchweld._models.checkpoint.formats.fields import Fields
+from torchweld._models.checkpoint.schemes import Recipe
+
+_READERS = {
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": fp8.read,
+    "modelopt": modelopt.read,
+    "quark": quark.read,
+}
+_CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
+_MODELOPT_FILE = "hf_quant_config.json"
+
+
+def take_recipe(name: str, config: PreTrainedConfig) -> Recipe | None:
+    """Removes the quantization settings from `config`, so that transformers does not act on them as well."""
+    taken = [(key, vars(part).pop(key, None)) for part in (config, config.get_text_config()) for key in _CONFIG_KEYS]
+    fields = next((Fields(values, key) for key, values in taken if values), None)
+    if fields is None or fields.get("quant_method", "modelopt") == "modelopt":
+        if (own_file := files.read_json(name, _MODELOPT_FILE)) is not None:
+            return modelopt.read(Fields(own_file, _MODELOPT_FILE).section("quantization"))
+        if fields is not None and fields.get("quant_algo"):
+            return modelopt.read(fields)
+    return None if fields is None else _READERS[fields.one_of("quant_method", *_READERS)](fields)

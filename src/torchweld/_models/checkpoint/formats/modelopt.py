@@ -1,0 +1,23 @@
+"""NVIDIA ModelOpt, from config.json or from hf_quant_config.json."""
+
+from torchweld._models.checkpoint.formats.fields import Fields
+from torchweld._models.checkpoint.schemes import Recipe, Scheme
+from torchweld._specs import FP8
+from torchweld.ops import Quant
+
+_SCHEMES = {"FP8": Scheme(FP8, None), "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, Quant()), None: None}
+
+
+def read(fields: Fields) -> Recipe:
+    scheme = _SCHEMES[fields.one_of("quant_algo", *_SCHEMES)]
+    return Recipe(lambda layer: scheme, _has_kv_scales(fields))
+
+
+def _has_kv_scales(fields: Fields) -> bool:
+    if not isinstance(fields.get("kv_cache_scheme"), dict):
+        return "FP8" in [fields.one_of(key, "FP8", None) for key in ("kv_cache_quant_algo", "kv_cache_scheme")]
+    cache = fields.section("kv_cache_scheme")
+    cache.one_of("type", "float")
+    cache.one_of("num_bits", 8)
+    cache.one_of("dynamic", False, default=False)
+    return True

@@ -1,0 +1,40 @@
+"""Finds each attention module's KV-cache scales, wherever the checkpoint's writer put them."""
+
+from torch.nn import Module
+
+from torchweld._models import kv_rounding
+from torchweld._models.checkpoint.scales import Scales
+from torchweld._models.checkpoint.skeleton import Skeleton
+from torchweld.nn import QuantLinear
+
+_SPELLINGS = ("{}_scale", "{}_proj.{}_scale", "{}_proj.output_scale", "kv_scale", "qkv_proj.output_scale")
+
+
+def _spellings(module: str, letter: str) -> list[str]:
+    return [f"{module}.{spelling.replace('{}', letter)}" for spelling in _SPELLINGS]
+
+
+def install(skeleton: Skeleton, scales: Scales) -> None:
+    """Call it once the linear layers are in place."""
+    model = skeleton.model
+    parents = {_parent(key): model.get_submodule(_parent(name)) for key, name in skeleton.places.items()}
+    scaled = {name for name in parents if scales.find(*_spellings(name, "k"), *_spellings(name, "v"))}
+    if not scaled:
+        raise ValueError("the quantization config asks for an FP8 KV cache, but there is no k_scale or v_scale")
+    kinds = {type(parents[name]) for name in scaled}
+    has_quantized_linears = _is_quantized(model)
+    for name, module in parents.items():
+        if type(module) not in kinds:
+            continue
+        if name not in scaled and has_quantized_linears and not _is_quantized(module):  # the writer left it out
+            kv_rounding.install(module, None, None)
+        else:
+            kv_rounding.install(module, *(scales.take_one(*_spellings(name, letter)) for letter in "kv"))
+
+
+def _parent(weight_name: str) -> str:
+    return ".".join(weight_name.split(".")[:-2])
+
+
+def _is_quantized(module: Module) -> bool:
+    return any(isinstance(each, QuantLinear) for each in module.modules())

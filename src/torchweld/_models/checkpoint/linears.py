@@ -1,0 +1,82 @@
+"""Makes quantized linear layers, from a checkpoint's codes or from its unquantized weights."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld import ops
+from torchweld._models.checkpoint.scales import Scales
+from torchweld._models.checkpoint.schemes import Scheme
+from torchweld._models.checkpoint.shards import Shards
+from torchweld._ops.matmul import native_fp8
+from torchweld._specs import FP8, FP8_FNUZ
+from torchweld.nn import QuantLinear
+
+_NEGATIVE_ZERO = -128  # of e4m3fn, as a signed byte; e4m3fnuz has its NaN there
+_NAN = 127
+
+
+def from_codes(
+    key: str, scheme: Scheme | None, bias: Tensor | None, shards: Shards, scales: Scales, device: torch.device
+) -> QuantLinear:
+    layer, entry = key.removesuffix(".weight"), shards.entries[key]
+    if scheme is None:
+        raise ValueError(f"{key} holds 8-bit codes, but the quantization config has no scheme for it")
+    if entry.dtype != scheme.codes:
+        raise ValueError(f"{key} is stored as {entry.stored_as}, but the quantization config says {scheme.codes}")
+    spellings = f"{layer}.weight_scale", f"{layer}.weight_scale_inv"  # the second multiplies too, despite its name
+    weight_scale = scales.take(*spellings).to(device)
+    input_scale = scales.take_one(f"{layer}.input_scale").to(device) if scheme.inputs is None else None
+    try:
+        return _layer(scheme, shards.read(key, device), weight_scale, input_scale, bias)
+    except ValueError as error:
+        raise ValueError(f"{scales.find(*spellings)} does not fit its weight: {error}") from None
+
+
+def from_values(
+    pieces: Iterable[tuple[int, Tensor]], linear: torch.nn.Linear, scheme: Scheme, device: torch.device
+) -> QuantLinear:
+    """`pieces` are runs of the weight's rows, in order, that split no block."""
+    weight = torch.empty(linear.weight.shape, dtype=scheme.codes, device=device)
+    scales = []
+    for start, piece in pieces:
+        weight[start : start + len(piece)], scale = _quantize(piece.to(device), scheme)
+        scales.append(scale)
+    return _layer(scheme, weight, torch.cat(scales), None, linear.bias)
+
+
+def _quantize(rows: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    if scheme.block is None:
+        return ops.quantize(rows, ops.Quant(scheme.codes))
+    (height, width), (count, depth) = scheme.block, rows.shape
+    padded = F.pad(rows, (0, -depth % width, 0, -count % height))
+    blocks = padded.view(len(padded) // height, height, -1, width).transpose(1, 2)
+    codes, scale = ops.quantize(blocks.flatten(2), ops.Quant(scheme.codes))
+    return codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)[:count, :depth], scale.view(blocks.shape[:2])
+
+
+def _layer(
+    scheme: Scheme, weight: Tensor, weight_scale: Tensor, input_scale: Tensor | None, bias: Tensor | None
+) -> QuantLinear:
+    inputs = scheme.inputs
+    if weight.dtype == FP8 and native_fp8(weight.device) == FP8_FNUZ:
+        # The same bits mean half as much in e4m3fnuz.
+        bits = weight.view(torch.int8)
+        bits.masked_fill_(bits == _NEGATIVE_ZERO, 0).masked_fill_(bits & _NAN == _NAN, _NEGATIVE_ZERO)
+        weight, weight_scale = bits.view(FP8_FNUZ), weight_scale * 2
+        input_scale = None if input_scale is None else input_scale * 2
+        inputs = inputs and dataclasses.replace(inputs, dtype=FP8_FNUZ)
+    bias = None if bias is None else bias.to(weight.device)
+    return QuantLinear(weight, weight_scale, input_scale, bias, block_size=scheme.block, input_quant=inputs).eval()
+
+
+def share_input_scales(model: torch.nn.Module) -> None:
+    """Siblings with equal scales get one tensor, so that a graph shows q, k and v to quantize alike."""
+    for parent in model.modules():
+        seen: dict[float, Tensor] = {}
+        for layer in parent.children():
+            if isinstance(layer, QuantLinear) and layer.input_scale is not None:
+                layer.input_scale = seen.setdefault(float(layer.input_scale), layer.input_scale)

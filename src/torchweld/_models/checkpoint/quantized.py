@@ -1,0 +1,83 @@
+"""Fills a model's skeleton with 8-bit linear layers, one at a time."""
+
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from torchweld._models.checkpoint import kv_scales, linears, skeleton
+from torchweld._models.checkpoint.scales import Scales
+from torchweld._models.checkpoint.schemes import Recipe, Scheme
+from torchweld._models.checkpoint.shards import Shards
+
+
+def read(
+    empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """A checkpoint that holds codes and scales."""
+    _check_dense(empty)
+    built, scales = skeleton.build(empty, shards, dtype), Scales(shards)
+    model = built.model
+    if built.unexpected:
+        raise ValueError(f"{built.unexpected[0]} is unused: {type(model).__name__} has no place for it")
+    for key in built.left_out:
+        scales.skip(key.rpartition(".")[0])
+    for key, name in tqdm(built.places.items(), desc="Reading layers"):
+        if not shards.entries[key].holds_codes:
+            model.get_parameter(name).data = shards.read(key, device, dtype)
+            continue
+        owner = name.removesuffix(".weight")
+        if owner == name or type(linear := model.get_submodule(owner)) is not torch.nn.Linear:
+            raise ValueError(f"{key} holds 8-bit codes, but only the weights of torch.nn.Linear layers may")
+        scheme = recipe.scheme_of(key.removesuffix(".weight"))
+        model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
+    if recipe.has_kv_scales:
+        kv_scales.install(built, scales)
+    scales.check_all_used()
+    if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
+        raise ValueError("the checkpoint has a quantization config, but no 8-bit weights")
+    linears.share_input_scales(model)
+    return _unsaveable(model)
+
+
+def quantize(
+    empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device
+) -> PreTrainedModel:
+    """An unquantized checkpoint, with the decoder's linear layers quantized as they are read."""
+    _check_dense(empty)
+    if not _decoder_linears(empty):
+        raise ValueError(f"{type(empty).__name__} has no torch.nn.Linear layers to quantize")
+    built = skeleton.build(empty, shards, dtype)
+    model, unread = built.model, {name: key for key, name in built.places.items()}
+    for name in tqdm(_decoder_linears(model), desc="Quantizing layers"):
+        linear, key = model.get_submodule(name), unread.pop(f"{name}.weight", None)
+        pieces = shards.pieces(key, scheme.block[0] if scheme.block else 1) if key else [(0, linear.weight.detach())]
+        model.set_submodule(name, linears.from_values(pieces, linear, scheme, device))
+    for name, key in unread.items():
+        model.get_parameter(name).data = shards.read(key, device, dtype)
+    return _unsaveable(model)
+
+
+def _decoder_linears(model: PreTrainedModel) -> list[str]:
+    chosen = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and layer in chosen]
+
+
+def _check_dense(model: PreTrainedModel) -> None:
+    # Such models read the weights of some linear layers directly, and would take the codes for values.
+    if stacked := next((name for name, weight in model.get_decoder().named_parameters() if weight.dim() > 2), None):
+        kind = type(model).__name__
+        raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({stacked})")
+
+
+def _unsaveable(model: PreTrainedModel) -> PreTrainedModel:
+    model.save_pretrained = _refuse_to_save
+    return model
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "a quantized model cannot be saved, because transformers would read its codes back without their scales; "
+        "keep the checkpoint that it came from"
+    )
