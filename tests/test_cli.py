@@ -9,8 +9,8 @@ from torchweld import LLM, SamplingParams
 from torchweld._cli import app
 
 
-def torchweld_command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+def torchweld_command(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
 
 
 @pytest.mark.parametrize(("flags", "prompt"), [([], "<user>Hi [b]<bot>"), (["--raw"], "Hi [b]")])
@@ -25,6 +25,30 @@ def test_generate_prints_only_the_text_on_standard_output(flags, prompt, llama_f
     )
 
 
+def test_generate_answers_a_file_in_order_as_json(llama_folder, tmp_path):
+    records = [{"prompt": "A longer one"}, {"messages": [{"role": "user", "content": "é"}]}, {"prompt": [5, 6]}]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = ["--json", "--max-tokens", 6, "--temperature", 0.8, "--top-k", 5, "--seed", 3, "--device", "cpu"]
+    result = torchweld_command("generate", llama_folder, "--file", tmp_path / "prompts.jsonl", *flags)
+    expected = LLM(llama_folder, device="cpu", backend=None).generate(
+        ["<user>A longer one<bot>", "<user>é<bot>", [5, 6]],
+        SamplingParams(temperature=0.8, top_k=5, seed=3, max_tokens=6),
+    )
+    assert list(map(json.loads, result.stdout.splitlines())) == [
+        {"index": index, **record, **vars(each.outputs[0])}
+        for index, (record, each) in enumerate(zip(records, expected, strict=True))
+    ]
+
+
+def test_generate_reads_standard_input_and_names_a_bad_line(llama_folder):
+    arguments = ("generate", llama_folder, "--max-tokens", 1, "--device", "cpu")
+    result = torchweld_command(*arguments, stdin="one\n\ntwo\n")
+    assert re.findall(r"\[standard input, line (\d)\]", result.stdout) == ["1", "3"]
+    result = torchweld_command(*arguments, stdin="one\n" + "x" * 2000)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "error: standard input, line 2: the prompt is too long" in result.stderr
+
+
 def test_generate_says_when_there_is_no_chat_template(tmp_path):
     save(tmp_path, tiny_decoder(num_hidden_layers=1), byte_tokenizer(chat_template=None))
     result = torchweld_command("generate", tmp_path, "Hi", "--max-tokens", 1, "--device", "cpu")
@@ -37,7 +61,10 @@ def test_generate_says_when_there_is_no_chat_template(tmp_path):
     [
         (["Hi", "--quant", "fp4"], "choose from fp8"),
         (["Hi", "--max-tokens", "0"], "max_tokens must be"),
-        ([""], "the prompt is empty"),
+        ([""], "the prompt is empty; it needs 1 to 1023 tokens"),
+        ([], "standard input is empty"),
+        (["Hi", "--file", "prompts.txt"], "not both"),
+        (["--file", "no-such-file"], "no-such-file"),
         (["x" * 2000, "--device", "cpu"], "the limit is 1024"),
     ],
 )

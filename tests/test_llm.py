@@ -1,7 +1,11 @@
 import collections
+import dataclasses
+import gc
+import weakref
 
 import pytest
 import torch
+from support.checkpoints import LAYOUTS, write
 from support.graphs import OPS
 from support.models import byte_tokenizer, save, tiny_decoder
 from support.processes import launched_kernels
@@ -10,13 +14,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import torchweld
 from torchweld import LLM, SamplingParams
 from torchweld._backend import entry
-from torchweld._models.sampling import sample
-from torchweld._models.text import Codec
+from torchweld._models import limits, runner
 from torchweld.passes import FusionPass
 from torchweld.testing import TestBackend
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10)
-PROMPTS = [[5], [7, 200, 31], list(range(10, 26)), list(range(1, 251)), [9, 9]]
+PROMPTS = [[5], [7, 200, 31], list(range(10, 26)), list(range(1, 251)), [9, 9], list(range(60, 49, -1))]
 
 
 def token_ids(llm, prompts=PROMPTS, params=GREEDY):
@@ -44,16 +47,70 @@ def from_transformers(folder, device, quant=None):
             },
         ),
         ("gptj", {"rotary_dim": 8}),
+        ("gpt2", {}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     ],
-    ids=["llama", "qwen3", "sliding", "mixed layers", "layers return tuples", "reads values on the host"],
+    ids=["llama", "qwen3", "sliding", "mixed layers", "layers return tuples", "gpt2", "reads values on the host"],
 )
 @pytest.mark.filterwarnings("ignore:this model reads GPU values")
-def test_greedy_output_equals_transformers(kind, config, device, tmp_path):
+def test_greedy_output_is_the_same_alone_in_a_batch_and_from_transformers(kind, config, device, tmp_path):
     save(tmp_path, tiny_decoder(kind, **config))
     expected = from_transformers(tmp_path, device)
     assert len({token for tokens in expected for token in tokens}) > 10
-    assert token_ids(LLM(tmp_path, device=device)) == expected
+    llm = LLM(tmp_path, device=device)
+    assert token_ids(llm) == expected
+    assert [token_ids(llm, [prompt])[0] for prompt in PROMPTS] == expected
+
+
+def test_no_length_or_batch_size_recompiles(device, tmp_path):
+    kinds = ["sliding_attention", "full_attention"]
+    save(tmp_path, tiny_decoder("gemma3_text", sliding_window=300, layer_types=kinds, num_hidden_layers=2))
+    llm = LLM(tmp_path, "int8", "bfloat16", device)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for lengths in ([1], [2, 16], [64, 4, 11], [500, 3], [1020], [3] * 16, [5] * 70):
+            answers = token_ids(llm, [[7] * length for length in lengths], dataclasses.replace(GREEDY, max_tokens=3))
+            assert list(map(len, answers)) == [3] * len(lengths)
+
+
+@pytest.fixture
+def batch_sizes(monkeypatch):
+    sizes, start = [], runner.Runner.start
+    monkeypatch.setattr(runner.Runner, "start", lambda self, *args: sizes.append(len(args[0])) or start(self, *args))
+    return sizes
+
+
+def test_prompts_that_do_not_fit_together_run_in_turns(llama_folder, batch_sizes, monkeypatch):
+    together = token_ids(LLM(llama_folder, device="cpu", backend=None))
+    monkeypatch.setattr(limits, "_CPU_MEMORY", 1_500_000)
+    assert token_ids(LLM(llama_folder, device="cpu", backend=None)) == together
+    assert batch_sizes == [6, 2, 2, 1, 1]
+
+
+def test_what_would_mix_the_rows_of_a_batch_runs_alone(tmp_path, batch_sizes):
+    write(tmp_path / "per_tensor", tiny_decoder(num_hidden_layers=1), LAYOUTS["ct_dynamic_tensor"])
+    token_ids(LLM(tmp_path / "per_tensor", device="cpu", backend=None), PROMPTS[:2])
+    assert batch_sizes == [1, 1]
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+    save(tmp_path, tiny_decoder("phi3", rope_parameters=rope, original_max_position_embeddings=64))
+    assert token_ids(LLM(tmp_path, device="cpu", backend=None)) == from_transformers(tmp_path, "cpu")
+    assert batch_sizes[2:] == [5, 1]
+
+
+def test_deleting_an_llm_frees_its_weights_and_its_cache(tmp_path):
+    llm = LLM(write(tmp_path, tiny_decoder(), LAYOUTS["ct_static_kv"]), device="cpu")
+    token_ids(llm)
+    held = llm._engine._runner
+    tensors = list(map(weakref.ref, [*held._model.state_dict(keep_vars=True).values(), *held._batch.cache._tensors()]))
+    del llm, held
+    gc.collect()
+    assert [tensor() for tensor in tensors] == [None] * len(tensors)
+
+
+def test_inference_mode_may_come_and_go(llama_folder):
+    llm = LLM(llama_folder, device="cpu", backend=None)
+    with torch.inference_mode():
+        inside = token_ids(llm)
+    assert token_ids(llm) == inside
 
 
 def test_fusing_changes_no_token(llama_folder):
@@ -70,7 +127,7 @@ def test_a_layer_is_traced_once_a_phase_and_every_norm_takes_its_add(llama_folde
     llm = LLM(llama_folder, "fp8", device="cpu", backend=counter)
     report = llm.report
     token_ids(llm)
-    assert counter.frame_count == 2
+    assert counter.frame_count == 3  # prefill, and decode for one row and for several
     assert llm.report == report
     norms = ("input_layernorm", "post_attention_layernorm")
     fused_norms = [remark for remark in report.fused if remark.fusion == "norm_quant"]
@@ -102,6 +159,31 @@ def test_decode_replays_the_fused_kernels_and_a_cached_start_still_reports(llama
 
 
 @pytest.mark.gpu
+def test_decode_does_not_wait_for_the_host_and_deleting_frees_the_gpu(tmp_path):
+    write(tmp_path, tiny_decoder(), LAYOUTS["ct_static_kv"])
+
+    def life_cycle():
+        llm = LLM(tmp_path, dtype="bfloat16")
+        token_ids(llm)
+        waits = []
+        for count in (2, 6):  # one capacity, so one recording
+            token_ids(llm, PROMPTS[:3], SamplingParams(max_tokens=count, top_p=0.9))
+            with torch.profiler.profile() as profile:
+                token_ids(llm, PROMPTS[:3], SamplingParams(max_tokens=10 * count, top_p=0.9))
+            calls = collections.Counter(event.name for event in profile.events())
+            assert calls["cudaGraphLaunch"] == 10 * count - 1
+            waits.append(calls["cudaStreamSynchronize"] + calls["cudaDeviceSynchronize"])
+        assert waits[0] == waits[1]
+        return torch.cuda.memory_allocated()
+
+    life_cycle()  # cuBLAS keeps a workspace for each stream that it has seen
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    assert life_cycle() > before
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.gpu
 def test_a_cache_that_cannot_fit_is_an_error(llama_folder):
     with pytest.raises(ValueError, match="leaves room for a cache of only"):
         LLM(llama_folder, backend=None, gpu_memory_utilization=1e-9)
@@ -116,14 +198,43 @@ def test_text_and_token_prompts_agree(llm):
     tokenizer = byte_tokenizer()
     (from_text,) = llm.generate("héllo", GREEDY)
     assert from_text.prompt_token_ids == tokenizer.encode("héllo")
-    assert llm.generate(from_text.prompt_token_ids, GREEDY) == [from_text]
-    assert llm.generate(torch.tensor([from_text.prompt_token_ids]), GREEDY) == [from_text]
+    assert from_text.prompt == "héllo"
+    for tokens in (from_text.prompt_token_ids, torch.tensor([from_text.prompt_token_ids])):
+        assert llm.generate(tokens, GREEDY) == [dataclasses.replace(from_text, prompt=None)]
     assert from_text.outputs[0].text == tokenizer.decode(from_text.outputs[0].token_ids, skip_special_tokens=True)
     assert llm.generate([]) == []
 
 
 def test_generation_ends_at_the_length_limit(llm):
-    assert [len(tokens) for tokens in token_ids(llm, [[1] * 17, [1] * 19])] == [3, 1]
+    answers = [result.outputs[0] for result in llm.generate([[1] * 17, [1] * 19, [1]], GREEDY)]
+    assert [(len(answer.token_ids), answer.finish_reason) for answer in answers] == [(n, "length") for n in (3, 1, 10)]
+
+
+def test_each_prompt_has_its_own_params_and_a_seed_holds_in_any_batch(llm):
+    seeded = SamplingParams(seed=1, max_tokens=8)
+    params = [GREEDY, seeded, SamplingParams(seed=2, max_tokens=8), SamplingParams(max_tokens=3, top_k=1)]
+    greedy, one, two, top = token_ids(llm, [[7, 200]] * 4, params)
+    assert (greedy, top) == (*token_ids(llm, [[7, 200]]), greedy[:3])
+    assert [one] == token_ids(llm, [[7, 200]], seeded) != [two]
+    with pytest.raises(ValueError, match="1 prompts, but 4 sampling_params"):
+        llm.generate("x", params)
+
+
+def test_chat_applies_the_template(llm):
+    chats = [[{"role": "user", "content": text}] for text in ("Hi", "Bye")]
+    expected = llm.generate(["<user>Hi<bot>", "<user>Bye<bot>"], GREEDY)
+    assert llm.chat(chats, GREEDY) == expected
+    assert llm.chat(chats[0], GREEDY) == expected[:1]
+    with pytest.raises(ValueError, match="prompt 0: a chat is a list of"):
+        llm.chat("Hi")
+
+
+def test_the_progress_bar_fills_and_can_be_turned_off(llm, capsys):
+    (tokens,) = token_ids(llm, [[7]])
+    llm.generate([[7], [8]], dataclasses.replace(GREEDY, stop_token_ids=tokens[:1]))
+    assert "20/20" in capsys.readouterr().err
+    llm.generate([7], GREEDY, use_tqdm=False)
+    assert capsys.readouterr() == ("", "")
 
 
 def test_generation_ends_at_an_end_token_and_needs_no_tokenizer(llm, llama_folder, tmp_path):
@@ -132,18 +243,27 @@ def test_generation_ends_at_an_end_token_and_needs_no_tokenizer(llm, llama_folde
     model.generation_config.eos_token_id = [tokens[4], 259]
     bare = LLM(save(tmp_path, model), device="cpu", backend=None)
     (result,) = bare.generate([7, 200, 31], GREEDY)
-    assert (result.outputs[0].token_ids, result.outputs[0].text) == (
-        tokens[: tokens.index(tokens[4]) + 1],
-        "",
-    )
-    with pytest.raises(ValueError, match="has no tokenizer"):
-        bare.generate("text")
+    assert dataclasses.astuple(result.outputs[0]) == (tokens[: tokens.index(tokens[4]) + 1], "", "stop")
+    assert token_ids(bare, [[7, 200, 31]], dataclasses.replace(GREEDY, ignore_eos=True)) == [tokens]
+    for call in (lambda: bare.generate("text"), lambda: bare.generate([7], SamplingParams(stop="x"))):
+        with pytest.raises(ValueError, match="has no tokenizer"):
+            call()
+
+
+def test_nan_logits_are_an_error_and_not_a_token(tmp_path, device):
+    model = tiny_decoder(num_hidden_layers=1).requires_grad_(False)
+    model.model.embed_tokens.weight[9] = torch.nan
+    llm = LLM(save(tmp_path, model), device=device, backend=None)
+    before = token_ids(llm, [[1, 2], [3]])
+    with pytest.raises(FloatingPointError, match="logits are not finite"):
+        llm.generate([[1, 2], [9]])
+    assert token_ids(llm, [[1, 2], [3]]) == before
 
 
 @pytest.mark.parametrize(
     ("prompts", "message"),
     [
-        (["fine", ""], "prompt 1: the prompt is empty"),
+        (["fine", ""], "prompt 1: the prompt is empty; it needs 1 to 19 tokens"),
         ([[1] * 20], "20 tokens, but the limit is 20"),
         ([[1, 260]], "token id 260 is outside"),
         ([[1, -1]], "token id -1 is outside"),
@@ -176,37 +296,3 @@ def test_a_model_with_other_state_is_refused(tmp_path):
     save(tmp_path, tiny_decoder("mamba", num_hidden_layers=1))
     with pytest.raises(ValueError, match="LLM cannot run MambaForCausalLM"):
         LLM(tmp_path, device="cpu", max_model_len=64)
-
-
-@pytest.mark.parametrize("field", [{"temperature": -1}, {"temperature": torch.nan}, {"top_p": 0}, {"max_tokens": 0}])
-def test_bad_sampling_params(field):
-    with pytest.raises(ValueError, match=next(iter(field))):
-        SamplingParams(**field)
-
-
-@pytest.mark.parametrize(
-    ("params", "weights"),
-    [
-        (SamplingParams(), [0.15, 0.5, 0.05, 0.3]),
-        (SamplingParams(top_p=0.7), [0, 0.5, 0, 0.3]),
-        (SamplingParams(temperature=0.5), [0.15**2, 0.5**2, 0.05**2, 0.3**2]),
-        (SamplingParams(temperature=1e-60), [0, 1, 0, 0]),
-    ],
-)
-def test_sampling_follows_the_distribution(params, weights):
-    logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log()
-    shares = torch.tensor([sample(logits, params) for _ in range(4000)]).bincount(minlength=4) / 4000
-    assert shares.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
-
-
-def test_nan_logits_are_an_error_and_not_a_token():
-    with pytest.raises(FloatingPointError, match="logits are nan"):
-        sample(torch.tensor([1.0, torch.nan, 2.0]), GREEDY)
-
-
-def test_streamed_text_never_splits_a_character(llama_folder):
-    codec = Codec(str(llama_folder))
-    text = "naïve 日本語 🙂 end"
-    pieces = list(codec.stream(codec.encode("🙂🙂é"), codec.encode(text)))
-    assert "".join(pieces) == text
-    assert "日" in pieces

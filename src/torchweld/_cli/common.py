@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from torchweld._models.engine import Engine
 
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
-Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8.")]
+Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8, fp8-block or int8.")]
 Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", show_default="the checkpoint's")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
 
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -30,18 +31,22 @@ def errors_as_messages() -> Iterator[None]:
         raise typer.Exit(1) from error
 
 
-def start_engine(name: str, quant: str | None, dtype: str | None, device: str | None) -> "Engine":
+def load_engine(
+    name: str, quant: str | None, dtype: str | None, device: str | None, trust_remote_code: bool
+) -> "Engine":
     messages.print(f"Loading {name}", style="dim")
     # Imported here so that --help does not wait for transformers.
     from torchweld._models.engine import Engine, choose_backend
     from torchweld._models.loading import load
     from torchweld._models.text import Codec
 
-    model = load(name, quant, dtype, device)
-    codec = Codec(name)
-    messages.print(f"Compiling for {model.device}", style="dim")
+    model = load(name, quant, dtype, device, trust_remote_code=trust_remote_code)
+    return Engine(model, Codec(name, trust_remote_code), choose_backend("torchweld", (), model.device))
+
+
+def compile_engine(engine: "Engine", batches: bool) -> None:
+    messages.print(f"Compiling for {engine.device}", style="dim")
     started = time.perf_counter()
     with messages.status("Tracing one layer, for prefill and for decode"):
-        engine = Engine(model, codec, choose_backend("torchweld", (), model.device))
+        engine.compile(batches)
     messages.print(f"Compiled in {time.perf_counter() - started:.1f} s", style="dim")
-    return engine

@@ -1,45 +1,128 @@
 """`torchweld generate`."""
 
+import json
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from torchweld._cli.common import Dtype, Model, Quant, errors_as_messages, messages, start_engine
+from torchweld._cli import prompts
+from torchweld._cli.common import (
+    Dtype,
+    Model,
+    Quant,
+    TrustRemoteCode,
+    compile_engine,
+    errors_as_messages,
+    load_engine,
+    messages,
+)
 from torchweld._report import summary
+
+if TYPE_CHECKING:
+    from torchweld._models.engine import Engine
+    from torchweld._models.requests import Request
+    from torchweld._models.sampling import SamplingParams
 
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="What to ask.")],
+    prompt: Annotated[str | None, typer.Argument(help="What to ask.", show_default="lines of standard input")] = None,
+    file: Annotated[Path | None, typer.Option(help="A prompt on each line, as text or as JSON Lines.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of those lines.", show_default="UTF-8, -16 or -32")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
     quant: Quant = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens with this total.")] = 1.0,
+    top_k: Annotated[int, typer.Option(help="Sample from this many of the likeliest tokens; 0 is all.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text; repeat for more.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")] = False,
     dtype: Dtype = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if any")] = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Generate text, and stream it to standard output."""
     from torchweld._models.sampling import SamplingParams
 
     with errors_as_messages():
-        params = SamplingParams(temperature=temperature, top_p=top_p, max_tokens=max_tokens)
-        if not prompt:
-            raise ValueError("the prompt is empty")
-        engine = start_engine(model, quant, dtype, device)
-        tokens = engine.tokenize(prompt, as_chat=not raw and engine.codec.has_chat_template)
+        params = SamplingParams(
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
+            max_tokens=max_tokens,
+            stop=stop,
+            ignore_eos=ignore_eos,
+        )
+        given = _gather(prompt, file, encoding)
+        engine = load_engine(model, quant, dtype, device, trust_remote_code)
         if not (raw or engine.codec.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
+        requests = [_request(engine, each, params, raw) for each in given]
+        compile_engine(engine, batches=len(requests) > 1)
         times = [time.perf_counter()]
-        for piece in engine.codec.stream(tokens, _timed(engine.generate(tokens, params), times)):
-            _write(piece)
-        _write("\n")
+        streams = len(requests) == 1 and not as_json
+        steps = _timed(engine.run(requests, show_progress=len(requests) > 1), times)
+        try:
+            if streams:
+                _stream(requests[0], steps)
+            for _ in steps:
+                pass
+        finally:  # an interrupted run keeps the answers that it has
+            for index, request in enumerate(() if streams else requests):
+                if request.finish_reason:
+                    _write_answer(index, given[index], request, as_json)
 
-    messages.print(f"Fused {summary(engine.report)}" + ("" if quant else " (try --quant fp8)"))
-    messages.print(_speed(times))
+    messages.print(f"Fused {summary(engine.report)}" + ("" if engine.report.fused else " (try --quant fp8)"))
+    messages.print(_speed(requests, times))
+
+
+def _gather(prompt: str | None, file: Path | None, encoding: str | None) -> list[prompts.Prompt]:
+    if prompt is not None and file is not None:
+        raise ValueError("give a prompt or --file, not both")
+    if prompt is None and file is None and sys.stdin.isatty():
+        raise ValueError("give a prompt, or --file, or pipe prompts to standard input")
+    return prompts.read(file, encoding) if prompt in (None, "-") else [prompts.Prompt("", prompt)]
+
+
+def _request(engine: "Engine", prompt: prompts.Prompt, params: "SamplingParams", raw: bool) -> "Request":
+    value, is_chat = prompt.value, prompt.is_chat
+    if isinstance(value, str) and value and engine.codec.has_chat_template and not raw:
+        value, is_chat = [{"role": "user", "content": value}], True
+    try:
+        return engine.request(engine.codec.render(value) if is_chat else value, params, is_rendered_chat=is_chat)
+    except ValueError as error:
+        raise ValueError(f"{prompt.place}: {error}".removeprefix(": ")) from None
+
+
+def _timed(steps: Iterator[None], times: list[float]) -> Iterator[None]:
+    for _ in steps:
+        times.append(time.perf_counter())
+        yield
+
+
+def _stream(request: "Request", steps: Iterator[None]) -> None:
+    sent = 0
+    for _ in steps:
+        text = request.text
+        _write(text[sent:])
+        sent = max(sent, len(text))
+    _write("\n")
+
+
+def _write_answer(index: int, prompt: prompts.Prompt, request: "Request", as_json: bool) -> None:
+    if as_json:
+        asked = {"index": index, "messages" if prompt.is_chat else "prompt": prompt.value}
+        answer = {"text": request.text, "token_ids": request.tokens, "finish_reason": request.finish_reason}
+        _write(json.dumps(asked | answer) + "\n")
+    else:
+        _write(f"[{prompt.place}]\n{request.text}\n\n")
 
 
 def _write(text: str) -> None:
@@ -48,14 +131,9 @@ def _write(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
-def _timed(tokens: Iterable[int], times: list[float]) -> Iterator[int]:
-    for token in tokens:
-        times.append(time.perf_counter())
-        yield token
-
-
-def _speed(times: list[float]) -> str:
-    started, first, *later = times
-    rate = len(later) / (later[-1] - first) if later else 1 / (first - started)
-    count = f"{len(later) + 1} tokens" if later else "1 token"
-    return f"{count}, {rate:.1f} tokens/s; the first took {first - started:.2f} s"
+def _speed(requests: Sequence["Request"], times: list[float]) -> str:
+    """For one prompt, the rate of decoding. For several, that of the whole run."""
+    count = sum(len(request.tokens) for request in requests)
+    started, first, last = times[0], times[1], times[-1]
+    rate = (count - 1) / (last - first) if len(requests) == 1 and count > 1 else count / (last - started)
+    return f"{count} token{'s' * (count > 1)}, {rate:.1f} tokens/s; the first took {first - started:.2f} s"

@@ -1,4 +1,4 @@
-"""A key-value cache of fixed capacity for one sequence, with no state on the host between decode steps."""
+"""A key-value cache of fixed capacity for a batch, with no state on the host between decode steps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 
 
 class LayerCache(CacheLayerMixin):
-    """One layer's keys and values, [1, heads, capacity, head size].
+    """One layer's keys and values, [rows, heads, capacity, head size].
 
     It can stand in for the whole cache inside its layer. `update` never looks at the layer's index, so
     one traced graph serves every layer.
@@ -42,12 +42,12 @@ class LayerCache(CacheLayerMixin):
         return self.keys.shape[2]
 
 
-class SequenceCache(Cache):
-    def __init__(self, samples: Sequence[tuple[Tensor, Tensor]], capacity: int) -> None:
+class BatchCache(Cache):
+    def __init__(self, samples: Sequence[tuple[Tensor, Tensor]], rows: int, capacity: int) -> None:
         """`samples` holds keys and values of any length for each layer."""
 
         def allocate(sample: Tensor) -> Tensor:
-            return sample.new_zeros(1, sample.shape[1], capacity, sample.shape[3])
+            return sample.new_zeros(rows, sample.shape[1], capacity, sample.shape[3])
 
         super().__init__(layers=[LayerCache(allocate(keys), allocate(values)) for keys, values in samples])
         self.capacity = capacity
@@ -59,8 +59,12 @@ class SequenceCache(Cache):
 
     def clear(self) -> None:
         """Unused slots are masked, but a NaN left in one would still spread."""
-        torch._foreach_zero_([tensor for layer in self.layers for tensor in (layer.keys, layer.values)])
+        torch._foreach_zero_(self._tensors())
 
+    def take(self, source: "BatchCache", count: int, row: int, start: int) -> None:
+        """Copies the first `count` slots of a cache with one row into `row`, from slot `start` on."""
+        for own, given in zip(self._tensors(), source._tensors(), strict=True):
+            own[row, :, start : start + count] = given[0, :, :count]
 
-def bytes_per_token(samples: Sequence[tuple[Tensor, Tensor]]) -> int:
-    return sum(tensor[0, :, 0].nbytes for pair in samples for tensor in pair)
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for layer in self.layers for tensor in (layer.keys, layer.values)]

@@ -1,4 +1,4 @@
-"""Generates tokens for one prompt at a time. `LLM` and the command line are faces of this."""
+"""Generates tokens for batches of prompts. `LLM` and the command line are faces of this."""
 
 import functools
 import operator
@@ -6,17 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo import lookup_backend
 from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
 
 from torchweld._backend import entry
+from torchweld._models import anatomy, limits, readback, turns
 from torchweld._models.layers import Backend
+from torchweld._models.requests import Request
 from torchweld._models.runner import Runner
-from torchweld._models.sampling import SamplingParams, sample
+from torchweld._models.sampling import NO_TOKEN, Sampler, SamplingParams
 from torchweld._models.text import Codec
 from torchweld._report import Report
-
-_SLOT_ALIGNMENT = 16  # attention kernels compile anew for a cache that is not a multiple of this
 
 
 def choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
@@ -41,63 +43,76 @@ class Engine:
         gpu_memory_utilization: float = 0.9,
         cuda_graphs: bool = True,
     ) -> None:
+        if max_model_len is not None and (not isinstance(max_model_len, int) or max_model_len < 2):
+            raise ValueError(f"max_model_len must be a whole number of 2 or more, but is {max_model_len!r}")
         self.codec = codec
+        self._device, self._dtype = model.device, model.dtype
         self._vocabulary = model.get_input_embeddings().num_embeddings
         configured = model.generation_config.eos_token_id
-        self._end_tokens = {codec.end_token, *(configured if isinstance(configured, list) else [configured])}
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if max_model_len and context and max_model_len > context:
-            raise ValueError(f"max_model_len={max_model_len} is more than the model's {context} positions")
-        if not (longest := max_model_len or context):
-            raise ValueError("the model's config gives no max_position_embeddings, so pass max_model_len")
-        self._runner = Runner(model, backend, cuda_graphs)
-        self._max_length: int = longest
-        if model.device.type == "cuda":
-            fitting = self._tokens_that_fit(model.device, gpu_memory_utilization)
-            if fitting < (max_model_len or _SLOT_ALIGNMENT):
-                raise ValueError(
-                    f"gpu_memory_utilization={gpu_memory_utilization} leaves room for a cache of only "
-                    f"{max(fitting, 0)} tokens; raise it, or lower max_model_len"
-                )
-            self._max_length = min(longest, fitting)
+        end_tokens = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
+        self._end_tokens = {token for token in end_tokens if token is not None}
+        parts = anatomy.examine(model)
+        self._limits = limits.measure(model, parts.cache_samples, max_model_len, gpu_memory_utilization)
+        self._runner = Runner(model, parts, backend, cuda_graphs)
 
-    def _tokens_that_fit(self, device: torch.device, utilization: float) -> int:
-        free, total = torch.cuda.mem_get_info(device)
-        allocated = torch.cuda.memory_allocated(device)
-        available = min(utilization * total, free + torch.cuda.memory_reserved(device)) - allocated
-        return int(available) // self._runner.cache_bytes_per_token
+    def compile(self, batches: bool = True) -> None:
+        """Without `batches`, the graph for several rows waits until it is needed."""
+        self._runner.compile(self._limits.length, batches)
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
 
     @property
     def report(self) -> Report:
         return self._runner.report
 
-    def tokenize(self, prompt: str | Sequence[int], as_chat: bool = False) -> list[int]:
-        """The tokens of a prompt that the model can continue."""
+    def request(self, prompt: str | Sequence[int], params: SamplingParams, is_rendered_chat: bool = False) -> Request:
+        """Raises unless the model can continue `prompt`."""
         if isinstance(prompt, str):
-            tokens = self.codec.encode(prompt, as_chat) if prompt else []
+            tokens = self.codec.encode(prompt, add_special_tokens=not is_rendered_chat) if prompt else []
         else:
             try:
                 tokens = [operator.index(token) for token in prompt]
             except TypeError:
                 raise TypeError(f"a prompt is a string or a list of token ids, not {prompt!r:.80}") from None
+        limit = self._limits.length
         if not tokens:
-            raise ValueError("the prompt is empty")
-        if len(tokens) >= self._max_length:
-            raise ValueError(
-                f"the prompt has {len(tokens)} tokens, but the limit is {self._max_length} with the answer"
-            )
-        if unknown := [token for token in tokens if not 0 <= token < self._vocabulary]:
-            raise ValueError(f"token id {unknown[0]} is outside the model's vocabulary of {self._vocabulary}")
-        return tokens
+            raise ValueError(f"the prompt is empty; it needs 1 to {limit - 1} tokens")
+        if len(tokens) >= limit:
+            raise ValueError(f"the prompt is too long: {len(tokens)} tokens, but the limit is {limit} with the answer")
+        for token in (*tokens, *(params.stop_token_ids or ())):
+            if not 0 <= token < self._vocabulary:
+                raise ValueError(f"token id {token} is outside the model's vocabulary of {self._vocabulary}")
+        if params.stop:
+            self.codec.require("stop strings")
+        return Request(tokens, params, limit - len(tokens), self._end_tokens, self.codec)
 
-    def generate(self, prompt: list[int], params: SamplingParams) -> Iterator[int]:
-        """Yields tokens up to and including an end token. A new call ends the sequence of the last."""
-        count = min(params.max_tokens, self._max_length - len(prompt))
-        most_slots = self._max_length + -self._max_length % _SLOT_ALIGNMENT
-        token = sample(self._runner.prefill(prompt, len(prompt) + count, most_slots), params)
-        yield token
-        for _ in range(count - 1):
-            if token in self._end_tokens:
-                return
-            token = sample(self._runner.decode(token), params)
-            yield token
+    def run(self, requests: Sequence[Request], show_progress: bool = False) -> Iterator[None]:
+        """Finishes `requests`, and yields after each step. A new call ends the sequences of the last."""
+        total = sum(request.most_tokens for request in requests)
+        with tqdm(total=total, desc="Generating", unit="token", disable=not (show_progress and requests)) as bar:
+            for turn in turns.plan(requests, self._limits):
+                for tokens in readback.as_lists(self._steps(turn)):
+                    pairs = zip(turn.requests, tokens, strict=True)
+                    bar.update(sum(self._advance(*pair) for pair in pairs if pair[0].finish_reason is None))
+                    yield
+                    if all(request.finish_reason for request in turn.requests):
+                        break
+
+    def _steps(self, turn: turns.Turn) -> Iterator[Tensor]:
+        sampler = Sampler([each.params for each in turn.requests], turn.steps, self._device)
+        tokens = sampler(self._runner.start([each.prompt for each in turn.requests], self._limits.capacity(turn)), 0)
+        yield tokens
+        for step in range(1, turn.steps):
+            tokens = sampler(self._runner.decode(tokens), step)
+            yield tokens
+
+    def _advance(self, request: Request, token: int) -> int:
+        """Returns how many of the request's tokens this settles."""
+        if token == NO_TOKEN:
+            raise FloatingPointError(
+                f"the model's logits are not finite: its weights are damaged, or {self._dtype} overflowed"
+            )
+        request.accept(token)
+        return 1 if request.finish_reason is None else 1 + request.most_tokens - len(request.tokens)

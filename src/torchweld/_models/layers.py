@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from torchweld import _report
 from torchweld._backend import isolation
 from torchweld._models.anatomy import Anatomy, Sealed, rerouted
-from torchweld._models.cache import SequenceCache
+from torchweld._models.cache import BatchCache
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -43,7 +43,7 @@ class CompiledLayers:
         self._compiled = torch.compile(isolation.fresh_copy(_run_layer), backend=layer_backend, fullgraph=True)
 
     @contextlib.contextmanager
-    def in_use(self, cache: SequenceCache, varying_sizes: Sequence[int] = ()) -> Iterator[None]:
+    def in_use(self, cache: BatchCache, varying_sizes: Sequence[int] = ()) -> Iterator[None]:
         """Inside the block the model runs compiled layers. Axes of `varying_sizes` compile as dynamic."""
         layers = self._anatomy.layers
         with (
@@ -54,7 +54,7 @@ class CompiledLayers:
 
     def _forward(
         self,
-        cache: SequenceCache,
+        cache: BatchCache,
         varying_sizes: Sequence[int],
         index: int,
         /,
@@ -82,7 +82,7 @@ class CompiledLayers:
         return operator.add(*output.terms) if is_last and isinstance(output, Sealed) else output
 
     def report(self) -> _report.Report:
-        """Covers each layer once, though prefill and decode are two graphs of it."""
+        """Covers each layer once, though prefill and decode are separate graphs of it."""
         merged = _report.Report()
         for name, reports in zip(self._anatomy.names, self._reports, strict=True):
             merged.fused += _in_layer(name, [report.fused for report in reports.values()])

@@ -1,8 +1,10 @@
 """`LLM`: offline text generation."""
 
+import gc
 import numbers
 import os
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,21 +12,25 @@ import torch
 
 from torchweld._models.engine import Engine, choose_backend
 from torchweld._models.loading import load
+from torchweld._models.requests import Request
 from torchweld._models.sampling import SamplingParams
-from torchweld._models.text import Codec
+from torchweld._models.text import Codec, Conversation
 from torchweld._report import Report, fusion_names
 
 Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 @dataclass(frozen=True)
 class Completion:
-    token_ids: list[int]  # with the end token, if one came
-    text: str  # empty if the model has no tokenizer
+    token_ids: list[int]  # with those that stopped it
+    text: str  # without them; empty if the model has no tokenizer
+    finish_reason: str  # "stop" or "length"
 
 
 @dataclass(frozen=True)
 class RequestOutput:
+    prompt: str | None  # None if it came as token ids
     prompt_token_ids: list[int]
     outputs: list[Completion]
 
@@ -49,23 +55,33 @@ class LLM:
         backend: str | Callable[..., Any] | None = "torchweld",
         disable: Iterable[str] = (),
         cuda_graphs: bool = True,
+        *,
+        trust_remote_code: bool = False,
     ) -> None:
         if tensor_parallel_size != 1:
             raise ValueError(f"tensor_parallel_size={tensor_parallel_size} is not supported; it must be 1")
         if not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
-        if max_model_len is not None and (not isinstance(max_model_len, int) or max_model_len < 2):
-            raise ValueError(f"max_model_len must be a whole number of 2 or more, but is {max_model_len!r}")
         disabled = fusion_names(disable)
-        model = load(folder_or_hub_id, quant, dtype, device)
+        model = load(folder_or_hub_id, quant, dtype, device, trust_remote_code=trust_remote_code)
         self._engine = Engine(
             model,
-            Codec(os.fspath(folder_or_hub_id)),
+            Codec(os.fspath(folder_or_hub_id), trust_remote_code),
             choose_backend(backend, disabled, model.device),
             max_model_len,
             gpu_memory_utilization,
             cuda_graphs,
         )
+        self._engine.compile()
+
+    def __del__(self) -> None:
+        """PyTorch's allocator would keep the memory from other processes."""
+        engine = vars(self).pop("_engine", None)
+        if engine is not None and engine.device.type == "cuda" and not sys.is_finalizing():
+            del engine
+            gc.collect()
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()
 
     @property
     def report(self) -> Report:
@@ -73,29 +89,63 @@ class LLM:
         return self._engine.report
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: SamplingParams | None = None
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """Continues each prompt as it is, with no chat template. A prompt is a string or token ids."""
-        params = sampling_params or SamplingParams()
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"sampling_params must be a SamplingParams, but is a {type(params).__name__}")
+        """Continues each prompt as it is, with no chat template. A prompt is a string or token ids.
+
+        `sampling_params` is for all prompts, or a list with one for each.
+        """
+        return self._complete(_as_list(prompts), sampling_params, use_tqdm, render=None)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one list of {"role": ..., "content": ...} messages, or several, by the model's chat template."""
+        is_one = isinstance(messages, str | Mapping) or (bool(messages) and isinstance(messages[0], Mapping))
+        chats = [messages] if is_one else list(messages)
+        codec = self._engine.codec
+        return self._complete(chats, sampling_params, use_tqdm, lambda chat: codec.render(chat, chat_template_kwargs))
+
+    def _complete(
+        self, given: list[Any], params: Params, use_tqdm: bool, render: Callable[[Any], str] | None
+    ) -> list[RequestOutput]:
         # All are checked first, so that a bad one costs no finished work.
-        tokenized = [self._tokenize(index, prompt) for index, prompt in enumerate(_as_list(prompts))]
-        return [self._complete(prompt, params) for prompt in tokenized]
+        prompts, requests = [], []
+        for index, (each, own_params) in enumerate(zip(given, _one_for_each(params, len(given)), strict=True)):
+            try:
+                prompts.append(render(each) if render else each)
+                requests.append(self._engine.request(prompts[-1], own_params, is_rendered_chat=render is not None))
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}") from None
+        for _ in self._engine.run(requests, use_tqdm):
+            pass
+        return list(map(_output, prompts, requests))
 
-    def _tokenize(self, index: int, prompt: Prompt) -> list[int]:
-        try:
-            return self._engine.tokenize(prompt)
-        except ValueError as error:
-            raise ValueError(f"prompt {index}: {error}") from None
 
-    def _complete(self, prompt: list[int], params: SamplingParams) -> RequestOutput:
-        tokens = list(self._engine.generate(prompt, params))
-        return RequestOutput(prompt, [Completion(tokens, self._engine.codec.continuation(prompt, tokens))])
+def _output(prompt: Prompt, request: Request) -> RequestOutput:
+    completion = Completion(request.tokens, request.text, str(request.finish_reason))
+    return RequestOutput(prompt if isinstance(prompt, str) else None, request.prompt, [completion])
+
+
+def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not (isinstance(params, Sequence) and all(isinstance(each, SamplingParams) for each in params)):
+        raise TypeError(f"sampling_params must be a SamplingParams or a list of them, not {params!r:.80}")
+    if len(params) != count:
+        raise ValueError(f"there are {count} prompts, but {len(params)} sampling_params")
+    return params
 
 
 def _as_list(prompts: Any) -> list[Prompt]:
     if isinstance(prompts, str):
         return [prompts]
+    if isinstance(prompts, Mapping | bytes):
+        raise TypeError(f"a prompt is a string or a list of token ids, not {prompts!r:.80}")
     items = prompts.tolist() if isinstance(prompts, torch.Tensor) else list(prompts)
     return [items] if items and isinstance(items[0], numbers.Integral) else items

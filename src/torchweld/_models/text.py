@@ -1,22 +1,28 @@
 """Between text and tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import jinja2
 from transformers import AutoTokenizer
-from transformers.utils import cached_file
+
+from torchweld._models import files
+
+Conversation = Sequence[Mapping[str, Any]]
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
-_UNFINISHED_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 class Codec:
     """A model's tokenizer, which may be absent."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self._name = name
         # Without any of these, transformers would make up an empty tokenizer.
-        present = any(_has_file(name, file) for file in _TOKENIZER_FILES)
-        self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if present else None
+        present = any(files.find(name, file) for file in _TOKENIZER_FILES)
+        self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code) if present else None
+        added = getattr(self._tokenizer, "added_tokens_decoder", {})
+        self._special = {index: token.content for index, token in added.items() if token.special}
 
     @property
     def end_token(self) -> int | None:
@@ -26,13 +32,37 @@ class Codec:
     def has_chat_template(self) -> bool:
         return bool(getattr(self._tokenizer, "chat_template", None))
 
-    def encode(self, text: str, as_chat: bool = False) -> list[int]:
+    def require(self, purpose: str) -> Any:
         if self._tokenizer is None:
-            raise ValueError(f"{self._name} has no tokenizer, so prompts must be token ids")
-        if as_chat:
-            message = {"role": "user", "content": text}
-            text = self._tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
-        return self._tokenizer.encode(text, add_special_tokens=not as_chat, verbose=False)
+            raise ValueError(f"{self._name} has no tokenizer, which {purpose} need")
+        return self._tokenizer
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    def special_tokens_among(self, texts: Iterable[str]) -> list[int]:
+        return [token for text in texts for token, content in self._special.items() if content == text]
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise ValueError(f"the text is not valid Unicode: {error}") from None
+        return self.require("text prompts").encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def render(self, messages: Conversation, template_arguments: Mapping[str, Any] | None = None) -> str:
+        """The text with which the model's chat template asks for the next answer. It has its own special tokens."""
+        tokenizer = self.require("chats")
+        if not self.has_chat_template:
+            raise ValueError(f"{self._name} has no chat template")
+        is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
+        if not (is_list and messages and all(isinstance(each, Mapping) and "role" in each for each in messages)):
+            raise ValueError(f'a chat is a list of {{"role": ..., "content": ...}} messages, not {messages!r:.80}')
+        arguments = {"add_generation_prompt": True, **(template_arguments or {}), "tokenize": False}
+        try:
+            return tokenizer.apply_chat_template(list(messages), **arguments)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise ValueError(f"the model's chat template refuses the messages: {error}") from error
 
     def continuation(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
         """The text that `tokens` add. Decoded alone, they would lose a leading space in some tokenizers."""
@@ -40,22 +70,7 @@ class Codec:
         before, after = self._decode(context), self._decode([*context, *tokens])
         return after.removeprefix(before) if after.startswith(before) else self._decode(list(tokens))
 
-    def stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-        """A piece of text for each token, and a last one. A character split over tokens waits until it is whole."""
-        seen: list[int] = []
-        sent = 0
-        for token in tokens:
-            seen.append(token)
-            whole = self.continuation(prompt, seen).rstrip(_UNFINISHED_CHARACTER)
-            yield whole[sent:]
-            sent = max(sent, len(whole))
-        yield self.continuation(prompt, seen)[sent:]
-
     def _decode(self, tokens: list[int]) -> str:
         if self._tokenizer is None:
             return ""
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def _has_file(name: str, file: str) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None

@@ -1,0 +1,61 @@
+"""How long a sequence may be, and how many may run together, for a model on its device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torchweld._models import sampling
+from torchweld._models.turns import SLOT_ALIGNMENT, Limits
+from torchweld.nn import QuantLinear
+
+_CPU_MEMORY = 2 << 30  # for a batch; one sequence may take more
+_INDEXABLE = 2**31 - 1  # Inductor compiles anew for a larger tensor
+# Attention copies a layer's keys and values for every query head, once in a CUDA graph's memory and once outside.
+_ATTENTION_COPIES = 4
+
+
+def measure(
+    model: PreTrainedModel,
+    cache_samples: Sequence[tuple[Tensor, Tensor]],
+    max_model_len: int | None,
+    utilization: float,
+) -> Limits:
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None)
+    if max_model_len and context and max_model_len > context:
+        raise ValueError(f"max_model_len={max_model_len} is more than the model's {context} positions")
+    if not (length := max_model_len or context):
+        raise ValueError("the model's config gives no max_position_embeddings, so pass max_model_len")
+
+    tensors = [tensor for pair in cache_samples for tensor in pair]
+    widest = config.num_attention_heads * max(tensor.shape[-1] for tensor in tensors)
+    slot_bytes = sum(tensor[0, :, 0].nbytes for tensor in tensors) + _ATTENTION_COPIES * widest * model.dtype.itemsize
+    row_bytes = config.vocab_size * sampling.BYTES_PER_LOGIT
+    memory = _CPU_MEMORY
+    if model.device.type == "cuda":
+        memory = _gpu_memory(model.device, utilization)
+        fitting = max(memory - row_bytes, 0) // slot_bytes
+        if fitting < (max_model_len or SLOT_ALIGNMENT):
+            raise ValueError(
+                f"gpu_memory_utilization={utilization} leaves room for a cache of only {fitting} tokens; "
+                "raise it, or lower max_model_len"
+            )
+        length = min(length, fitting)
+    return Limits(length, _shared_length(model, length), memory, slot_bytes, row_bytes, _INDEXABLE // widest)
+
+
+def _gpu_memory(device: torch.device, utilization: float) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    return int(min(utilization * total, free + torch.cuda.memory_reserved(device))) - torch.cuda.memory_allocated(
+        device
+    )
+
+
+def _shared_length(model: PreTrainedModel, length: int) -> int:
+    """Two things are computed over a whole batch: a dynamic per-tensor scale, and LongRoPE's choice of frequencies."""
+    if any(isinstance(layer, QuantLinear) and layer._input_quant.per_tensor for layer in model.modules()):
+        return 0
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length

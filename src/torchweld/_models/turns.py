@@ -1,0 +1,70 @@
+"""Splits requests into turns: batches that run together and fit in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torchweld._models.requests import Request
+
+MOST_ROWS = 256
+SLOT_ALIGNMENT = 16  # attention kernels compile anew for a cache that is not a multiple of this
+_CAPACITY_STEP = 256  # so that requests of about one length reuse a CUDA graph
+_SHORT = 1024  # padding up to this length costs little
+
+
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Prompts are padded on the left to the longest, so that a decode step writes one slot of every row."""
+
+    requests: list[Request]
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(len(request.prompt) for request in self.requests)
+
+    @property
+    def steps(self) -> int:
+        return max(request.most_tokens for request in self.requests)
+
+    @property
+    def length(self) -> int:
+        return self.longest_prompt + self.steps
+
+
+@dataclass(frozen=True)
+class Limits:
+    length: int  # of a prompt with its answer
+    shared_length: int  # a longer sequence would change the other rows' numbers, so it runs alone
+    memory: int
+    slot_bytes: int
+    row_bytes: int
+    slots: int
+
+    def capacity(self, turn: Turn) -> int:
+        return min(round_up(turn.length, _CAPACITY_STEP), round_up(self.length, SLOT_ALIGNMENT))
+
+    def admit(self, turn: Turn) -> bool:
+        rows, capacity = len(turn.requests), self.capacity(turn)
+        shortest = Turn(turn.requests[:1]).length
+        return (
+            rows <= MOST_ROWS
+            and turn.length <= min(self.length, self.shared_length, max(2 * shortest, _SHORT))
+            and rows * capacity <= self.slots
+            # Prefill needs a row of its own.
+            and (rows + 1) * capacity * self.slot_bytes + rows * self.row_bytes <= self.memory
+        )
+
+
+def plan(requests: Sequence[Request], limits: Limits) -> Iterator[Turn]:
+    """Requests of like length go together, since attention reads the padding too."""
+    batch: list[Request] = []
+    for request in sorted(requests, key=lambda request: Turn([request]).length):
+        if batch and not limits.admit(Turn([*batch, request])):
+            yield Turn(batch)
+            batch = []
+        batch.append(request)
+    if batch:
+        yield Turn(batch)
