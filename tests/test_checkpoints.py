@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support.checkpoints import LAYOUTS, dequantized, edit_config, edit_tensors, read_tensors, write
-from support.checks import assert_same_bits, typical_error
+from support.checks import assert_same_bits, relative_error, typical_error
 from support.graphs import OPS
 from support.models import tiny_decoder
 
@@ -18,6 +18,8 @@ import torchweld
 from torchweld import _report
 from torchweld._backend import entry
 from torchweld._models.checkpoint import linears
+from torchweld._ops import matmul
+from torchweld._reference import matmul as reference_matmul
 from torchweld.nn import QuantLinear
 from torchweld.passes import FusionPass
 from torchweld.testing import TestBackend, find_op_nodes
@@ -25,8 +27,26 @@ from torchweld.testing import TestBackend, find_op_nodes
 SAMPLES = os.environ.get("TORCHWELD_SAMPLE_CHECKPOINTS")
 TOKENS = torch.randint(256, (4, 10), generator=torch.Generator().manual_seed(0))
 FUSED = {"norm_quant": 4, "act_quant": 2}
-# Where no code flips, a CPU is exact. Tensor cores keep 14 bits of an FP8 sum, which flips a few in most tokens.
-TOLERANCE = {"cpu": 1e-4, "cuda": 0.05}
+# A GPU sums in another order than the CPU that it is compared with, which flips a code in some tokens and moves them
+# by up to 2%. Leaving out the quantization moves them by 8% or more.
+TOLERANCE = {"cpu": 1e-4, "cuda": 0.04}
+
+
+@pytest.fixture
+def checked_matmuls(monkeypatch):
+    """Holds each matmul to its reference and goes on with the latter, since a tensor core's 14 bits flip many codes."""
+    choose = matmul._implementation
+
+    def checked(codes, block):
+        def run(*operands):
+            exact = reference_matmul.scaled_mm(*operands)
+            assert (choose(codes, block) is reference_matmul.scaled_mm) == codes.is_cpu
+            assert relative_error(choose(codes, block)(*operands), exact) < 1e-3
+            return exact
+
+        return run
+
+    monkeypatch.setattr(matmul, "_implementation", checked)
 
 
 def decoder(kind="llama", **overrides):
@@ -55,6 +75,7 @@ def test_each_layout_keeps_its_codes_and_gives_its_numbers(name, kind, tmp_path)
 @pytest.mark.parametrize(
     ("kind", "name"), [("llama", "ct_static_kv"), ("qwen3", "fp8_block"), ("gemma3_text", "ct_int8")]
 )
+@pytest.mark.usefixtures("checked_matmuls")
 def test_a_model_compiles_in_one_graph_and_fuses(kind, name, device, tmp_path):
     model = check_logits(write(tmp_path, decoder(kind), LAYOUTS[name]), LAYOUTS[name], device)
     backend = entry.uncompiled if device == "cpu" else "torchweld"
@@ -184,6 +205,7 @@ def test_a_gpu_with_e4m3fnuz_gets_the_same_values_in_that_format(name, tmp_path,
         ("modelopt", "modelopt_kv"),
     ],
 )
+@pytest.mark.usefixtures("checked_matmuls")
 def test_checkpoints_that_the_vendors_tools_wrote(name, layout, device):
     folder = Path(SAMPLES) / name
     reference = load_file(folder / "reference.safetensors")

@@ -14,8 +14,8 @@ from torchweld._specs import FP8
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {"F8_E4M3": FP8, "I8": torch.int8, "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_PIECES = 512  # quantizing one on a CPU takes some twenty times its size
-_SMALLEST_PIECE = 1 << 18
+_PIECES = 2048  # quantizing one on a CPU takes some twenty times its size
+_SMALLEST_PIECE = 1 << 16
 
 
 class Entry(NamedTuple):
