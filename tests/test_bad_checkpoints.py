@@ -138,6 +138,12 @@ def test_a_quantized_checkpoint_is_not_quantized_again(tmp_path):
     refused(written(tmp_path, "ct_token"), "already quantized, so leave out quant='int8'", quant="int8")
 
 
+def test_kv_scales_for_attention_that_caches_a_latent(tmp_path):
+    ranks = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    model = tiny_decoder("deepseek_v3", first_k_dense_replace=3, num_key_value_heads=4, **ranks)
+    refused(write(tmp_path, model, LAYOUTS["ct_static_kv"]), "k_scale .* caches no keys and values")
+
+
 def test_experts(tmp_path):
     save(tmp_path, tiny_decoder("mixtral", num_local_experts=2, num_hidden_layers=1))
     refused(tmp_path, "only dense decoders.*experts.gate_up_proj", quant="fp8")

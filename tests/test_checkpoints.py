@@ -166,6 +166,15 @@ def test_each_config_group_has_its_own_scheme(tmp_path):
     assert (layer.self_attn.q_proj.weight.dtype, layer.mlp.up_proj.weight.dtype) == (torch.float8_e4m3fn, torch.int8)
 
 
+def test_modelopt_leaves_out_kv_scales_of_one(tmp_path):
+    layout = LAYOUTS["modelopt_kv"]
+    keys = [key for key in read_tensors(write(tmp_path, decoder(), layout)) if key.endswith(layout.kv_names)]
+    edit_tensors(tmp_path, lambda tensors: tensors.update(dict.fromkeys(keys, torch.tensor(1.0))))
+    expected = dequantized(tmp_path, layout)(TOKENS).logits
+    edit_tensors(tmp_path, lambda tensors: list(map(tensors.pop, keys)))
+    assert typical_error(torchweld.load(tmp_path, device="cpu")(TOKENS).logits, expected) < TOLERANCE["cpu"]
+
+
 def test_zero_points_of_zero_are_accepted(tmp_path):
     write(tmp_path, decoder(), LAYOUTS["quark_int8"])
     edit_tensors(tmp_path, lambda t: t.update({"model.layers.0.mlp.up_proj.weight_zero_point": torch.zeros(272).int()}))

@@ -48,9 +48,19 @@ def from_transformers(folder, device, quant=None):
         ),
         ("gptj", {"rotary_dim": 8}),
         ("gpt2", {}),
+        ("llama4_text", {"moe_layers": [], "floor_scale": 4, "attn_scale": 1.0, "no_rope_layers": [1, 0, 1]}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     ],
-    ids=["llama", "qwen3", "sliding", "mixed layers", "layers return tuples", "gpt2", "reads values on the host"],
+    ids=[
+        "llama",
+        "qwen3",
+        "sliding",
+        "mixed layers",
+        "layers return tuples",
+        "gpt2",
+        "counts slots",
+        "reads values on the host",
+    ],
 )
 @pytest.mark.filterwarnings("ignore:this model reads GPU values")
 def test_greedy_output_is_the_same_alone_in_a_batch_and_from_transformers(kind, config, device, tmp_path):
@@ -92,8 +102,13 @@ def test_what_would_mix_the_rows_of_a_batch_runs_alone(tmp_path, batch_sizes):
     assert batch_sizes == [1, 1]
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
     save(tmp_path, tiny_decoder("phi3", rope_parameters=rope, original_max_position_embeddings=64))
-    assert token_ids(LLM(tmp_path, device="cpu", backend=None)) == from_transformers(tmp_path, "cpu")
+    llm = LLM(tmp_path, device="cpu", backend=None)
+    assert token_ids(llm) == from_transformers(tmp_path, "cpu")
     assert batch_sizes[2:] == [5, 1]
+    model, tokens = torchweld.load(tmp_path, device="cpu"), torch.arange(1, 61)[None]
+    for _ in range(10):  # past the 64th position, where the frequencies change
+        tokens = torch.cat([tokens, model(tokens, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+    assert token_ids(llm, [list(range(1, 61)), [5]])[0] == tokens[0, 60:].tolist()
 
 
 def test_deleting_an_llm_frees_its_weights_and_its_cache(tmp_path):
@@ -151,6 +166,7 @@ def test_decode_replays_the_fused_kernels_and_a_cached_start_still_reports(llama
         assert token_ids(replayed) == token_ids(launched)
     assert replayed.report == launched.report
     assert replayed.report.counts == {"norm_quant": 6, "act_quant": 3}
+    token_ids(replayed, [[1, 2, 3]])  # records the graph for this shape
     kernels = collections.Counter(launched_kernels(lambda: token_ids(replayed, [[1, 2, 3]])))
     assert [kernels[f"torchweld_{name}"] for name in ("add_rms_norm_quant", "act_quant", "quantize")] == [60, 30, 30]
     with torch.profiler.profile() as profile:

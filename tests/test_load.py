@@ -10,7 +10,7 @@ from support.checks import assert_same_bits, relative_error, typical_error
 from support.models import save, tiny_decoder
 
 import torchweld
-from torchweld._models.checkpoint import shards
+from torchweld._models.checkpoint import linears, shards
 from torchweld.nn import QuantLinear
 
 TOKENS = torch.tensor([[5, 9, 200, 31, 7]])
@@ -42,6 +42,23 @@ def test_weights_read_in_pieces_get_the_scale_of_their_own_block(quant, block, t
     assert_same_bits(layer.weight_scale, scale)
     scaled = (weight.weight / torch.kron(scale, torch.ones(block))[:300, :160]).clamp(-largest, largest)
     assert_same_bits(layer.weight, (scaled.round() if quant == "int8" else scaled).to(layer.weight.dtype))
+
+
+@pytest.mark.parametrize("kind", ["falcon", "gpt2"])
+def test_layers_that_only_act_as_a_linear_are_quantized_too(kind, tmp_path):
+    sizes = {"vocab_size": 260, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    original = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes)).eval()
+    model = torchweld.load(save(tmp_path, original), "int8", device="cpu")
+    assert sum(isinstance(module, QuantLinear) for module in model.modules()) == 4
+    assert relative_error(model(TOKENS).logits, original(TOKENS).logits.detach()) < 0.03
+
+
+def test_a_subclass_of_linear_that_does_more_is_left_alone():
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert not linears.is_linear(Scaled(4, 4))
 
 
 def test_tied_embeddings_stay_tied_and_dtype_is_chosen(tmp_path, device):
@@ -85,6 +102,10 @@ UP = "model.layers.0.mlp.up_proj.weight"
         ),
         (lambda folder: os.truncate(folder / "model.safetensors", 20000), "damaged or cut short"),
         (keep_only_a_pickle, "model.safetensors"),
+        (lambda folder: edit_config(folder, lambda c: c.update(transformers_weights="a.bin")), "transformers_weights"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "merge the adapter"),
+        (lambda folder: edit_config(folder, lambda c: c.update(vocab_size="260")), "not valid.*vocab_size"),
+        (lambda folder: edit_config(folder, lambda c: c.update(hidden_act="SILU")), "names 'SILU'"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (shutil.rmtree, "is not a folder"),
     ],
@@ -102,6 +123,7 @@ def test_a_bad_checkpoint_is_an_error_that_names_the_cause(damage, message, llam
         ({"quant": "int4"}, "choose from fp8"),
         ({"dtype": torch.float64}, "choose from float16, bfloat16, float32"),
         ({"device": "gpu"}, "is not a device"),
+        ({"device": "mps"}, "is not supported"),
         ({"device": "cuda:99"}, "is not available"),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 
 from torchweld._cli import prompts
 
-TEXTS = ["Café?", "  two\u2028parts ", '"quoted"', "{braces}"]
+TEXTS = ["Café?", "  two\u2028parts ", '"quoted"', "{braces}", '{"a": 1}']
 
 
 def values(path, data, encoding=None):

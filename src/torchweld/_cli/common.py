@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
 Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8, fp8-block or int8.")]
 Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", show_default="the checkpoint's")]
+MaxModelLen = Annotated[
+    int | None, typer.Option(help="The most tokens of a prompt with its answer.", show_default="the model's context")
+]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
 
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -32,7 +35,12 @@ def errors_as_messages() -> Iterator[None]:
 
 
 def load_engine(
-    name: str, quant: str | None, dtype: str | None, device: str | None, trust_remote_code: bool
+    name: str,
+    quant: str | None,
+    dtype: str | None,
+    device: str | None,
+    trust_remote_code: bool,
+    max_model_len: int | None,
 ) -> "Engine":
     messages.print(f"Loading {name}", style="dim")
     # Imported here so that --help does not wait for transformers.
@@ -41,7 +49,7 @@ def load_engine(
     from torchweld._models.text import Codec
 
     model = load(name, quant, dtype, device, trust_remote_code=trust_remote_code)
-    return Engine(model, Codec(name, trust_remote_code), choose_backend("torchweld", (), model.device))
+    return Engine(model, Codec(name, trust_remote_code), choose_backend("torchweld", (), model.device), max_model_len)
 
 
 def compile_engine(engine: "Engine", batches: bool) -> None:

@@ -12,6 +12,7 @@ import typer
 from torchweld._cli import prompts
 from torchweld._cli.common import (
     Dtype,
+    MaxModelLen,
     Model,
     Quant,
     TrustRemoteCode,
@@ -45,6 +46,7 @@ def generate(
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")] = False,
     dtype: Dtype = None,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if any")] = None,
+    max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Generate text, and stream it to standard output."""
@@ -61,7 +63,7 @@ def generate(
             ignore_eos=ignore_eos,
         )
         given = _gather(prompt, file, encoding)
-        engine = load_engine(model, quant, dtype, device, trust_remote_code)
+        engine = load_engine(model, quant, dtype, device, trust_remote_code, max_model_len)
         if not (raw or engine.codec.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
         requests = [_request(engine, each, params, raw) for each in given]

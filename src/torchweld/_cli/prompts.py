@@ -25,7 +25,9 @@ def read(path: Path | None, encoding: str | None) -> list[Prompt]:
     placed = [(f"{source}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
     if not placed:
         raise ValueError(f"{source} is empty; it needs a prompt on each line")
-    is_json = (file is not None and file.suffix.lower() in _JSON_SUFFIXES) or any(map(_is_record, lines))
+    is_json = (file is not None and file.suffix.lower() in _JSON_SUFFIXES) or _look_like_records(
+        [line for _, line in placed]
+    )
     return [_from_json(*each) if is_json else Prompt(*each) for each in placed]
 
 
@@ -41,11 +43,17 @@ def _decode(data: bytes, encoding: str | None, source: str) -> str:
         ) from None
 
 
-def _is_record(line: str) -> bool:
+def _look_like_records(lines: list[str]) -> bool:
+    """Among plain prompts, one may well be a JSON object."""
+    objects = [each for each in map(_parsed, lines) if isinstance(each, dict)]
+    return len(objects) == len(lines) or any("prompt" in each or "messages" in each for each in objects)
+
+
+def _parsed(line: str) -> Any:
     try:
-        return isinstance(json.loads(line), dict)
+        return json.loads(line)
     except ValueError:
-        return False
+        return None
 
 
 def _from_json(place: str, line: str) -> Prompt:

@@ -20,6 +20,7 @@ class Anatomy:
     layers: list[Module]
     cache_samples: list[tuple[Tensor, Tensor]]
     chained: bool  # each layer's output goes to the next layer, and nothing else looks at it
+    counts_slots: bool  # a layer takes its position from the cache's length, which padding would add to
 
 
 class Sealed:
@@ -43,6 +44,14 @@ def rerouted(layers: Sequence[Module], forward: Callable[..., Any]) -> Iterator[
             del vars(layer)["forward"]
 
 
+class _WatchedCache(DynamicCache):
+    in_layer = asked_by_layer = False
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        self.asked_by_layer |= self.in_layer
+        return super().get_seq_length(*args, **kwargs)
+
+
 def examine(model: PreTrainedModel) -> Anatomy:
     """Raises if the model does not keep plain keys and values, once for each layer."""
     depth = model.config.get_text_config().num_hidden_layers
@@ -56,11 +65,11 @@ def examine(model: PreTrainedModel) -> Anatomy:
     except (AttributeError, TypeError):
         cache, chained = _watch(model, layers, sealing=False), False
     samples = [(layer.keys, layer.values) for layer in cache.layers]
-    return Anatomy([f"{name}.{index}" for index in range(depth)], layers, samples, chained)
+    return Anatomy([f"{name}.{index}" for index in range(depth)], layers, samples, chained, cache.asked_by_layer)
 
 
-def _watch(model: PreTrainedModel, layers: list[Module], sealing: bool) -> DynamicCache:
-    cache = DynamicCache(config=model.config)
+def _watch(model: PreTrainedModel, layers: list[Module], sealing: bool) -> _WatchedCache:
+    cache = _WatchedCache(config=model.config)
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
         raise _unsupported(model, "it keeps state other than attention's keys and values")
     calls: list[int] = []
@@ -72,7 +81,9 @@ def _watch(model: PreTrainedModel, layers: list[Module], sealing: bool) -> Dynam
             if hidden_states is not passed_on:
                 raise TypeError("a layer's input is not the output of the layer before it")
             (hidden_states,) = hidden_states.terms
+        cache.in_layer = True
         output = type(layers[index]).forward(layers[index], hidden_states, *args, **kwargs)
+        cache.in_layer = False
         calls.append(index)
         written = [cache.get_seq_length(other) for other in range(len(layers))]
         given_cache = any(argument is cache for argument in (*args, *kwargs.values()))

@@ -35,7 +35,7 @@ class LayerCache(CacheLayerMixin):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_max_length(), 0
 
-    def get_seq_length(self) -> Tensor | int:
+    def get_seq_length(self, layer_index: int = 0) -> Tensor | int:
         return self.start
 
     def get_max_length(self) -> int:

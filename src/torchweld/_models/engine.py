@@ -52,7 +52,7 @@ class Engine:
         end_tokens = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
         self._end_tokens = {token for token in end_tokens if token is not None}
         parts = anatomy.examine(model)
-        self._limits = limits.measure(model, parts.cache_samples, max_model_len, gpu_memory_utilization)
+        self._limits = limits.measure(model, parts, max_model_len, gpu_memory_utilization)
         self._runner = Runner(model, parts, backend, cuda_graphs)
 
     def compile(self, batches: bool = True) -> None:
@@ -102,11 +102,17 @@ class Engine:
 
     def _steps(self, turn: turns.Turn) -> Iterator[Tensor]:
         sampler = Sampler([each.params for each in turn.requests], turn.steps, self._device)
-        tokens = sampler(self._runner.start([each.prompt for each in turn.requests], self._limits.capacity(turn)), 0)
-        yield tokens
+        prompts, capacity = [each.prompt for each in turn.requests], self._limits.capacity(turn)
+        chosen = [sampler(self._runner.start(prompts, capacity), 0)]
+        yield chosen[-1]
         for step in range(1, turn.steps):
-            tokens = sampler(self._runner.decode(tokens), step)
-            yield tokens
+            if turn.longest_prompt + step - 1 == self._limits.rope_switch:  # the cached keys are out of date
+                (prompt,) = prompts
+                logits = self._runner.start([prompt + torch.cat(chosen).clamp(min=0).tolist()], capacity)
+            else:
+                logits = self._runner.decode(chosen[-1])
+            chosen.append(sampler(logits, step))
+            yield chosen[-1]
 
     def _advance(self, request: Request, token: int) -> int:
         """Returns how many of the request's tokens this settles."""

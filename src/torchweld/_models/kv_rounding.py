@@ -48,16 +48,25 @@ class _RoundingCache:
         rounded = self.rounding(keys, values)
         return rounded if self.inner is None else self.inner.update(*rounded, *args, **kwargs)
 
+    def get_seq_length(self, *args: Any) -> Any:
+        return 0 if self.inner is None else self.inner.get_seq_length(*args)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self.inner, name)
 
 
+def cache_keyword(module: torch.nn.Module) -> str | None:
+    return next((name for name in inspect.signature(module.forward).parameters if name in _CACHE_KEYWORDS), None)
+
+
 def install(attention: torch.nn.Module, k_scale: Tensor | None, v_scale: Tensor | None) -> None:
     """A layer with no scales needs this too: Dynamo does not tell layers apart by their hooks."""
-    parameters = list(inspect.signature(attention.forward).parameters)
-    if (keyword := next((name for name in _CACHE_KEYWORDS if name in parameters), None)) is None:
-        raise ValueError(f"the checkpoint has KV-cache scales for {type(attention).__name__}, which takes no cache")
-    attention.kv_rounding = KVRounding(k_scale, v_scale, keyword, parameters.index(keyword)).eval()
+    keyword = cache_keyword(attention)
+    if keyword is None or hasattr(attention, "kv_lora_rank"):
+        kind = type(attention).__name__
+        raise ValueError(f"the checkpoint has a k_scale and a v_scale for {kind}, which caches no keys and values")
+    position = list(inspect.signature(attention.forward).parameters).index(keyword)
+    attention.kv_rounding = KVRounding(k_scale, v_scale, keyword, position).eval()
     attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
     attention.register_forward_hook(_check_updated, with_kwargs=True)
 

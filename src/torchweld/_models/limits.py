@@ -1,12 +1,10 @@
 """How long a sequence may be, and how many may run together, for a model on its device."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchweld._models import sampling
+from torchweld._models.anatomy import Anatomy
 from torchweld._models.turns import SLOT_ALIGNMENT, Limits
 from torchweld.nn import QuantLinear
 
@@ -16,20 +14,15 @@ _INDEXABLE = 2**31 - 1  # Inductor compiles anew for a larger tensor
 _ATTENTION_COPIES = 4
 
 
-def measure(
-    model: PreTrainedModel,
-    cache_samples: Sequence[tuple[Tensor, Tensor]],
-    max_model_len: int | None,
-    utilization: float,
-) -> Limits:
+def measure(model: PreTrainedModel, parts: Anatomy, max_model_len: int | None, utilization: float) -> Limits:
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None)
     if max_model_len and context and max_model_len > context:
         raise ValueError(f"max_model_len={max_model_len} is more than the model's {context} positions")
     if not (length := max_model_len or context):
-        raise ValueError("the model's config gives no max_position_embeddings, so pass max_model_len")
+        raise ValueError("the model's config gives no max_position_embeddings, so set max_model_len (--max-model-len)")
 
-    tensors = [tensor for pair in cache_samples for tensor in pair]
+    tensors = [tensor for pair in parts.cache_samples for tensor in pair]
     widest = config.num_attention_heads * max(tensor.shape[-1] for tensor in tensors)
     slot_bytes = sum(tensor[0, :, 0].nbytes for tensor in tensors) + _ATTENTION_COPIES * widest * model.dtype.itemsize
     row_bytes = config.vocab_size * sampling.BYTES_PER_LOGIT
@@ -43,7 +36,11 @@ def measure(
                 "raise it, or lower max_model_len"
             )
         length = min(length, fitting)
-    return Limits(length, _shared_length(model, length), memory, slot_bytes, row_bytes, _INDEXABLE // widest)
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    # LongRoPE chooses its frequencies by the longest row of a batch.
+    shared_length = 0 if parts.counts_slots or _has_scale_for_whole_batch(model) else rope_switch or length
+    return Limits(length, shared_length, rope_switch, memory, slot_bytes, row_bytes, _INDEXABLE // widest)
 
 
 def _gpu_memory(device: torch.device, utilization: float) -> int:
@@ -53,9 +50,5 @@ def _gpu_memory(device: torch.device, utilization: float) -> int:
     )
 
 
-def _shared_length(model: PreTrainedModel, length: int) -> int:
-    """Two things are computed over a whole batch: a dynamic per-tensor scale, and LongRoPE's choice of frequencies."""
-    if any(isinstance(layer, QuantLinear) and layer._input_quant.per_tensor for layer in model.modules()):
-        return 0
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
+def _has_scale_for_whole_batch(model: PreTrainedModel) -> bool:
+    return any(isinstance(layer, QuantLinear) and layer._input_quant.per_tensor for layer in model.modules())

@@ -3,6 +3,7 @@
 import os
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from torchweld._models import files
@@ -31,18 +32,17 @@ def load(
         raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
     name, dtype, device = os.fspath(folder_or_hub_id), _resolve_dtype(dtype), _resolve_device(device)
     files.check_folder(name)
-    config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    config = _read_config(name, trust_remote_code)
     recipe = formats.take_recipe(name, config)
     if recipe is not None and quant is not None:
         raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
-    shards = Shards(name)
+    empty, shards = skeleton.empty_model(config, trust_remote_code), Shards(name)
     dtype = dtype or _stored_dtype(config, shards)
     if recipe is not None:
-        model = quantized.read(skeleton.empty_model(config, trust_remote_code), shards, recipe, dtype, device)
+        model = quantized.read(empty, shards, recipe, dtype, device)
     elif stray := [key for key, entry in shards.entries.items() if entry.holds_codes or is_scale(key)]:
         raise ValueError(f"{name} holds {min(stray)}, which is part of a quantization, but no quantization config")
     elif quant is not None:
-        empty = skeleton.empty_model(config, trust_remote_code)
         model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device)
     else:
         return _read_unquantized(name, config, dtype, trust_remote_code).requires_grad_(False).to(device)
@@ -68,9 +68,24 @@ def _resolve_device(device: torch.device | str | None) -> torch.device:
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device={device!r} is not a device; use cpu, cuda or cuda:N") from error
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device={str(device)!r} is not supported; use cpu, cuda or cuda:N")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device={str(device)!r} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
     return device
+
+
+def _read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (StrictDataclassError, TypeError) as error:
+        raise ValueError(f"config.json of {name} is not valid: {error}") from error
+    # With either, transformers would read files that were not checked, and that may be pickles.
+    if (other := getattr(config, "transformers_weights", None)) is not None:
+        raise ValueError(f"transformers_weights is {other!r} in config.json, but only model.safetensors is read")
+    if files.find(name, "adapter_config.json"):
+        raise ValueError(f"{name} has an adapter_config.json; merge the adapter into the weights first")
+    return config
 
 
 def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:

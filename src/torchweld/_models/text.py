@@ -20,7 +20,7 @@ class Codec:
         self._name = name
         # Without any of these, transformers would make up an empty tokenizer.
         present = any(files.find(name, file) for file in _TOKENIZER_FILES)
-        self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code) if present else None
+        self._tokenizer = _read_tokenizer(name, trust_remote_code) if present else None
         added = getattr(self._tokenizer, "added_tokens_decoder", {})
         self._special = {index: token.content for index, token in added.items() if token.special}
 
@@ -56,7 +56,7 @@ class Codec:
         if not self.has_chat_template:
             raise ValueError(f"{self._name} has no chat template")
         is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
-        if not (is_list and messages and all(isinstance(each, Mapping) and "role" in each for each in messages)):
+        if not (is_list and messages and all(map(_is_message, messages))):
             raise ValueError(f'a chat is a list of {{"role": ..., "content": ...}} messages, not {messages!r:.80}')
         arguments = {"add_generation_prompt": True, **(template_arguments or {}), "tokenize": False}
         try:
@@ -74,3 +74,14 @@ class Codec:
         if self._tokenizer is None:
             return ""
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def _read_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises no narrower kind
+        raise ValueError(f"the tokenizer of {name} cannot be read: {error!r}") from error
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and "role" in message and ("content" in message or "tool_calls" in message)

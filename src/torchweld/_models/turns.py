@@ -38,6 +38,7 @@ class Turn:
 class Limits:
     length: int  # of a prompt with its answer
     shared_length: int  # a longer sequence would change the other rows' numbers, so it runs alone
+    rope_switch: int | None  # past this length, all positions get other frequencies
     memory: int
     slot_bytes: int
     row_bytes: int

@@ -1,5 +1,6 @@
 """Finds each attention module's KV-cache scales, wherever the checkpoint's writer put them."""
 
+import torch
 from torch.nn import Module
 
 from torchweld._models import kv_rounding
@@ -14,13 +15,18 @@ def _spellings(module: str, letter: str) -> list[str]:
     return [f"{module}.{spelling.replace('{}', letter)}" for spelling in _SPELLINGS]
 
 
-def install(skeleton: Skeleton, scales: Scales) -> None:
+def install(skeleton: Skeleton, scales: Scales, omits_unit_scales: bool) -> None:
     """Call it once the linear layers are in place."""
     model = skeleton.model
     parents = {_parent(key): model.get_submodule(_parent(name)) for key, name in skeleton.places.items()}
     scaled = {name for name in parents if scales.find(*_spellings(name, "k"), *_spellings(name, "v"))}
     if not scaled:
-        raise ValueError("the quantization config asks for an FP8 KV cache, but there is no k_scale or v_scale")
+        attentions = [module for module in parents.values() if _is_attention(module)]
+        if not (omits_unit_scales and attentions):
+            raise ValueError("the quantization config asks for an FP8 KV cache, but there is no k_scale or v_scale")
+        for module in attentions:
+            kv_rounding.install(module, *(torch.ones(1, dtype=torch.float32) for _ in "kv"))
+        return
     kinds = {type(parents[name]) for name in scaled}
     has_quantized_linears = _is_quantized(model)
     for name, module in parents.items():
@@ -34,6 +40,11 @@ def install(skeleton: Skeleton, scales: Scales) -> None:
 
 def _parent(weight_name: str) -> str:
     return ".".join(weight_name.split(".")[:-2])
+
+
+def _is_attention(module: Module) -> bool:
+    """It takes a cache, and has no part to pass it on to."""
+    return [each for each in module.modules() if kv_rounding.cache_keyword(each)] == [module]
 
 
 def _is_quantized(module: Module) -> bool:

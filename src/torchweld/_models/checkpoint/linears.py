@@ -1,11 +1,13 @@
 """Makes quantized linear layers, from a checkpoint's codes or from its unquantized weights."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from torchweld import ops
 from torchweld._models.checkpoint.scales import Scales
@@ -17,6 +19,24 @@ from torchweld.nn import QuantLinear
 
 _NEGATIVE_ZERO = -128  # of e4m3fn, as a signed byte; e4m3fnuz has its NaN there
 _NAN = 127
+
+
+def is_linear(layer: torch.nn.Module) -> bool:
+    """A subclass counts if it multiplies as its base does. Some scale or route instead."""
+    if type(layer) is torch.nn.Linear or not isinstance(layer, torch.nn.Linear):
+        return type(layer) is torch.nn.Linear
+    x, weight, bias = (torch.arange(-5.0, 7.0, device="cpu").view(4, 3) * 16).split([1, 2, 1])
+    probe = copy.copy(layer)
+    probe._parameters = {"weight": torch.nn.Parameter(weight), "bias": torch.nn.Parameter(bias[0, :2])}
+    try:
+        return torch.equal(probe.forward(x), F.linear(x, weight, bias[0, :2]))
+    except (RuntimeError, TypeError):
+        return False
+
+
+def is_transposed_linear(layer: torch.nn.Module) -> bool:
+    """GPT-2's kind."""
+    return type(layer) is Conv1D
 
 
 def from_codes(
@@ -37,15 +57,15 @@ def from_codes(
 
 
 def from_values(
-    pieces: Iterable[tuple[int, Tensor]], linear: torch.nn.Linear, scheme: Scheme, device: torch.device
+    pieces: Iterable[tuple[int, Tensor]], shape: torch.Size, bias: Tensor | None, scheme: Scheme, device: torch.device
 ) -> QuantLinear:
     """`pieces` are runs of the weight's rows, in order, that split no block."""
-    weight = torch.empty(linear.weight.shape, dtype=scheme.codes, device=device)
+    weight = torch.empty(shape, dtype=scheme.codes, device=device)
     scales = []
     for start, piece in pieces:
         weight[start : start + len(piece)], scale = _quantize(piece.to(device), scheme)
         scales.append(scale)
-    return _layer(scheme, weight, torch.cat(scales), None, linear.bias)
+    return _layer(scheme, weight, torch.cat(scales), None, bias)
 
 
 def _quantize(rows: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:

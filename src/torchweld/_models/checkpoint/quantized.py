@@ -28,12 +28,12 @@ def read(
             model.get_parameter(name).data = shards.read(key, device, dtype)
             continue
         owner = name.removesuffix(".weight")
-        if owner == name or type(linear := model.get_submodule(owner)) is not torch.nn.Linear:
+        if owner == name or not linears.is_linear(linear := model.get_submodule(owner)):
             raise ValueError(f"{key} holds 8-bit codes, but only the weights of torch.nn.Linear layers may")
         scheme = recipe.scheme_of(key.removesuffix(".weight"))
         model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
     if recipe.has_kv_scales:
-        kv_scales.install(built, scales)
+        kv_scales.install(built, scales, recipe.omits_unit_kv_scales)
     scales.check_all_used()
     if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
         raise ValueError("the checkpoint has a quantization config, but no 8-bit weights")
@@ -50,10 +50,14 @@ def quantize(
         raise ValueError(f"{type(empty).__name__} has no torch.nn.Linear layers to quantize")
     built = skeleton.build(empty, shards, dtype)
     model, unread = built.model, {name: key for key, name in built.places.items()}
+    rows_together = scheme.block[0] if scheme.block else 1
     for name in tqdm(_decoder_linears(model), desc="Quantizing layers"):
         linear, key = model.get_submodule(name), unread.pop(f"{name}.weight", None)
-        pieces = shards.pieces(key, scheme.block[0] if scheme.block else 1) if key else [(0, linear.weight.detach())]
-        model.set_submodule(name, linears.from_values(pieces, linear, scheme, device))
+        weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
+        if is_transposed:
+            weight = (shards.read(key) if key else weight).t()
+        pieces = shards.pieces(key, rows_together) if key and not is_transposed else [(0, weight)]
+        model.set_submodule(name, linears.from_values(pieces, weight.shape, linear.bias, scheme, device))
     for name, key in unread.items():
         model.get_parameter(name).data = shards.read(key, device, dtype)
     return _unsaveable(model)
@@ -61,7 +65,8 @@ def quantize(
 
 def _decoder_linears(model: PreTrainedModel) -> list[str]:
     chosen = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    return [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear and layer in chosen]
+    chosen = {layer for layer in chosen if linears.is_linear(layer) or linears.is_transposed_linear(layer)}
+    return [name for name, layer in model.named_modules() if layer in chosen]
 
 
 def _check_dense(model: PreTrainedModel) -> None:

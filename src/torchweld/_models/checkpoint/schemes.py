@@ -24,6 +24,7 @@ class Recipe:
 
     scheme_of: Callable[[str], Scheme | None]  # by a layer's name in the checkpoint
     has_kv_scales: bool
+    omits_unit_kv_scales: bool = False  # if none is stored, all are 1
 
 
 ON_LOAD = {

@@ -4,6 +4,7 @@ transformers renames tensors, ties them and sets up buffers in ways that differ 
 a stand-in for each large matrix, one row of NaN that poses as many, and we see where each lands.
 """
 
+import copy
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -27,8 +28,11 @@ class Skeleton:
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    except KeyError as error:
+        raise ValueError(f"config.json names {error}, which transformers does not know") from error
 
 
 def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleton:
