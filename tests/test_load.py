@@ -117,6 +117,14 @@ def test_a_bad_checkpoint_is_an_error_that_names_the_cause(damage, message, llam
         torchweld.load(folder, device="cpu")
 
 
+@pytest.mark.parametrize("quant", [None, "fp8"])
+def test_a_scale_that_no_format_defines_is_not_dropped(quant, llama_folder, tmp_path):
+    folder, key = shutil.copytree(llama_folder, tmp_path / "model"), "model.layers.0.mlp.up_proj.pre_quant_scale"
+    edit_tensors(folder, lambda tensors: tensors.update({key: torch.ones(64)}))
+    with pytest.raises(ValueError, match=f"{key} is unused"):
+        torchweld.load(folder, quant, device="cpu")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -65,7 +65,9 @@ def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleto
 
 
 def check_complete(info: dict[str, Any]) -> None:
-    """transformers would carry on with random weights."""
+    """transformers would carry on with random weights, or with weights that have lost their scales."""
+    if scales := sorted(key for key in info["unexpected_keys"] if "scale" in key.rpartition(".")[2]):
+        raise ValueError(f"{scales[0]} is unused: the model has no place for it")
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
     for key, stored, expected in sorted(info["mismatched_keys"]):
