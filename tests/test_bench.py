@@ -1,5 +1,6 @@
 """That the benchmark measures the right things. No test asserts a time."""
 
+import dataclasses
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import torchweld
-from torchweld._bench import results
+from torchweld._bench import attention, results
 from torchweld._bench.cases import CASES, Workload
 from torchweld._bench.contenders import COPY, EAGER, INDUCTOR, OURS, VLLM
 from torchweld._bench.kernels import WrongResult, check
@@ -43,6 +44,16 @@ def test_wrong_results_are_caught_before_they_are_timed():
             check(name, step, workload, inputs)
 
 
+@pytest.mark.parametrize("name", ["attention decode static fp8 1 x 1024", "attention prefill group bf16 1 x 2048"])
+def test_wrong_attention_is_caught_before_it_is_timed(name):
+    (case,) = (dataclasses.replace(case, tokens=40, slots=50) for case in attention.CASES if case.name == name)
+    workload = attention.Workload(case, torch.device("cpu"))
+    operands = workload.make_input()
+    workload.check(OURS, workload.ours, operands)
+    with pytest.raises(WrongResult, match="torchweld is wrong on attention"):
+        workload.check(OURS, lambda given: workload.ours(given._replace(keys=given.values)), operands)
+
+
 def test_results_are_summed_up_and_written_three_ways(tmp_path):
     rows = [
         results.Row("a", 1, True, {OURS: 1.0, COPY: 0.5, EAGER: 0.1, INDUCTOR: 8.0, VLLM: 9.0}),
@@ -50,11 +61,15 @@ def test_results_are_summed_up_and_written_three_ways(tmp_path):
         results.Row("pad", 1024, False, {OURS: 10.0, COPY: 10.0, INDUCTOR: 5.0}),
         results.Row("alone", 1024, True, {OURS: 10.0, COPY: 8.0}),
     ]
-    results.write(rows, "a GPU", tmp_path)
+    decode = attention.AttentionRow("attention decode", 6_000_000, {OURS: 4.0, COPY: 3.0})
+    results.write(rows, [decode, attention.AttentionRow("attention prefill", 1, {OURS: 4.0})], "a GPU", tmp_path)
     fields = json.loads((tmp_path / "kernels.json").read_text())
     assert list(fields["summary"].values()) == pytest.approx([4.0, 0.5, 0.8])
     assert fields["rows"][3]["microseconds"] == {OURS: 10.0, COPY: 8.0}
-    assert (tmp_path / "kernels.md").read_text().count("\n|") == 2 + len(rows)
+    assert fields["attention"][0]["cache_bytes"] == decode.cache_bytes
+    tables = (tmp_path / "kernels.md").read_text()
+    assert tables.count("\n|") == 2 + len(rows) + 4
+    assert "| 1.50 |           75% |" in tables
     assert (tmp_path / "kernels.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -72,3 +87,11 @@ def test_the_command_runs(tmp_path):
     (row,) = json.loads((tmp_path / "kernels.json").read_text())["rows"]
     assert set(row["microseconds"]) == {OURS, COPY, EAGER, INDUCTOR, "tuned Inductor"}
     assert "silu static 14336" in result.stdout
+
+
+@pytest.mark.gpu
+def test_the_command_runs_attention(tmp_path):
+    arguments = ["--only", "decode token bf16 16 x 1024", "--output", str(tmp_path)]
+    CliRunner().invoke(app, ["bench", "kernels", *arguments], catch_exceptions=False)
+    row = json.loads((tmp_path / "kernels.json").read_text())["attention"][0]
+    assert (set(row["microseconds"]), row["cache_bytes"]) == ({OURS, COPY, attention.PYTORCH}, 16 * 1024 * 8 * 128 * 4)

@@ -27,6 +27,7 @@ from torchweld.testing import TestBackend, find_op_nodes
 SAMPLES = os.environ.get("TORCHWELD_SAMPLE_CHECKPOINTS")
 TOKENS = torch.randint(256, (4, 10), generator=torch.Generator().manual_seed(0))
 FUSED = {"norm_quant": 4, "act_quant": 2}
+FUSED_WITH_STATIC_SCALES = {**FUSED, "attention_quant": 2}
 # A GPU sums in another order than the CPU that it is compared with, which flips a code in some tokens and moves them
 # by up to 2%. Leaving out the quantization moves them by 8% or more.
 TOLERANCE = {"cpu": 1e-4, "cuda": 0.04}
@@ -81,7 +82,7 @@ def test_a_model_compiles_in_one_graph_and_fuses(kind, name, device, tmp_path):
     backend = entry.uncompiled if device == "cpu" else "torchweld"
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)(TOKENS.to(device)).logits
-    assert report.counts == FUSED
+    assert report.counts == (FUSED_WITH_STATIC_SCALES if "static" in name else FUSED)
     assert typical_error(logits, model(TOKENS.to(device)).logits) < TOLERANCE[device]
 
 
@@ -140,7 +141,7 @@ def test_llm_tells_layers_with_and_without_kv_scales_apart(tmp_path):
     llm = torchweld.LLM(tmp_path, device="cpu")
     (result,) = llm.generate(TOKENS[:1], torchweld.SamplingParams(temperature=0, max_tokens=6))
     assert result.outputs[0].token_ids == expected[0, -6:].tolist()
-    assert llm.report.counts == FUSED
+    assert llm.report.counts == FUSED_WITH_STATIC_SCALES
 
 
 def test_equal_input_scales_are_shared_so_that_q_k_and_v_quantize_once(tmp_path):
@@ -149,8 +150,8 @@ def test_equal_input_scales_are_shared_so_that_q_k_and_v_quantize_once(tmp_path)
     model = check_logits(tmp_path, LAYOUTS["ct_int8_static"])
     backend = TestBackend(FusionPass())
     torch.compile(model, backend=backend, fullgraph=True)(TOKENS, use_cache=False)
-    # Left alone: the inputs of o_proj, and of the one of gate and up that did not fuse.
-    assert len(find_op_nodes(OPS.quantize, backend.graph_post_pass)) == 2
+    # Left alone: the input of the one of gate and up that did not fuse.
+    assert len(find_op_nodes(OPS.quantize, backend.graph_post_pass)) == 1
     attention = copy.deepcopy(model).half().to("meta").model.layers[0].self_attn
     assert attention.q_proj.input_scale is attention.k_proj.input_scale is attention.v_proj.input_scale
     assert (attention.q_proj.input_scale.dtype, attention.q_proj.input_scale.is_meta) == (torch.float32, True)
@@ -224,5 +225,6 @@ def test_checkpoints_that_the_vendors_tools_wrote(name, layout, device):
     backend = entry.uncompiled if device == "cpu" else "torchweld"
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True)(tokens.to(device)).logits
-    assert report.counts == ({} if name == "bf16" else FUSED)
+    is_static = layout is not None or "static" in name
+    assert report.counts == ({} if name == "bf16" else FUSED_WITH_STATIC_SCALES if is_static else FUSED)
     assert typical_error(logits, expected) < TOLERANCE[device]

@@ -39,5 +39,15 @@ def test_every_part_and_tiling_builds(arch):
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
 def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch):
-    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch).splitlines()]
+    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, "matmul").splitlines()]
     assert kernels == [{"multiplies_8_bits": True, "spilled_bytes": 0}] * (3 if arch == "sm_80" else 6)
+
+
+@pytest.mark.parametrize(
+    ("arch", "shared_kb"), [("sm_80", 163), ("sm_89", 99), ("sm_90", 227), ("sm_100", 227), ("gfx942", 64)]
+)
+def test_attention_builds_and_fits_in_shared_memory(arch, shared_kb):
+    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, "attention").splitlines()]
+    names = {"attention", "attention_quant", "attention_split", "attention_quant_merge", "mask_spans"}
+    assert {kernel["name"].removeprefix("torchweld_") for kernel in kernels} == names
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= shared_kb * 1024, kernels

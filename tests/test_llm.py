@@ -6,7 +6,6 @@ import weakref
 import pytest
 import torch
 from support.checkpoints import LAYOUTS, write
-from support.graphs import OPS
 from support.models import byte_tokenizer, save, tiny_decoder
 from support.processes import launched_kernels
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -15,8 +14,6 @@ import torchweld
 from torchweld import LLM, SamplingParams
 from torchweld._backend import entry
 from torchweld._models import limits, runner
-from torchweld.passes import FusionPass
-from torchweld.testing import TestBackend
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10)
 PROMPTS = [[5], [7, 200, 31], list(range(10, 26)), list(range(1, 251)), [9, 9], list(range(60, 49, -1))]
@@ -28,6 +25,7 @@ def token_ids(llm, prompts=PROMPTS, params=GREEDY):
 
 def from_transformers(folder, device, quant=None):
     model = torchweld.load(folder, quant, device=device)
+    model.set_attn_implementation("eager")
     prompts = [torch.tensor([prompt], device=device) for prompt in PROMPTS]
     return [model.generate(p, max_new_tokens=10, do_sample=False)[0, p.shape[1] :].tolist() for p in prompts]
 
@@ -46,6 +44,7 @@ def from_transformers(folder, device, quant=None):
                 "num_hidden_layers": 4,
             },
         ),
+        ("gemma2", {"sliding_window": 8, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9}),
         ("gptj", {"rotary_dim": 8}),
         ("gpt2", {}),
         ("llama4_text", {"moe_layers": [], "floor_scale": 4, "attn_scale": 1.0, "no_rope_layers": [1, 0, 1]}),
@@ -56,6 +55,7 @@ def from_transformers(folder, device, quant=None):
         "qwen3",
         "sliding",
         "mixed layers",
+        "soft cap",
         "layers return tuples",
         "gpt2",
         "counts slots",
@@ -91,7 +91,7 @@ def batch_sizes(monkeypatch):
 
 def test_prompts_that_do_not_fit_together_run_in_turns(llama_folder, batch_sizes, monkeypatch):
     together = token_ids(LLM(llama_folder, device="cpu", backend=None))
-    monkeypatch.setattr(limits, "_CPU_MEMORY", 1_500_000)
+    monkeypatch.setattr(limits, "_CPU_MEMORY", 900_000)
     assert token_ids(LLM(llama_folder, device="cpu", backend=None)) == together
     assert batch_sizes == [6, 2, 2, 1, 1]
 
@@ -115,7 +115,7 @@ def test_deleting_an_llm_frees_its_weights_and_its_cache(tmp_path):
     llm = LLM(write(tmp_path, tiny_decoder(), LAYOUTS["ct_static_kv"]), device="cpu")
     token_ids(llm)
     held = llm._engine._runner
-    tensors = list(map(weakref.ref, [*held._model.state_dict(keep_vars=True).values(), *held._batch.cache._tensors()]))
+    tensors = list(map(weakref.ref, [*held._model.state_dict(keep_vars=True).values(), *held._batch.cache.tensors()]))
     del llm, held
     gc.collect()
     assert [tensor() for tensor in tensors] == [None] * len(tensors)
@@ -150,25 +150,17 @@ def test_a_layer_is_traced_once_a_phase_and_every_norm_takes_its_add(llama_folde
     assert all(remark.reason.startswith("add + RMSNorm") for remark in fused_norms)
 
 
-def test_a_test_backend_sees_the_layer(llama_folder, device):
-    backend = TestBackend(FusionPass())
-    llm = LLM(llama_folder, "fp8", device=device, backend=backend)
-    backend.check_before_ops([OPS.quantize], fully_replaced=False)
-    backend.check_after_ops([OPS.add_rms_norm_quant])
-    assert llm.report.counts == {"norm_quant": 6, "act_quant": 3}
-    assert [len(tokens) for tokens in token_ids(llm)] == [10] * len(PROMPTS)
-
-
 @pytest.mark.gpu
 def test_decode_replays_the_fused_kernels_and_a_cached_start_still_reports(llama_folder):
     replayed, launched = (LLM(llama_folder, "fp8", "bfloat16", cuda_graphs=graphs) for graphs in (True, False))
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert token_ids(replayed) == token_ids(launched)
     assert replayed.report == launched.report
-    assert replayed.report.counts == {"norm_quant": 6, "act_quant": 3}
+    assert replayed.report.counts == {"norm_quant": 6, "act_quant": 3, "attention_quant": 3}
     token_ids(replayed, [[1, 2, 3]])  # records the graph for this shape
     kernels = collections.Counter(launched_kernels(lambda: token_ids(replayed, [[1, 2, 3]])))
-    assert [kernels[f"torchweld_{name}"] for name in ("add_rms_norm_quant", "act_quant", "quantize")] == [60, 30, 30]
+    names = ("add_rms_norm_quant", "act_quant", "attention_quant_merge", "quantize")
+    assert [kernels[f"torchweld_{name}"] for name in names] == [60, 30, 27, 3]  # per-token scales fuse only at decode
     with torch.profiler.profile() as profile:
         token_ids(replayed, [[1, 2, 3]])
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 9

@@ -45,6 +45,7 @@ def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _r
         _report.collecting() as report,
     ):
         torch.compile(isolation.fresh_copy(call), backend=reporting_backend, dynamic=False)()
+    report.missed += getattr(getattr(model, "_torchweld_attention", None), "remarks", ())  # left there by `load`
     return report
 
 

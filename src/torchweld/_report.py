@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-FUSIONS = ("norm_quant", "act_quant", "norm_pad", "act_pad", "quant", "attention_quant", "all_reduce_norm")
+FUSIONS = ("norm_quant", "act_quant", "norm_pad", "act_pad", "quant", "attention", "attention_quant", "all_reduce_norm")
 
 
 def fusion_names(names: Iterable[str]) -> frozenset[str]:

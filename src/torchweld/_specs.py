@@ -1,4 +1,4 @@
-"""What a row op computes, as frozen values: an optional residual add, a producer of rows, and an epilogue.
+"""What an op computes, as frozen values: a producer of rows or an attention, and an epilogue.
 
 `T` is a tensor when an op runs and a graph node when a recogniser describes code. An op's schema is
 generated from these fields, so a compiled graph holds the whole spec. Fields named `*_steps` are
@@ -114,10 +114,45 @@ class RowOp(Generic[T]):
     store_value: bool = False  # the producer's own result is wanted beside the epilogue's
 
 
-def output_names(op: RowOp[T]) -> list[str]:
+@dataclass(frozen=True)
+class Attention(Generic[T]):
+    """softmax(capped(queries @ keys.mT * scale) + mask) @ values, as rows: [batch, queries, heads * head size].
+
+    A sequence fills the first `lengths` of its slots, and its queries stand at the last of those. A query
+    that sees no slot gives zeros, and a length that does not fit gives NaN.
+    """
+
+    queries: T  # [batch, heads, queries, head size]
+    keys: T  # [batch, heads that divide the queries', slots, head size]
+    values: T
+    scale: float | None = None  # head size ** -0.5
+    causal: bool = False
+    lengths: T | None = None  # [batch]
+    mask: T | None = None  # True where a slot is seen, or a bias; broadcasts to [batch, heads, queries, slots]
+    window: int | None = None  # with `causal`, a query sees this many slots, its own included
+    softcap: float | None = None  # capped(x) = softcap * tanh(x / softcap)
+    key_scale: T | None = None  # one element each, for FP8 keys and values
+    value_scale: T | None = None
+    sizes_vary: bool = False  # from call to call, so a kernel that must be planned for each size does not pay
+
+
+@dataclass(frozen=True)
+class AttentionOp(Generic[T]):
+    producer: Attention[T]
+    epilogue: Quantize[T] | None = None
+    store_value: bool = False
+
+
+def fits_in_a_head(quant: Quantize[T], head_size: int) -> bool:
+    """Whether a kernel that holds one head at a time has all that `quant` needs."""
+    whole_groups = quant.granularity == "group" and head_size >= quant.group_size and head_size.bit_count() == 1
+    return quant.granularity == "static" or whole_groups
+
+
+def output_names(op: RowOp[T] | AttentionOp[T]) -> list[str]:
     """The tensors that `op` returns, in order."""
     names = ["value"] if op.store_value or op.epilogue is None else []
-    if op.add is not None:
+    if isinstance(op, RowOp) and op.add is not None:
         names.append("residual")
     if isinstance(op.epilogue, Quantize):
         names += ["codes"] if op.epilogue.granularity == "static" else ["codes", "scales"]

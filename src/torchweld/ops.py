@@ -1,14 +1,15 @@
 """Functional forms of torchweld's ops. Each runs a kernel on a GPU and plain PyTorch on a CPU.
 
-Quantized codes and their scales carry no gradient. `rms_norm` and `fp8_linear` do.
+Quantized codes and their scales carry no gradient. `rms_norm`, `attention` and `fp8_linear` do.
 """
 
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from torchweld import _conventions, _specs
+from torchweld._ops import attention as _attention
 from torchweld._ops import rows as _rows
 from torchweld._ops.library import check_dtype as _check_dtype
 from torchweld._ops.linear import linear as _linear
@@ -19,6 +20,8 @@ from torchweld._reference.producers import ACTIVATIONS as _ACTIVATIONS
 __all__ = [
     "Quant",
     "act_quant",
+    "attention",
+    "attention_quant",
     "fp8_linear",
     "layer_norm_quant",
     "quantize",
@@ -76,6 +79,40 @@ def act_quant(x: Tensor, activation: str, quant: Quant, *, up: Tensor | None = N
     dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
     codes, scale = _quantized(_specs.Activation(x, activation, up, activated_dtype=x.dtype, dtype=dtype), quant)
     return codes, scale
+
+
+def attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    causal: bool = False,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+) -> Tensor:
+    """Attention of [batch, heads, tokens, head size] operands, as rows: [batch, tokens, heads * head size].
+
+    Keys and values may have fewer heads, and may be FP8 with a scale each. A sequence fills the first
+    `lengths` of their slots, and with `causal` its queries stand at the last of those and see `window`
+    slots each. `mask` is True where a slot is seen, or is added to the scores.
+    """
+    settings = (scale, causal, lengths, mask, window, softcap, key_scale, value_scale)
+    spec = _specs.Attention(queries, keys, values, *settings, sizes_vary=True)
+    return _attention.call(_specs.AttentionOp(spec))["value"]
+
+
+def attention_quant(
+    queries: Tensor, keys: Tensor, values: Tensor, quant: Quant, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`attention`, with the same options, then `quantize`: (codes, scale)."""
+    spec = _specs.Attention(queries, keys, values, sizes_vary=True, **options)
+    outputs = _attention.call(_specs.AttentionOp(spec, _epilogue_of(quant, _attention.stand_in_for_rows(spec))))
+    return outputs["codes"], outputs["scales"] if quant.scale is None else quant.scale
 
 
 def scaled_fp8_quant(

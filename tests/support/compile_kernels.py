@@ -1,7 +1,7 @@
 """Builds kernels for a GPU that need not be present. Run without TRITON_INTERPRET.
 
 Usage: python -m support.compile_kernels ARCH CASES, with CASES as JSON: [[producer, epilogue, width], ...].
-With no CASES, it builds the matmul. Prints a JSON object for each kernel.
+CASES may also be "matmul" or "attention". Prints a JSON object for each kernel.
 """
 
 import json
@@ -15,12 +15,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from support.cases import activations, dtype_of, make_op
+from support.attention import make_attention
+from support.cases import EPILOGUES, activations, dtype_of, make_op
 from torchweld._kernels import matmul
+from torchweld._kernels.attention import launch as attention_launch
 from torchweld._kernels.launch import plan
 from torchweld._kernels.rows import row_kernel
 from torchweld._kernels.target import AMD, Target
+from torchweld._ops import attention
 from torchweld._ops.shapes import empty_outputs
+from torchweld._specs import AttentionOp
 
 
 def use_absent_gpu(arch):
@@ -74,12 +78,30 @@ def build_matmuls(arch):
             print(json.dumps({**facts, "spilled_bytes": spilled_bytes(kernel) if arch == "sm_90" else 0}))
 
 
+def build_attention(arch):
+    """Each tiling and each optional part at least once. The largest tiles are built, since they may not fit."""
+    target, fp8 = use_absent_gpu(arch), arch != "sm_80"
+    bf16 = {"heads": (32, 8), "size": 128, "dtype": torch.bfloat16}
+    for case, epilogue in [
+        ({**bf16, "lengths": [9], "slots": 1024, "fp8": fp8}, "token" if fp8 else "int8_token"),
+        ({**bf16, "batch": 16, "size": 256, "mask": "padded", "causal": False}, "int8_group32"),
+        ({**bf16, "batch": 1, "queries": 1700, "slots": 1700}, "static" if fp8 else "int8_static"),
+        ({"queries": 70, "size": 256, "window": 9, "softcap": 2.0, "mask": "bias"}, "none"),
+        ({"lengths": [9], "slots": 9, "size": 256, "dtype": torch.float32}, "none"),
+    ]:
+        spec = make_attention(**case)
+        op = AttentionOp(spec, EPILOGUES[epilogue](spec.queries))
+        outputs = attention._empty_outputs(op, attention.stand_in_for_rows(spec))
+        for kernel, grid, arguments, options in attention_launch.plan(op, outputs, target):
+            built = kernel.warmup(*arguments, grid=grid, **options)
+            print(json.dumps({"name": built.name, "shared_bytes": built.metadata.shared}))
+
+
 def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1])
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        build_rows(sys.argv[1], json.loads(sys.argv[2]))
-    else:
-        build_matmuls(sys.argv[1])
+    arch, cases = sys.argv[1:]
+    builder = {"matmul": build_matmuls, "attention": build_attention}.get(cases)
+    builder(arch) if builder else build_rows(arch, json.loads(cases))

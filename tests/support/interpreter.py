@@ -8,9 +8,11 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from torchweld._kernels.attention import launch as attention_launch
 from torchweld._kernels.launch import plan
 from torchweld._kernels.rows import row_kernel
 from torchweld._kernels.target import Target
+from torchweld._ops import attention
 from torchweld._ops.shapes import empty_outputs
 
 _TORCH_DTYPES = {
@@ -52,6 +54,23 @@ def interpret(op, outputs=None, casts_to_fp8=True):
         for programs, arguments, _ in plan("interpreted", op, outputs, Target(casts_to_fp8=casts_to_fp8)):
             row_kernel[(programs,)](*arguments)
     return outputs
+
+
+def interpret_attention(op):
+    """On a GPU with few multiprocessors, so that there are few programs. The op's own code picks the launches."""
+    target = Target(casts_to_fp8=True, multiprocessors=16)
+
+    def launch(fused, outputs):
+        for kernel, grid, arguments, _ in attention_launch.plan(fused, outputs, target):
+            kernel[grid](*arguments)
+
+    with (
+        exact_arithmetic(),
+        DividingLikeAGpu(),
+        mock.patch.multiple(attention_launch, launch=launch, target_of=lambda device: target),
+        mock.patch.multiple(attention, runs_kernels=lambda *_: True, _pytorch_is_faster=lambda spec: False),
+    ):
+        return attention._compute(op)
 
 
 class DividingLikeAGpu(torch.overrides.TorchFunctionMode):

@@ -16,6 +16,10 @@ Outputs = dict[str, Tensor]
 Step = Callable[[Tensor], Outputs]  # of one input, which holds both of an op's operands
 
 
+class WrongResult(ValueError):
+    pass
+
+
 @dataclass(frozen=True)
 class Case:
     op: str  # norm: residual add + RMSNorm; silu: SiLU(gate) * up

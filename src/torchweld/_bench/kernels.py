@@ -7,16 +7,12 @@ from torch import Tensor
 
 from torchweld._backend import isolation
 from torchweld._bench import contenders, timing
-from torchweld._bench.cases import Case, Step, Workload
+from torchweld._bench.cases import Case, Step, Workload, WrongResult
 from torchweld._bench.contenders import COPY, EAGER, INDUCTOR, OURS, TUNED, VLLM
 from torchweld._bench.results import Row
 
 _FEWEST_VALUES_CHECKED = 100_000
 _PEER_TOLERANCE = 0.03  # peers skip roundings, which moves a few codes in a hundred by a step
-
-
-class WrongResult(ValueError):
-    pass
 
 
 def measure(case: Case, token_counts: Sequence[int], peers: Sequence[str]) -> Iterator[Row]:

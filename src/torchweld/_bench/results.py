@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from torchweld._bench.attention import PYTORCH, AttentionRow
 from torchweld._bench.contenders import COPY, EAGER, OURS, PEERS
 
 _COLUMNS = (COPY, EAGER, *PEERS, OURS)
@@ -55,11 +56,26 @@ def table(rows: Sequence[Row], machine: str) -> str:
         times = [f"{row.microseconds[name]:.2f}" if name in row.microseconds else "" for name in columns]
         speedup = f"{row.speedup:.2f}" if row.speedup else ""
         lines.append([row.case, str(row.tokens), *times, speedup, f"{row.share_of_copy_speed:.0%}"])
+    figures = (f"- {name}: {figure:.3f}" for name, figure in summary(rows).items())
+    return "\n".join([f"Microseconds a call on {machine}.", "", *_markdown(lines), "", *figures]) + "\n"
+
+
+def attention_table(rows: Sequence[AttentionRow], machine: str) -> str:
+    lines = [["case", COPY, PYTORCH, OURS, "cache, MB", "TB/s", "of copy speed"]]
+    for row in rows:
+        times = row.microseconds
+        cells = [f"{times[name]:.2f}" if name in times else "" for name in (COPY, PYTORCH, OURS)]
+        read = [f"{row.cache_bytes / 1e6:.1f}", f"{row.cache_bytes / times[OURS] / 1e6:.2f}"]
+        lines.append([row.case, *cells, *([*read, f"{times[COPY] / times[OURS]:.0%}"] if COPY in times else [""] * 3)])
+    return (
+        "\n".join([f"Attention with quantization, in microseconds a call on {machine}.", "", *_markdown(lines)]) + "\n"
+    )
+
+
+def _markdown(lines: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    text = [f"Microseconds a call on {machine}.", ""]
-    text += [f"| {' | '.join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])} |" for line in lines]
-    return "\n".join([*text, "", *(f"- {name}: {figure:.3f}" for name, figure in summary(rows).items())]) + "\n"
+    return [f"| {' | '.join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])} |" for line in lines]
 
 
 def plot(rows: Sequence[Row], machine: str, path: Path) -> None:
@@ -87,8 +103,13 @@ def plot(rows: Sequence[Row], machine: str, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def write(rows: Sequence[Row], machine: str, folder: Path) -> None:
-    fields = {"machine": machine, "summary": summary(rows), "rows": list(map(asdict, rows))}
+def write(rows: Sequence[Row], attention: Sequence[AttentionRow], machine: str, folder: Path) -> str:
+    """Returns the tables."""
+    measured = {"rows": list(map(asdict, rows)), "attention": list(map(asdict, attention))}
+    fields = {"machine": machine, "summary": summary(rows), **measured}
     (folder / "kernels.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-    (folder / "kernels.md").write_text(table(rows, machine), encoding="utf-8")
-    plot(rows, machine, folder / "kernels.png")
+    tables = [table(rows, machine)] * bool(rows) + [attention_table(attention, machine)] * bool(attention)
+    (folder / "kernels.md").write_text("\n".join(tables), encoding="utf-8")
+    if rows:
+        plot(rows, machine, folder / "kernels.png")
+    return "\n".join(tables)

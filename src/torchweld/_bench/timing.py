@@ -2,12 +2,10 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
-
-from torchweld._bench.cases import Step
 
 _ROTATION_BYTES = 256 << 20  # five times the L2 cache of an H100
 _MOST_CALLS = 128
@@ -20,11 +18,11 @@ def calls_per_replay(input_bytes: int) -> int:
     return min(max(_ROTATION_BYTES // input_bytes, _FEWEST_CALLS), _MOST_CALLS)
 
 
-def microseconds(step: Step, inputs: Sequence[Tensor]) -> float:
+def microseconds(step: Callable[[Any], object], inputs: Sequence[Any]) -> float:
     """A call's share of the median replay of a CUDA graph that runs `step` on each input in turn."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outputs = [step(pair) for pair in inputs]  # all kept, so that writes rotate too
+        outputs = [step(each) for each in inputs]  # all kept, so that writes rotate too
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     for _ in range(3):  # keeps the GPU busy while the timed replays are submitted
         graph.replay()

@@ -18,21 +18,25 @@ def kernels(
     output: Annotated[Path, typer.Option(help="The folder for kernels.md, .json and .png.")] = Path("bench-results"),
     only: Annotated[str, typer.Option(help="Run the cases whose name holds this text, such as 'norm token'.")] = "",
     tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="A token count; repeat for more.", show_default=str(TOKENS))
+        list[int] | None,
+        typer.Option(min=1, help="A token count for the row kernels; repeat for more.", show_default=str(TOKENS)),
     ] = None,
     peers: Annotated[bool, typer.Option(help="Time eager PyTorch and Inductor too, which takes minutes.")] = True,
     vllm_library: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="vLLM's _C_stable_libtorch.abi3.so.")
     ] = None,
 ) -> None:
-    """Time the row kernels beside a copy of the same bytes, eager PyTorch, Inductor and vLLM."""
-    from torchweld._bench import contenders, results
+    """Time the row kernels and attention beside a copy of the same bytes, PyTorch, Inductor and vLLM."""
+    from torchweld._bench import attention, contenders, results
     from torchweld._bench.kernels import measure
 
     with errors_as_messages():
         cases = [case for case in CASES if only in case.name]
-        if not cases:
-            raise ValueError(f"no case matches {only!r}; the cases are: {', '.join(case.name for case in CASES)}")
+        # Attention's cases have sizes of their own, so token counts alone do not ask for them.
+        attention_cases = [case for case in attention.CASES if only in case.name and (only or not tokens)]
+        if not (count := len(cases) + len(attention_cases)):
+            names = ", ".join(case.name for case in CASES)
+            raise ValueError(f"no case matches {only!r}; the cases are: {names}, attention decode, attention prefill")
         if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
             raise ValueError("this benchmark needs a GPU with FP8, and PyTorch sees none")
         chosen = [contenders.EAGER, contenders.INDUCTOR, contenders.TUNED] if peers else []
@@ -47,12 +51,15 @@ def kernels(
         )
         torch.manual_seed(0)
         rows: list[results.Row] = []
+        attention_rows: list[attention.AttentionRow] = []
         try:
             for number, case in enumerate(cases, 1):
-                messages.print(f"[{number}/{len(cases)}] {case.name}", style="dim")
+                messages.print(f"[{number}/{count}] {case.name}", style="dim")
                 rows.extend(measure(case, tokens or TOKENS, chosen))
+            for number, each in enumerate(attention_cases, len(cases) + 1):
+                messages.print(f"[{number}/{count}] {each.name}", style="dim")
+                attention_rows.append(attention.measure(each, peers))
         finally:
-            if rows:  # an interrupted run keeps what it measured
-                results.write(rows, machine, output)
-                print(results.table(rows, machine))
-                messages.print(f"Wrote kernels.md, kernels.json and kernels.png to {output}")
+            if rows or attention_rows:  # an interrupted run keeps what it measured
+                print(results.write(rows, attention_rows, machine, output))
+                messages.print(f"Wrote the results to {output}")

@@ -1,7 +1,7 @@
 """The one module that changes a graph."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,15 +15,15 @@ from torchweld._graph import facts, walk
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
 
-def insert(before: Node, target: Any, *args: Any, like: Node | None = None) -> Node:
+def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
     """Adds a call with its fake value. It inherits the source location of `like`, or else of `before`."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args)
+        node = before.graph.call_function(target, args, kwargs)
     origin = (like or before).meta
     node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
     values: Any = map_arg(args, facts.value)
     with detect_fake_mode(values) or torch.no_grad(), enable_python_dispatcher():
-        node.meta["val"] = target(*values)
+        node.meta["val"] = target(*values, **kwargs)
     return node
 
 
@@ -60,6 +60,10 @@ def insert_clone(before: Node, node: Node) -> Node:
     if facts.is_dense(node):
         return insert(before, walk.aten.clone.default, node)
     return insert(before, walk.aten.slice_scatter.default, node, node)
+
+
+def insert_dense_copy(before: Node, node: Node) -> Node:
+    return insert(before, walk.aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
 def insert_copies(before: Node, nodes: Iterable[Node]) -> dict[Node, Node]:
@@ -104,11 +108,14 @@ def replace_all(graph: Graph, replacements: Mapping[Node, Node]) -> None:
     erase_unread([*replacements, *replacements.values()])
 
 
-def erase_unread(nodes: Iterable[Node]) -> None:
-    """Erases those of `nodes` that nothing reads, and whatever only they read."""
+def erase_unread(nodes: Iterable[Node], pure: Container[Node] = ()) -> None:
+    """Erases those of `nodes` that nothing reads, and whatever only they read.
+
+    `pure` nodes are known to have no effect, though their op could: an attention with no dropout.
+    """
     pending = list(nodes)
     while pending:
         node = pending.pop()
-        if node.op == "call_function" and not (node._erased or node.users or node.is_impure()):
+        if node.op == "call_function" and not (node._erased or node.users or (node.is_impure() and node not in pure)):
             pending += node.all_input_nodes
             node.graph.erase_node(node)

@@ -10,10 +10,12 @@ class Target(NamedTuple):
     dependent_launch: bool = False  # a kernel can start up while the one before it drains
     casts_to_fp8: bool = False  # exactly: on sm_89, Triton before 3.9 rounds twice
     warp_size: int = 32
+    multiprocessors: int = 132
+    large_shared_memory: bool = False  # over 200 kB for a program
 
     @classmethod
     def nvidia(cls, major: int) -> "Target":
-        return cls(dependent_launch=major >= 9, casts_to_fp8=major >= 9)
+        return cls(dependent_launch=major >= 9, casts_to_fp8=major >= 9, large_shared_memory=major in (9, 10))
 
 
 AMD = Target(warp_size=64)
@@ -21,4 +23,5 @@ AMD = Target(warp_size=64)
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    return AMD if torch.version.hip else Target.nvidia(torch.cuda.get_device_capability(device)[0])
+    gpu = torch.cuda.get_device_properties(device)
+    return (AMD if torch.version.hip else Target.nvidia(gpu.major))._replace(multiprocessors=gpu.multi_processor_count)

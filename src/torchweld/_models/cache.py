@@ -1,15 +1,16 @@
-"""A key-value cache of fixed capacity for a batch, with no state on the host between decode steps."""
+"""Key-value caches of fixed capacity for a batch, with no state on the host between decode steps."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from torchweld._models.attention.interface import Cached
+
 
 class LayerCache(CacheLayerMixin):
-    """One layer's keys and values, [rows, heads, capacity, head size].
+    """One layer's keys and values, [rows, heads, capacity, head size], for a model's own attention.
 
     It can stand in for the whole cache inside its layer. `update` never looks at the layer's index, so
     one traced graph serves every layer.
@@ -18,8 +19,8 @@ class LayerCache(CacheLayerMixin):
     is_compileable = True
     is_sliding = False  # a sliding window is left to the mask
 
-    slots: Tensor  # where the next update writes
-    start: Tensor | int
+    slots: Tensor  # where the next update writes, in every row
+    start: Tensor | int  # the first of them
 
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         super().__init__()
@@ -29,7 +30,7 @@ class LayerCache(CacheLayerMixin):
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Nothing is left to set up."""
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         return self.keys.index_copy_(2, self.slots, keys), self.values.index_copy_(2, self.slots, values)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -42,29 +43,34 @@ class LayerCache(CacheLayerMixin):
         return self.keys.shape[2]
 
 
+class RaggedLayerCache(LayerCache):
+    """For torchweld's attention. Each row starts at its first slot, and has a length of its own."""
+
+    rows: Tensor | None = None  # at decode, their indices; `slots` then has one for each
+    lengths: Tensor | None = None
+
+    def __init__(self, keys: Tensor, values: Tensor, window: int | None) -> None:
+        super().__init__(keys, values)
+        self.window = window
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self.rows is None:  # a prompt, which attends only to itself
+            super().update(keys, values)
+            return Cached(keys, window=self.window), Cached(values)
+        self.keys[self.rows, :, self.slots] = keys[:, :, 0]
+        self.values[self.rows, :, self.slots] = values[:, :, 0]
+        return Cached(self.keys, lengths=self.lengths, window=self.window), Cached(self.values)
+
+
 class BatchCache(Cache):
-    def __init__(self, samples: Sequence[tuple[Tensor, Tensor]], rows: int, capacity: int) -> None:
-        """`samples` holds keys and values of any length for each layer."""
+    def __init__(self, layers: Sequence[LayerCache]) -> None:
+        super().__init__(layers=list(layers))
 
-        def allocate(sample: Tensor) -> Tensor:
-            return sample.new_zeros(rows, sample.shape[1], capacity, sample.shape[3])
-
-        super().__init__(layers=[LayerCache(allocate(keys), allocate(values)) for keys, values in samples])
-        self.capacity = capacity
-
-    def aim(self, slots: Tensor, start: Tensor | int) -> None:
-        """The next forward writes to `slots`, the first of which is `start`."""
+    def aim(self, **fields: Tensor | int) -> "BatchCache":
+        """Tells each layer where the next forward writes."""
         for layer in self.layers:
-            layer.slots, layer.start = slots, start
+            vars(layer).update(fields)
+        return self
 
-    def clear(self) -> None:
-        """Unused slots are masked, but a NaN left in one would still spread."""
-        torch._foreach_zero_(self._tensors())
-
-    def take(self, source: "BatchCache", count: int, row: int, start: int) -> None:
-        """Copies the first `count` slots of a cache with one row into `row`, from slot `start` on."""
-        for own, given in zip(self._tensors(), source._tensors(), strict=True):
-            own[row, :, start : start + count] = given[0, :, :count]
-
-    def _tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [tensor for layer in self.layers for tensor in (layer.keys, layer.values)]

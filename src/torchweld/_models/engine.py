@@ -13,6 +13,7 @@ from transformers.utils.logging import tqdm
 
 from torchweld._backend import entry
 from torchweld._models import anatomy, limits, readback, turns
+from torchweld._models.attention import interface, survey
 from torchweld._models.layers import Backend
 from torchweld._models.requests import Request
 from torchweld._models.runner import Runner
@@ -51,9 +52,13 @@ class Engine:
         configured = model.generation_config.eos_token_id
         end_tokens = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
         self._end_tokens = {token for token in end_tokens if token is not None}
+        verdict = survey.verdict_on(model)
+        self._remarks = list(verdict.remarks)
         parts = anatomy.examine(model)
-        self._limits = limits.measure(model, parts, max_model_len, gpu_memory_utilization)
-        self._runner = Runner(model, parts, backend, cuda_graphs)
+        if verdict.windows:
+            survey.use(model, interface.WITH_LENGTHS)
+        self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization)
+        self._runner = Runner(model, parts, verdict.windows, backend, cuda_graphs)
 
     def compile(self, batches: bool = True) -> None:
         """Without `batches`, the graph for several rows waits until it is needed."""
@@ -65,7 +70,8 @@ class Engine:
 
     @property
     def report(self) -> Report:
-        return self._runner.report
+        layers = self._runner.report
+        return Report(layers.fused, self._remarks + layers.missed)
 
     def request(self, prompt: str | Sequence[int], params: SamplingParams, is_rendered_chat: bool = False) -> Request:
         """Raises unless the model can continue `prompt`."""
@@ -105,8 +111,9 @@ class Engine:
         prompts, capacity = [each.prompt for each in turn.requests], self._limits.capacity(turn)
         chosen = [sampler(self._runner.start(prompts, capacity), 0)]
         yield chosen[-1]
+        longest_prompt = turn.longest_prompt
         for step in range(1, turn.steps):
-            if turn.longest_prompt + step - 1 == self._limits.rope_switch:  # the cached keys are out of date
+            if longest_prompt + step - 1 == self._limits.rope_switch:  # the cached keys are out of date
                 (prompt,) = prompts
                 logits = self._runner.start([prompt + torch.cat(chosen).clamp(min=0).tolist()], capacity)
             else:

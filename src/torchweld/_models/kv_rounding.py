@@ -1,18 +1,30 @@
-"""Rounds an attention module's keys and values to FP8, as an FP8 cache would, with or without a cache.
+"""Rounds an attention module's keys and values to FP8, with or without a cache, and caches the codes if it can.
 
 Every transformers attention hands its keys, after RoPE, to the cache that it is given. So a hook gives it
-a cache that rounds them first, and no model needs code of its own.
+a cache that quantizes them first, and no model needs code of its own.
 """
 
+import dataclasses
 import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import (
+    Cache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from torchweld import ops
 from torchweld._fixed_buffers import FixedBuffers
+from torchweld._models.attention.interface import CODE_BYTES, NAMES, as_cached
+from torchweld._reference.attention import dequantized
 
+# These take their dtype from the first keys, and do no arithmetic.
+_PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)
 _CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
@@ -31,22 +43,44 @@ class KVRounding(FixedBuffers):
         return _rounded(keys, self.k_scale), _rounded(values, self.v_scale)
 
 
-def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
+def _codes(x: Tensor, scale: Tensor) -> Tensor:
     """Saturates, since some tools calibrate keys before RoPE."""
+    return ops.quantize(x, ops.Quant(scale=scale))[0]
+
+
+def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
     if scale is None:
         return x
-    rounded = (ops.quantize(x, ops.Quant(scale=scale))[0].float() * scale).to(x.dtype)
+    rounded = dequantized(_codes(x, scale), scale, x.dtype)
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
-class _RoundingCache:
-    def __init__(self, rounding: KVRounding, inner: Any) -> None:
-        self.rounding, self.inner, self.was_updated = rounding, inner, False
+def _takes_codes(cache: Any, index: int | None, may_start: bool) -> bool:
+    """A layer keeps the dtype that it started with. `cache` may be one layer itself."""
+    if isinstance(cache, Cache) and index is not None and index >= len(cache.layers):
+        return may_start and cache.layer_class_to_replicate in _PLAIN_LAYERS
+    layer = cache.layers[index] if isinstance(cache, Cache) and index is not None else cache
+    if getattr(layer, "is_initialized", False):
+        return getattr(layer.keys, "dtype", None) == CODE_BYTES
+    return may_start and type(layer) in _PLAIN_LAYERS
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+
+class _RoundingCache:
+    def __init__(self, attention: Any, inner: Any) -> None:
+        self.rounding, self.inner, self.was_updated = attention.kv_rounding, inner, False
+        self.reads_codes = getattr(getattr(attention, "config", None), "_attn_implementation", None) in NAMES
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         self.was_updated = True
-        rounded = self.rounding(keys, values)
-        return rounded if self.inner is None else self.inner.update(*rounded, *args, **kwargs)
+        scales = self.rounding.k_scale, self.rounding.v_scale
+        may_start = self.reads_codes and not (keys.requires_grad or values.requires_grad)  # codes carry no gradient
+        if scales[0] is None or not _takes_codes(self.inner, args[0] if args else kwargs.get("layer_idx"), may_start):
+            rounded = self.rounding(keys, values)
+            return rounded if self.inner is None else self.inner.update(*rounded, *args, **kwargs)
+        codes = _codes(keys, scales[0]).view(CODE_BYTES), _codes(values, scales[1]).view(CODE_BYTES)
+        stored = zip(self.inner.update(*codes, *args, **kwargs), scales, strict=True)
+        cached = [dataclasses.replace(as_cached(each), scale=scale) for each, scale in stored]
+        return tuple(cached) if self.reads_codes else tuple(each.plain(keys.dtype) for each in cached)
 
     def get_seq_length(self, *args: Any) -> Any:
         return 0 if self.inner is None else self.inner.get_seq_length(*args)
@@ -74,8 +108,8 @@ def install(attention: torch.nn.Module, k_scale: Tensor | None, v_scale: Tensor 
 def _wrap_cache(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     rounding = attention.kv_rounding
     if (position := rounding.position) < len(args):
-        return (*args[:position], _RoundingCache(rounding, args[position]), *args[position + 1 :]), kwargs
-    return args, {**kwargs, rounding.keyword: _RoundingCache(rounding, kwargs.get(rounding.keyword))}
+        return (*args[:position], _RoundingCache(attention, args[position]), *args[position + 1 :]), kwargs
+    return args, {**kwargs, rounding.keyword: _RoundingCache(attention, kwargs.get(rounding.keyword))}
 
 
 def _check_updated(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

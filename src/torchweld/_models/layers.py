@@ -73,7 +73,7 @@ class CompiledLayers:
         layer_args = [own if argument is cache else argument for argument in args]
         layer_kwargs = {name: own if argument is cache else argument for name, argument in kwargs.items()}
         if varying_sizes:
-            _mark_dynamic([terms, layer_args, layer_kwargs, own.keys, own.values, own.slots], varying_sizes)
+            _mark_dynamic([terms, layer_args, layer_kwargs, vars(own)], varying_sizes)
 
         output = self._compiled(self._anatomy.layers[index], terms, layer_args, layer_kwargs)
         report = self._ran.pop()

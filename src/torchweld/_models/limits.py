@@ -10,11 +10,13 @@ from torchweld.nn import QuantLinear
 
 _CPU_MEMORY = 2 << 30  # for a batch; one sequence may take more
 _INDEXABLE = 2**31 - 1  # Inductor compiles anew for a larger tensor
-# Attention copies a layer's keys and values for every query head, once in a CUDA graph's memory and once outside.
+# A model's own attention copies keys and values for every query head, once in a CUDA graph's memory and once outside.
 _ATTENTION_COPIES = 4
 
 
-def measure(model: PreTrainedModel, parts: Anatomy, max_model_len: int | None, utilization: float) -> Limits:
+def measure(
+    model: PreTrainedModel, parts: Anatomy, is_ragged: bool, max_model_len: int | None, utilization: float
+) -> Limits:
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None)
     if max_model_len and context and max_model_len > context:
@@ -24,7 +26,8 @@ def measure(model: PreTrainedModel, parts: Anatomy, max_model_len: int | None, u
 
     tensors = [tensor for pair in parts.cache_samples for tensor in pair]
     widest = config.num_attention_heads * max(tensor.shape[-1] for tensor in tensors)
-    slot_bytes = sum(tensor[0, :, 0].nbytes for tensor in tensors) + _ATTENTION_COPIES * widest * model.dtype.itemsize
+    copied_bytes = 0 if is_ragged else _ATTENTION_COPIES * widest * model.dtype.itemsize
+    slot_bytes = sum(tensor[0, :, 0].nbytes for tensor in tensors) + copied_bytes
     row_bytes = config.vocab_size * sampling.BYTES_PER_LOGIT
     memory = _CPU_MEMORY
     if model.device.type == "cuda":

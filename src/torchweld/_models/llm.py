@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchweld._models.attention import survey
 from torchweld._models.engine import Engine, choose_backend
 from torchweld._models.loading import load
 from torchweld._models.requests import Request
@@ -64,6 +65,8 @@ class LLM:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
         disabled = fusion_names(disable)
         model = load(folder_or_hub_id, quant, dtype, device, trust_remote_code=trust_remote_code)
+        if "attention" in disabled:
+            survey.keep_own(model, "attention is disabled")
         self._engine = Engine(
             model,
             Codec(os.fspath(folder_or_hub_id), trust_remote_code),

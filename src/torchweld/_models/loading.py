@@ -7,6 +7,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from torchweld._models import files
+from torchweld._models.attention import survey
 from torchweld._models.checkpoint import formats, quantized, skeleton
 from torchweld._models.checkpoint.scales import is_scale
 from torchweld._models.checkpoint.schemes import ON_LOAD
@@ -45,11 +46,12 @@ def load(
     elif quant is not None:
         model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device)
     else:
-        return _read_unquantized(name, config, dtype, trust_remote_code).requires_grad_(False).to(device)
+        model = _read_unquantized(name, config, dtype, trust_remote_code)
     model.name_or_path = model.config.name_or_path = name
     if files.find(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
-    return model.requires_grad_(False).to(device)
+    survey.adopt(model.requires_grad_(False).to(device), weightless=empty)
+    return model
 
 
 def _resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:

@@ -17,7 +17,7 @@ def round_up(count: int, multiple: int) -> int:
 
 @dataclass(frozen=True)
 class Turn:
-    """Prompts are padded on the left to the longest, so that a decode step writes one slot of every row."""
+    """Every row has room for the longest prompt, and decodes until all are finished."""
 
     requests: list[Request]
 
@@ -54,13 +54,13 @@ class Limits:
             rows <= MOST_ROWS
             and turn.length <= min(self.length, self.shared_length, max(2 * shortest, _SHORT))
             and rows * capacity <= self.slots
-            # Prefill needs a row of its own.
+            # Prefill may need a row of its own.
             and (rows + 1) * capacity * self.slot_bytes + rows * self.row_bytes <= self.memory
         )
 
 
 def plan(requests: Sequence[Request], limits: Limits) -> Iterator[Turn]:
-    """Requests of like length go together, since attention reads the padding too."""
+    """Requests of like length go together, since all take the room and the steps of the longest."""
     batch: list[Request] = []
     for request in sorted(requests, key=lambda request: Turn([request]).length):
         if batch and not limits.admit(Turn([*batch, request])):

@@ -1,6 +1,5 @@
 """The row ops: one registered op for each combination of an add, a producer and an epilogue."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,49 +9,31 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torchweld import _reference
+from torchweld._ops import schemas
 from torchweld._ops.library import define, runs_kernels
+from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs, output_layouts
 from torchweld._specs import Activation, Add, LayerNorm, Norm, Pad, Producer, Quantize, RMSNorm, RowOp, T, output_names
 
 _PRODUCER_NAMES: dict[type, str] = {RMSNorm: "rms_norm", LayerNorm: "layer_norm", Activation: "act"}
 _EPILOGUE_NAMES: dict[type, str] = {Quantize: "quant", Pad: "pad"}
 
-_SCHEMA_TYPES: dict[object, str] = {
-    T: "Tensor",
-    T | None: "Tensor?",
-    bool: "bool",
-    float: "float",
-    int: "int",
-    str: "str",
-    torch.dtype: "ScalarType",
-}
-
-_Absent = type(None)
 _Kinds = tuple[type, type, type]  # of the producer, the epilogue and the add
-_FIELDS = {
-    kind: tuple(field.name for field in dataclasses.fields(kind))
-    for kind in (Producer, Add, *_PRODUCER_NAMES, *_EPILOGUE_NAMES)
-} | {_Absent: ()}
 
 
 def _table() -> Iterator[tuple[str, _Kinds]]:
-    yield "quantize", (Producer, Quantize, _Absent)
-    yield "rms_norm", (RMSNorm, _Absent, _Absent)
-    yield "add_rms_norm", (RMSNorm, _Absent, Add)
+    yield "quantize", (Producer, Quantize, Absent)
+    yield "rms_norm", (RMSNorm, Absent, Absent)
+    yield "add_rms_norm", (RMSNorm, Absent, Add)
     for producer, producer_name in _PRODUCER_NAMES.items():
         for epilogue, epilogue_name in _EPILOGUE_NAMES.items():
-            yield f"{producer_name}_{epilogue_name}", (producer, epilogue, _Absent)
+            yield f"{producer_name}_{epilogue_name}", (producer, epilogue, Absent)
             if issubclass(producer, Norm):
                 yield f"add_{producer_name}_{epilogue_name}", (producer, epilogue, Add)
 
 
 def _decode(kinds: _Kinds, arguments: Sequence[Any]) -> RowOp[Any]:
-    stages, start = [], 0
-    for kind in kinds:
-        end = start + len(_FIELDS[kind])
-        stages.append(kind(*arguments[start:end]))
-        start = end
-    return RowOp(stages[0], stages[1], stages[2], store_value=arguments[-1])
+    return RowOp(*schemas.unflatten(kinds, arguments))
 
 
 def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
@@ -76,10 +57,8 @@ def _fake(kinds: _Kinds, *arguments: Any) -> list[Tensor]:
 
 
 def _define(name: str, kinds: _Kinds) -> OpOverload:
-    fields = [field for kind in kinds if kind is not _Absent for field in dataclasses.fields(kind)]
-    parameters = "".join(f"{_SCHEMA_TYPES[field.type]} {field.name}, " for field in fields)
-    signature = f"({parameters}bool store_value) -> Tensor[]"
-    return define(name, signature, functools.partial(_run, name, kinds), functools.partial(_fake, kinds))
+    run, fake = functools.partial(_run, name, kinds), functools.partial(_fake, kinds)
+    return define(name, schemas.declare(kinds), run, fake)
 
 
 _TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}
@@ -88,9 +67,8 @@ _KINDS = {target: kinds for kinds, target in _TARGETS.items()}
 
 def encode(op: RowOp[T]) -> tuple[OpOverload, list[Any]]:
     """The registered op that computes `op`, and its arguments."""
-    stages = (op.producer, op.epilogue, op.add)
-    arguments = [getattr(stage, name) for stage in stages if stage is not None for name in _FIELDS[type(stage)]]
-    return _TARGETS[type(op.producer), type(op.epilogue), type(op.add)], [*arguments, op.store_value]
+    arguments = schemas.flatten((op.producer, op.epilogue, op.add), op.store_value)
+    return _TARGETS[type(op.producer), type(op.epilogue), type(op.add)], arguments
 
 
 def decode(target: object, arguments: Sequence[Any]) -> RowOp[Any] | None:

@@ -1,15 +1,13 @@
-"""Rewrites a graph by the plan."""
+"""The fusion pass: plans, rewrites and reports."""
 
 from collections.abc import Iterable
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from torchweld import _report
-from torchweld._graph import edit, remarks, walk
-from torchweld._ops import rows
-from torchweld._passes.placement import Fusion
-from torchweld._passes.planning import plan
-from torchweld._specs import output_names
+from torchweld._graph import remarks, walk
+from torchweld._passes.planning import Plan, plan
+from torchweld._passes.rewriting import rewrite
 
 
 class FusionPass:
@@ -24,9 +22,11 @@ class FusionPass:
         self.matched_count = 0
 
     def __call__(self, graph: Graph) -> None:
-        report = _decline_graph(graph) or _rewrite(graph, self._disabled)
-        self.matched_count = len(report.fused)
-        _report.publish(report)
+        declined = _decline_graph(graph)
+        chosen = plan(graph, self._disabled) if declined is None else Plan(report=declined)
+        rewrite(graph, chosen)
+        self.matched_count = chosen.count
+        _report.publish(chosen.report)
 
 
 def _decline_graph(graph: Graph) -> _report.Report | None:
@@ -42,37 +42,3 @@ def needs_gradients(graph: Graph) -> _report.Report:
     source = next(filter(None, map(remarks.source_of, graph.nodes)), "")
     reason = "the graph needs gradients, so it compiles as stock; run inference under torch.no_grad()"
     return _report.Report(missed=[_report.Remark("norm_quant", "", source, reason)])
-
-
-def _rewrite(graph: Graph, disabled: frozenset[str]) -> _report.Report:
-    chosen = plan(graph, disabled)
-    # New nodes read the old ones until all are in, so the order of these edits does not matter.
-    position = walk.positions(graph)
-    replacements: dict[Node, Node] = {}
-    for fusion in chosen.fusions:
-        replacements.update(_insert(fusion, position))
-    edit.replace_all(graph, replacements)
-    return chosen.report
-
-
-def _insert(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
-    """Adds the fused op, and returns what each old node is to be replaced by."""
-    before, producer = fusion.before, fusion.producer
-    copies = edit.insert_copies(before, fusion.recomputed)
-    target, arguments = rows.encode(fusion.op)
-    call = edit.insert(before, target, *(copies.get(argument, argument) for argument in arguments), like=producer.root)
-
-    old_nodes = {"value": [producer.output], "residual": list(producer.residuals)}
-    for consumer in fusion.consumers:
-        for name, nodes in consumer.outputs.items():
-            old_nodes.setdefault(name, []).extend(nodes)
-
-    replacements = {}
-    for name, new in zip(output_names(fusion.op), edit.insert_results(before, call), strict=True):
-        # Only one of the nodes that now share a tensor may leave the graph, or its outputs would alias.
-        to_copy = [old for old in old_nodes[name] if walk.escapes(old)][1:]
-        for old in old_nodes[name]:
-            place = before if position[old] < position[before] else old.next
-            own = edit.insert_clone(place, new) if old in to_copy else new
-            replacements[old] = edit.insert_view(place, own, old, relative=walk.operand(call))
-    return replacements

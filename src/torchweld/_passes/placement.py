@@ -1,5 +1,6 @@
 """Where a fused op goes, and what it must store for other readers."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -35,13 +36,9 @@ def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion
     """Puts the op as late as the readers of its outputs allow, when most of its operands exist."""
     if not facts.is_positive(facts.width(producer.spec.x)):
         raise Declined("the rows may be empty")
-    inside, covered = {group.value}, set[Node]()
-    for consumer in group.consumers:
-        path = walk.lineage(consumer.input)
-        inside.update(path[path.index(group.value) :], consumer.members)
-        covered.update(consumer.covered)
+    inside, covered = _nodes_of(group)
     is_computed = producer.output is not producer.spec.x
-    store_value = is_computed and any(not inside.issuperset(node.users) for node in inside - covered)
+    store_value = is_computed and is_read_elsewhere(group)
     if store_value and not facts.is_dense(producer.output):
         raise Declined("other code reads the same value, which is not laid out row by row")
 
@@ -53,13 +50,36 @@ def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion
     before = min(readers, key=position.__getitem__)
 
     op = RowOp(producer.spec, group.spec, producer.add, store_value)
-    recomputed: set[Node] = set()
-    for stage in filter(None, (op.add, op.producer, op.epilogue)):
+    stages = filter(None, (op.add, op.producer, op.epilogue))
+    recomputed = late_operands(stages, position[before], position, producer.output if is_computed else None)
+    return Fusion(op, producer, group.consumers, before, recomputed)
+
+
+def _nodes_of(group: Group) -> tuple[set[Node], set[Node]]:
+    """All from the value to the epilogues' outputs, and those of them that a fused op covers."""
+    inside, covered = {group.value}, set[Node]()
+    for consumer in group.consumers:
+        path = walk.lineage(consumer.input)
+        inside.update(path[path.index(group.value) :], consumer.members)
+        covered.update(consumer.covered)
+    return inside, covered
+
+
+def is_read_elsewhere(group: Group, earlier: Iterable[Node] = ()) -> bool:
+    """Whether code outside the group needs its value, which `earlier` nodes hold too."""
+    inside, covered = _nodes_of(group)
+    inside.update(earlier)
+    return any(not inside.issuperset(node.users) for node in inside - covered)
+
+
+def late_operands(stages: Iterable[object], limit: int, position: dict[Node, int], value: Node | None) -> list[Node]:
+    """What to compute once more so that `stages` have their operands by `limit`. None may depend on `value`."""
+    late: set[Node] = set()
+    for stage in stages:
         for name, operand in vars(stage).items():
             if isinstance(operand, Node):
-                computed_value = producer.output if is_computed else None
-                recomputed |= _late_nodes(_NAMES.get(name, name), operand, position[before], position, computed_value)
-    return Fusion(op, producer, group.consumers, before, sorted(recomputed, key=position.__getitem__))
+                late |= _late_nodes(_NAMES.get(name, name), operand, limit, position, value)
+    return sorted(late, key=position.__getitem__)
 
 
 _NAMES = {"given": "scale", "up": "gated tensor", "x": "input"}

@@ -9,12 +9,13 @@ from torch.fx import Graph, Node
 
 from torchweld import _recognize
 from torchweld._graph import facts, remarks, walk
-from torchweld._passes import wording
+from torchweld._passes import attention, wording
 from torchweld._passes.placement import Fusion, Group, place
 from torchweld._recognize import Note, norm, residual
-from torchweld._recognize.records import Declined, Produced, own_row_op
+from torchweld._recognize.attention import path_from
+from torchweld._recognize.records import Attended, Declined, Produced, own_row_op
 from torchweld._report import Remark, Report
-from torchweld._specs import Activation, Norm, Pad, Producer
+from torchweld._specs import Activation, Norm, Pad, Producer, Quantize
 
 _MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm")
 
@@ -22,7 +23,9 @@ _MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "sca
 @dataclass
 class Plan:
     fusions: list[Fusion] = field(default_factory=list)
+    attentions: list[attention.AttentionFusion] = field(default_factory=list)
     report: Report = field(default_factory=Report)
+    count: int = 0  # of producers fused
 
 
 def plan(graph: Graph, disabled: frozenset[str]) -> Plan:
@@ -43,9 +46,13 @@ class _Planner:
         producers = self.findings.producers
         last_stages = {stage.root: stage for stage in producers.values()}
         readers: dict[Node, list[Group]] = {root: [] for root in last_stages}
+        attentions = {output: each for each in self.findings.attentions for output in each.outputs}
+        quantizations: dict[Node, list[tuple[Group, list[Node]]]] = {each.root: [] for each in attentions.values()}
         for group in self.groups():
             if group.value in producers:
                 readers[producers[group.value].root].append(group)
+            elif isinstance(group.spec, Quantize) and (path := path_from(group.value, attentions)):
+                quantizations[attentions[path[0]].root].append((group, path))
             elif walk.lineage(group.value, walk.keeps_order)[0] in producers:
                 self.alone(group, "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed")
             else:
@@ -56,6 +63,10 @@ class _Planner:
                 self.join(groups)
             else:
                 self.unread(last_stages[root])
+        for each in self.findings.attentions:
+            if each.outputs:
+                self.attend(each, quantizations[each.root])
+        self.plan.count = len({note.node for note in self.fused})
         self.plan.report = Report(self.in_order(self.fused), self.in_order(self.missed))
         return self.plan
 
@@ -117,8 +128,48 @@ class _Planner:
                 return place(extended, group, self.position)
         return place(producer, group, self.position)
 
-    def alone(self, group: Group, why_alone: str, is_stored: bool = False) -> None:
-        """For an epilogue that no producer takes. A hand-written quantizer may still be worth a kernel."""
+    def attend(self, producer: Attended, readers: list[tuple[Group, list[Node]]]) -> None:
+        """Fuses an attention with one of the quantizations that read it, or else sees if ours pays alone."""
+        readers.sort(key=lambda reader: -len(reader[0].consumers))
+        needs_rewrite = "attention" if producer.is_pytorchs else "attention_quant"
+
+        def quantized() -> attention.AttentionFusion:
+            if not readers:
+                raise Declined("no quantization reads its output, token by token")
+            return attention.with_quantization(producer, *readers[0], self.position)
+
+        fusion = self.attempt("attention_quant", producer.root, quantized, needs_rewrite)
+        if fusion is not None:
+            self.fused.append(
+                Note("attention_quant", producer.root, wording.describe(fusion.op, len(fusion.consumers)))
+            )
+        for group, _ in readers[fusion is not None :]:
+            self.alone(group, "its attention is fused with another quantization" if fusion else None)
+        if producer.is_pytorchs:
+            fusion = fusion or self.attempt(
+                "attention", producer.root, lambda: attention.alone(producer), needs_rewrite
+            )
+            if fusion is not None:
+                self.fused.append(Note("attention", producer.root, wording.describe_replacement(producer)))
+        if fusion is not None:
+            self.plan.attentions.append(fusion)
+
+    def attempt(
+        self, name: str, root: Node, make: Callable[[], attention.AttentionFusion], needed: str
+    ) -> attention.AttentionFusion | None:
+        try:
+            if disabled := self.disabled & {name, needed}:
+                raise Declined(f"{max(disabled)} is disabled")
+            return make()
+        except Declined as declined:
+            self.missed.append(Note(name, root, str(declined)))
+            return None
+
+    def alone(self, group: Group, why_alone: str | None, is_stored: bool = False) -> None:
+        """For an epilogue that no producer takes. A hand-written quantizer may still be worth a kernel.
+
+        `why_alone` is None if the producer's remark says why.
+        """
         root = group.consumers[0].root
         if isinstance(group.spec, Pad):
             return
@@ -126,10 +177,11 @@ class _Planner:
             if all(own_row_op(consumer.root) for consumer in group.consumers) or not (
                 (is_stored or _is_in_memory(group.value)) and _codes_go_to_memory(group)
             ):
-                raise Declined(why_alone)
+                raise Declined(why_alone or "")
             self.accept("quant", root, lambda: self.without_producer(group))
         except Declined as declined:
-            self.missed.append(Note("quant", root, str(declined)))
+            if str(declined):
+                self.missed.append(Note("quant", root, str(declined)))
             self.merge_own_ops(group)
 
     def merge_own_ops(self, group: Group) -> None:

@@ -4,7 +4,8 @@ import torch
 from torch.fx import Node
 
 from torchweld._graph import walk
-from torchweld._specs import FP8, FP8_FNUZ, Activation, Norm, Pad, Producer, Quantize, RowOp
+from torchweld._recognize.records import Attended
+from torchweld._specs import FP8, FP8_FNUZ, Activation, AttentionOp, Norm, Pad, Producer, Quantize, RowOp
 
 _FORMATS = {FP8: "FP8", FP8_FNUZ: "FP8 (fnuz)", torch.int8: "INT8"}
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "relu2": "squared ReLU"}
@@ -14,9 +15,11 @@ def fusion_name(producer: Producer[Node], epilogue: Quantize[Node] | Pad | None)
     return ("norm" if isinstance(producer, Norm) else "act") + ("_pad" if isinstance(epilogue, Pad) else "_quant")
 
 
-def describe(op: RowOp[Node], readers: int) -> str:
+def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
     parts = []
-    if op.add is not None:
+    if isinstance(op, AttentionOp):
+        parts.append("attention")
+    elif op.add is not None:
         parts.append("add" if op.add.branch_scale == 1 else "scaled add")
     if isinstance(op.producer, Norm):
         parts.append(type(op.producer).__name__)
@@ -28,6 +31,10 @@ def describe(op: RowOp[Node], readers: int) -> str:
     if isinstance(op.epilogue, Pad):
         parts.append(f"pad by {op.epilogue.count}")
     return " + ".join(parts) + (f", once for {readers} readers" if readers > 1 else "")
+
+
+def describe_replacement(attention: Attended) -> str:
+    return "scaled_dot_product_attention" + (", with no copy of grouped keys and values" * attention.drops_repeat)
 
 
 def origin(node: Node) -> str:

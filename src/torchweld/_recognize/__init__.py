@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchweld._recognize import activation, norm, pad, quantize
-from torchweld._recognize.records import Consumed, Declined, Produced
+from torchweld._recognize import activation, attention, norm, pad, quantize
+from torchweld._recognize.records import Attended, Consumed, Declined, Produced
 
 # With the fusion that a near miss of each is reported under.
-_RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Consumed]], str], ...] = (
+_RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consumed]], str], ...] = (
     (norm.own_op, "norm_quant"),
     (norm.plain_pytorch, "norm_quant"),
     (activation.plain_pytorch, "act_quant"),
+    (attention.own_op, "attention_quant"),
+    (attention.plain_pytorch, "attention"),
     (quantize.own_op, "quant"),
     (quantize.plain_pytorch, "quant"),
     (pad.plain_pytorch, "norm_pad"),
@@ -32,12 +34,13 @@ class Note(NamedTuple):
 
 class Findings(NamedTuple):
     producers: dict[Node, Produced]  # by the node that holds the result
+    attentions: list[Attended]
     consumers: list[Consumed]
     near_misses: list[Note]
 
 
 def scan(graph: Graph) -> Findings:
-    findings = Findings({}, [], [])
+    findings = Findings({}, [], [], [])
     for node in graph.nodes:
         if node.op != "call_function" or "val" not in node.meta:
             continue
@@ -50,6 +53,8 @@ def scan(graph: Graph) -> Findings:
             for record in records:
                 if isinstance(record, Consumed):
                     findings.consumers.append(record)
+                elif isinstance(record, Attended):
+                    findings.attentions.append(record)
                 else:
                     findings.producers.setdefault(record.output, record)
     return findings

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from torchweld._graph import walk
 from torchweld._ops import rows
-from torchweld._specs import Add, Pad, Producer, Quantize, RowOp, output_names
+from torchweld._specs import Add, Attention, Pad, Producer, Quantize, RowOp, output_names
 
 
 class Declined(Exception):
@@ -35,6 +35,18 @@ class Consumed:
     outputs: dict[str, list[Node]]
     members: frozenset[Node]  # the nodes whose work the spec does
     covered: frozenset[Node]  # members that other code can read without keeping `input` alive
+
+
+@dataclass(frozen=True)
+class Attended:
+    """`outputs` hold the result of `spec`: as rows, or from PyTorch's op as [batch, heads, queries, head size]."""
+
+    spec: Attention[Node]
+    root: Node
+    outputs: list[Node]
+    is_pytorchs: bool = False
+    drops_repeat: bool = False  # the code copies keys and values for each query head, and the spec does not
+    blind_queries_see_all: bool = False  # a query that the mask shows nothing does not give zeros
 
 
 def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:

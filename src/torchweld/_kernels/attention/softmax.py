@@ -1,0 +1,114 @@
+"""An online softmax of a tile of queries over a range of slots.
+
+Its state is (the largest score, the sum of weights, the weighted sums of values), with scores in units of log 2.
+"""
+
+import triton
+import triton.language as tl
+
+from torchweld._kernels.attention.masks import HIDDEN, LOG2_E, row_of
+from torchweld._kernels.attention.visibility import hide
+from torchweld._kernels.operands import magnitude_bits
+
+# Shared memory transposes nothing narrower than 16 bits. So FP8 values travel in pairs of columns, and part here.
+_WIDEN_PAIRS = tl.constexpr("""{
+    .reg .b32 sorted;
+    .reg .b16 even, odd;
+    prmt.b32 sorted, $2, 0, 0x3120;
+    mov.b32 {even, odd}, sorted;
+    cvt.rn.f16x2.e4m3x2 $0, even;
+    cvt.rn.f16x2.e4m3x2 $1, odd;
+}""")
+
+
+@triton.jit
+def read_queries(given: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.tuple:
+    """The queries as the tensor cores take them, and what turns their products into scores."""
+    columns = tl.arange(0, shape.block)[None, :]
+    pointers = row_of(given.q, queries.batch, queries.head, queries.index)[:, None] + columns
+    tile = tl.load(pointers, queries.exists[:, None] & (columns < shape.head_size), 0.0)
+    factor = given.scale if given.key_scale is None else given.scale * tl.load(given.key_scale)
+    if tile.dtype != shape.dot_dtype:
+        # FP8 widens fastest to fp16. A power of two brings each query into that range, exactly.
+        exponent = tl.maximum(tl.max(magnitude_bits(tile.to(tl.float32)), 1, keep_dims=True) >> 23, 64) - 14
+        tile = (tile.to(tl.float32) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(shape.dot_dtype)
+        factor *= (exponent << 23).to(tl.float32, bitcast=True)
+    return tile, factor * (LOG2_E if given.softcap is None else 2 * LOG2_E / given.softcap)
+
+
+@triton.jit
+def _read_slots(
+    heads: tl.tuple,
+    queries: tl.tuple,
+    start: tl.tensor,
+    inside: "tl.tensor | None",
+    shape: tl.tuple,
+    PACKED: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, shape.block // PACKED)[None, :]
+    offsets = tl.arange(0, shape.step)[:, None] * heads.stride + columns
+    exists = columns < shape.head_size // PACKED
+    first = row_of(heads, queries.batch, queries.key_head, start)
+    return tl.load(first + offsets, exists if inside is None else exists & inside[:, None], 0.0)
+
+
+@triton.jit
+def nothing_seen(shape: tl.tuple) -> tl.tuple:
+    total = tl.zeros([shape.rows, shape.step if shape.few_rows else 1], tl.float32)
+    zeros = tl.zeros([shape.rows, shape.block // 2 if shape.paired else shape.block], tl.float32)
+    return tl.full([shape.rows], HIDDEN, tl.float32), total, (zeros, zeros) if shape.paired else (zeros,)
+
+
+@triton.jit
+def sweep(
+    state: tl.tuple,
+    scaled_queries: tl.tuple,
+    span: tl.tuple,
+    given: tl.tuple,
+    queries: tl.tuple,
+    sight: tl.tuple,
+    shape: tl.tuple,
+    ALL_SEEN: tl.constexpr,
+) -> tl.tuple:
+    """`span` is (begin, end, where a gap begins, the gap's length in whole steps)."""
+    largest, total, sums = state
+    tile, factor = scaled_queries
+    begin, end, gap_begin, gap = span
+    for swept in range(begin, end - gap, shape.step):
+        start = swept + tl.where(swept >= gap_begin, gap, 0)
+        slots = start + tl.arange(0, shape.step)
+        inside = None if ALL_SEEN else slots < end
+        keys = _read_slots(given.k, queries, start, inside, shape, 1).to(shape.dot_dtype)
+        scores = tl.dot(tile, keys.T, input_precision=shape.precision) * factor
+        if given.softcap is not None:
+            scores = (1.0 - 2.0 / (tl.exp2(scores) + 1.0)) * (given.softcap * LOG2_E)
+        if not ALL_SEEN:
+            scores = hide(scores, slots, inside, given, queries, sight, shape)
+        raised = tl.maximum(largest, tl.max(scores, 1))
+        shift = tl.where(raised == HIDDEN, 0.0, raised)
+        weights, fading = tl.exp2(scores - shift[:, None]), tl.exp2(largest - shift)[:, None]
+        largest = raised
+        # With few rows the warps share a row's slots, so they add up their weights only once, at the end.
+        total = tl.fma(total, fading, weights if shape.few_rows else tl.sum(weights, 1, keep_dims=True))
+        weights = weights.to(shape.dot_dtype)
+        if shape.paired:
+            pairs = _read_slots(given.v, queries, start, inside, shape, 2)
+            even, odd = tl.inline_asm_elementwise(_WIDEN_PAIRS, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
+            sums = (tl.dot(weights, even, sums[0] * fading), tl.dot(weights, odd, sums[1] * fading))
+        else:
+            values = _read_slots(given.v, queries, start, inside, shape, 1).to(shape.dot_dtype)
+            sums = (tl.dot(weights, values, sums[0] * fading, input_precision=shape.precision),)
+    return largest, total, sums
+
+
+@triton.jit
+def outcome(state: tl.tuple, shape: tl.tuple) -> tl.tuple:
+    """The state as [rows], [rows] and [rows, block]."""
+    largest, total, sums = state
+    return largest, tl.sum(total, 1), tl.interleave(sums[0], sums[1]) if shape.paired else sums[0]
+
+
+@triton.jit
+def normalized(weighted: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A query that saw nothing gives zeros."""
+    return weighted * (1.0 / tl.where(total == 0, 1.0, total))

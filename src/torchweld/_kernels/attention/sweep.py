@@ -1,0 +1,86 @@
+"""The attention kernel. A program takes a tile of queries that share their keys, and one split of the slots."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from torchweld._kernels.attention.softmax import normalized, nothing_seen, outcome, read_queries, sweep
+from torchweld._kernels.attention.visibility import Queries, look, own_share
+from torchweld._kernels.operands import Tile, store_rows
+from torchweld._kernels.steps import round_to
+
+
+@triton.jit
+def _own_queries(query_count: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    KEY_HEADS: tl.constexpr = shape.heads // shape.group
+    program, blocks = tl.program_id(0), tl.cdiv(query_count * shape.group, shape.rows)
+    batch, key_head = (program // KEY_HEADS // blocks).to(tl.int64), program % KEY_HEADS
+    first_row = (blocks - 1 - program // KEY_HEADS % blocks) * shape.rows  # the last queries see most, so start first
+    rows = first_row + tl.arange(0, shape.rows)
+    index = rows // shape.group
+    return Queries(batch, key_head, first_row, index, key_head * shape.group + rows % shape.group, index < query_count)
+
+
+@triton.jit(
+    repr=lambda kernel: kernel.constants["NAME"],
+    do_not_specialize=["query_count", "slot_count", "token_count", "wanted_splits"],
+)
+def attention_kernel(
+    given: tl.tuple,
+    sink: tl.tuple,
+    value_out: "tl.tensor | None",
+    partials: tl.tuple,  # None unless the slots are split
+    query_count: tl.int32,
+    slot_count: tl.int32,
+    token_count: tl.int64,
+    wanted_splits: tl.int32,
+    finish: tl.constexpr,
+    shape: tl.tuple,
+    NAME: tl.constexpr,
+    SOURCE_DIGEST: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = shape.heads * shape.head_size
+    queries = _own_queries(query_count, shape)
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    scalar = None if sink.given is None else tl.load(sink.given).to(tl.float32)
+    gain = 1.0 if given.value_scale is None else tl.load(given.value_scale)
+    length = slot_count
+    if given.lengths is not None:
+        stated = tl.load(given.lengths + queries.batch)
+        fits = (stated >= 0) & (stated <= slot_count)
+        length, gain = tl.where(fits, stated, 0).to(tl.int32), tl.where(fits, gain, float("nan"))
+    scaled_queries = read_queries(given, queries, shape)
+    sight = look(given, queries, length, query_count, shape)
+    begin, end = own_share(sight, wanted_splits, shape) if shape.is_split else (sight.begin, sight.end)
+
+    state, inner_begin, inner = nothing_seen(shape), 0, 0
+    if not shape.few_rows:  # there is arithmetic to save, in the steps that hide nothing
+        inner_begin = begin + tl.cdiv(tl.maximum(sight.inner_begin - begin, 0), shape.step) * shape.step
+        inner = tl.maximum(tl.minimum(sight.inner_end, end) - inner_begin, 0) // shape.step * shape.step
+        state = sweep(
+            state, scaled_queries, (inner_begin, inner_begin + inner, 0, 0), given, queries, sight, shape, True
+        )
+    state = sweep(state, scaled_queries, (begin, end, inner_begin, inner), given, queries, sight, shape, False)
+    largest, total, weighted = outcome(state, shape)
+    weighted *= gain
+
+    tokens, columns = queries.batch * query_count + queries.index, tl.arange(0, shape.block)[None, :]
+    inside = queries.exists[:, None] & (columns < shape.head_size)
+    if shape.is_split:
+        own = (tokens * tl.num_programs(1) + tl.program_id(1)) * shape.heads + queries.head
+        tl.store(partials.sums + own[:, None] * shape.head_size + columns, weighted, inside)
+        tl.store(partials.largest + own, largest, queries.exists)
+        tl.store(partials.totals + own, total, queries.exists)
+        if partials.arrivals is not None:
+            tl.store(partials.arrivals + tokens, 0, queries.exists & (queries.head == 0) & (tl.program_id(1) == 0))
+    else:
+        value = round_to(normalized(weighted, total[:, None]), shape.dtype)
+        start = tl.where(queries.exists, queries.head * shape.head_size, WIDTH)[:, None]
+        tile = Tile(tokens[:, None], start + columns, start, inside, token_count)
+        if value_out is not None:
+            store_rows(value_out, value, tile, WIDTH)
+        finish(sink, scalar, value, None, tile, WIDTH)

@@ -1,0 +1,78 @@
+"""How attention is split among programs. The numbers were measured on an H100.
+
+No choice that orders a sum looks at the epilogue, so fusing one changes no bit.
+"""
+
+from typing import NamedTuple
+
+import triton
+
+from torchweld._kernels.target import Target
+
+FEW_ROWS = 16
+LONGEST_SHARE = 4096  # slots; a longer sequence takes more splits, so that it does not hold up a batch of short ones
+_MOST_PACKED_AS_FEW = 64
+_MOST_SPLITS = 64
+_MOST_PROGRAMS_WITH_SPARES = 1024  # splits that short sequences leave idle still take time to start
+_MOST_PARTIALS_FOR_ONE_PROGRAM = 16384
+
+
+class Problem(NamedTuple):
+    key_heads: int  # in the whole batch
+    rows: int  # for each of those: queries times the heads that share it
+    slots: int
+    block: int  # the head size, rounded up to a power of two
+    itemsize: int  # of the operands of the products
+    is_fp8: bool
+    is_plain: bool  # no mask, cap or scale takes up registers
+
+
+class Tiling(NamedTuple):
+    rows: int
+    step: int  # slots
+    warps: int
+    stages: int
+    registers: int | None = None
+    splits: int = 1
+    wanted_splits: int = 1  # those that a short sequence uses
+
+
+def choose(problem: Problem, target: Target) -> Tiling:
+    tiling = _few_queries(problem, target) if problem.rows <= _MOST_PACKED_AS_FEW else _many_queries(problem, target)
+    return tiling if target.large_shared_memory else tiling._replace(stages=2 if target.warp_size == 32 else 1)
+
+
+def _few_queries(problem: Problem, target: Target) -> Tiling:
+    """One program on each multiprocessor is enough to keep memory busy."""
+    step = min(16384 // (problem.block * problem.itemsize), 128)
+    programs = problem.key_heads * triton.cdiv(problem.rows, FEW_ROWS)
+    wanted = min(max(round(target.multiprocessors / programs), 1), _MOST_SPLITS)
+    spares = min(triton.cdiv(problem.slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
+    splits = max(min(max(wanted, spares), triton.cdiv(problem.slots, step)), 1)
+    stages = 4 if problem.is_fp8 and programs <= target.multiprocessors else 3
+    return Tiling(FEW_ROWS, step, 4, stages, None, splits, wanted)
+
+
+def _many_queries(problem: Problem, target: Target) -> Tiling:
+    if problem.itemsize == 4:
+        return Tiling(32, 16, 4, 2)
+    waves = problem.key_heads * triton.cdiv(problem.rows, 128) / target.multiprocessors
+    if waves < 0.75 or problem.block > 128 or not target.large_shared_memory:
+        return Tiling(64, 32, 4, 3)
+    if waves > 3 and problem.is_plain:
+        return Tiling(128, 64, 8, 2, registers=128)  # two fit, so one multiplies while the other exponentiates
+    return Tiling(128, 64, 8, 3)
+
+
+class MergeTiling(NamedTuple):
+    splits: int  # a power of two, so that few builds serve every batch
+    block: int  # columns of a program
+    vector: int  # of a thread, all in one head
+    warps: int
+
+
+def choose_merge(splits: int, width: int, needs_amax: bool, target: Target) -> MergeTiling:
+    splits, whole_row = triton.next_power_of_2(splits), max(triton.next_power_of_2(width), 128)
+    if needs_amax and splits * whole_row <= _MOST_PARTIALS_FOR_ONE_PROGRAM:
+        return MergeTiling(splits, whole_row, 4, min(max(whole_row // 256, 4), 512 // target.warp_size))
+    return MergeTiling(splits, 512, 4, 4) if splits <= 16 else MergeTiling(splits, 128, 1, 4)

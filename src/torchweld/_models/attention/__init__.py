@@ -1,0 +1,1 @@
+"""How transformers models reach torchweld's attention op."""

@@ -1,0 +1,124 @@
+"""All that a batch's decode step reads, in two layouts. It changes in place, so that the step can be replayed."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchweld._models import cuda_graph
+from torchweld._models.cache import BatchCache, LayerCache, RaggedLayerCache
+
+Samples = Sequence[tuple[Tensor, Tensor]]  # keys and values of any length, for each layer
+Prompts = Sequence[Sequence[int]]
+
+
+class Step(NamedTuple):
+    """The inputs of one forward."""
+
+    tokens: Tensor
+    positions: Tensor
+    is_token: Tensor
+    cache: BatchCache
+
+
+Forward = Callable[[Step], Tensor]
+
+
+class Batch:
+    def __init__(self, samples: Samples, rows: int, capacity: int) -> None:
+        self.tokens = torch.zeros(rows, 1, dtype=torch.long, device=samples[0][0].device)
+        self.is_token = torch.ones(rows, capacity, dtype=torch.bool, device=self.tokens.device)
+        self.recording: cuda_graph.Recording | None = None
+        self._tensors = [
+            [sample.new_zeros(rows, sample.shape[1], capacity, sample.shape[3]) for sample in pair] for pair in samples
+        ]
+
+    def start(self, prompts: Prompts, forward: Forward) -> Tensor:
+        """Prefills each prompt alone, so with the numbers that it has outside a batch. Returns their logits."""
+        raise NotImplementedError
+
+    def advance(self) -> None:
+        raise NotImplementedError
+
+    def step(self) -> Step:
+        raise NotImplementedError
+
+    def _prefill(self, prompt: Sequence[int], layers: Sequence[LayerCache]) -> Step:
+        tokens = torch.tensor([prompt], device=self.tokens.device)
+        slots = torch.arange(len(prompt), device=tokens.device)
+        return Step(
+            tokens, slots[None], torch.ones_like(self.is_token[:1]), BatchCache(layers).aim(slots=slots, start=0)
+        )
+
+
+class RaggedBatch(Batch):
+    """For torchweld's attention, which reads only the slots in use and needs no mask."""
+
+    def __init__(self, samples: Samples, rows: int, capacity: int, windows: Sequence[int | None]) -> None:
+        super().__init__(samples, rows, capacity)
+        self.cache = BatchCache(
+            [
+                RaggedLayerCache(keys, values, window)
+                for (keys, values), window in zip(self._tensors, windows, strict=True)
+            ]
+        )
+        self._rows = torch.arange(rows, device=self.tokens.device)
+        self._slots, self._lengths = torch.zeros_like(self._rows), torch.ones_like(self._rows)
+
+    def start(self, prompts: Prompts, forward: Forward) -> Tensor:
+        self._lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
+        torch.sub(self._lengths, 1, out=self._slots)
+        logits = []
+        for row, prompt in enumerate(prompts):
+            step = self._prefill(prompt, self._row(row))
+            if len(prompt) == 1:  # shares the graph that decodes one row
+                step.cache.aim(rows=self._rows[:1].clone(), lengths=torch.ones_like(self._rows[:1]))
+            logits.append(forward(step).clone())
+        return torch.cat(logits)
+
+    def _row(self, row: int) -> list[LayerCache]:
+        # Detached, the row hides its batch from Dynamo, so one graph serves every batch.
+        return [
+            RaggedLayerCache(layer.keys[row : row + 1].detach(), layer.values[row : row + 1].detach(), layer.window)
+            for layer in self.cache.layers
+        ]
+
+    def advance(self) -> None:
+        torch._foreach_add_([self._slots, self._lengths], 1)
+
+    def step(self) -> Step:
+        self.cache.aim(rows=self._rows, slots=self._slots, lengths=self._lengths, start=self._slots[0])
+        return Step(self.tokens, self._slots[:, None].clone(), self.is_token, self.cache)
+
+
+class PaddedBatch(Batch):
+    """For a model's own attention. Prompts end at one slot, so that transformers can build every kind of mask."""
+
+    def __init__(self, samples: Samples, rows: int, capacity: int) -> None:
+        super().__init__(samples, rows, capacity)
+        self.cache = BatchCache([LayerCache(*pair) for pair in self._tensors])
+        self._padding, self._slot = torch.zeros_like(self.tokens), self.tokens.new_zeros(1)
+
+    def start(self, prompts: Prompts, forward: Forward) -> Tensor:
+        longest = max(map(len, prompts))
+        torch._foreach_zero_(self.cache.tensors())  # unused slots are masked, but a NaN left in one would still spread
+        self._slot.fill_(longest - 1)
+        self._padding.copy_(torch.tensor([[longest - len(prompt)] for prompt in prompts]))
+        self.is_token.copy_(torch.arange(self.is_token.shape[1], device=self.tokens.device) >= self._padding)
+        if len(prompts) == 1:
+            return forward(self._prefill(prompts[0], self.cache.layers))
+        alone, logits = [LayerCache(*(torch.zeros_like(each[:1]) for each in pair)) for pair in self._tensors], []
+        for row, prompt in enumerate(prompts):
+            step = self._prefill(prompt, alone)
+            logits.append(forward(step).clone())
+            for own, written in zip(self.cache.tensors(), step.cache.tensors(), strict=True):
+                own[row, :, longest - len(prompt) : longest] = written[0, :, : len(prompt)]
+        return torch.cat(logits)
+
+    def advance(self) -> None:
+        self._slot += 1
+
+    def step(self) -> Step:
+        self.cache.aim(slots=self._slot, start=self._slot[0])
+        return Step(self.tokens, self._slot - self._padding, self.is_token, self.cache)

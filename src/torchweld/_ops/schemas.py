@@ -1,0 +1,50 @@
+"""An op's arguments are the fields of its specs, in order, and then `store_value`."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torchweld._specs import T
+
+Absent = type(None)  # the kind of a stage that an op does not have
+
+_TYPES: dict[object, str] = {
+    T: "Tensor",
+    T | None: "Tensor?",
+    bool: "bool",
+    float: "float",
+    float | None: "float?",
+    int: "int",
+    int | None: "int?",
+    str: "str",
+    torch.dtype: "ScalarType",
+}
+
+
+_NAMES: dict[type, tuple[str, ...]] = {Absent: ()}  # a table, since Dynamo cannot trace `dataclasses.fields`
+
+
+def declare(kinds: Iterable[type]) -> str:
+    """The signature of an op with these stages."""
+    parameters = ""
+    for kind in kinds:
+        fields = () if kind is Absent else dataclasses.fields(kind)
+        _NAMES[kind] = tuple(field.name for field in fields)
+        parameters += "".join(f"{_TYPES[field.type]} {field.name}, " for field in fields)
+    return f"({parameters}bool store_value) -> Tensor[]"
+
+
+def flatten(stages: Iterable[object], store_value: bool) -> list[Any]:
+    return [*[getattr(stage, name) for stage in stages for name in _NAMES[type(stage)]], store_value]
+
+
+def unflatten(kinds: Iterable[type], arguments: Sequence[Any]) -> list[Any]:
+    """The stages, and then `store_value`."""
+    stages, start = [], 0
+    for kind in kinds:
+        end = start + len(_NAMES[kind])
+        stages.append(kind(*arguments[start:end]))
+        start = end
+    return [*stages, arguments[-1]]

@@ -1,0 +1,93 @@
+"""Rewrites a graph by the plan."""
+
+import dataclasses
+
+from torch.fx import Graph, Node
+
+from torchweld._graph import edit, walk
+from torchweld._graph.walk import aten
+from torchweld._ops import attention, rows
+from torchweld._passes.attention import AttentionFusion
+from torchweld._passes.placement import Fusion
+from torchweld._passes.planning import Plan
+from torchweld._recognize.attention import TOKEN_MAJOR, is_token_major
+from torchweld._recognize.records import Consumed
+from torchweld._specs import output_names
+
+
+def rewrite(graph: Graph, chosen: Plan) -> None:
+    # New nodes read the old ones until all are in, so the order of these edits does not matter.
+    position = walk.positions(graph)
+    replacements: dict[Node, Node] = {}
+    for fusion in chosen.fusions:
+        replacements.update(_insert_rows(fusion, position))
+    widened_masks: dict[Node, Node] = {}
+    for each in chosen.attentions:
+        replacements.update(_insert_attention(each, position, widened_masks))
+    old_attentions = {each.producer.root for each in chosen.attentions}
+    edit.replace_all(graph, replacements)
+    edit.erase_unread([node for root in old_attentions for node in (root, *root.users)], pure=old_attentions)
+
+
+def _insert_rows(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
+    """Adds the fused op, and returns what each old node is to be replaced by."""
+    before, producer = fusion.before, fusion.producer
+    copies = edit.insert_copies(before, fusion.recomputed)
+    target, arguments = rows.encode(fusion.op)
+    call = edit.insert(before, target, *(copies.get(argument, argument) for argument in arguments), like=producer.root)
+    results = dict(zip(output_names(fusion.op), edit.insert_results(before, call), strict=True))
+    old_nodes = {"value": [producer.output], "residual": list(producer.residuals), **_outputs_of(fusion.consumers)}
+    return _pair(old_nodes, results, before, position)
+
+
+def _insert_attention(
+    fusion: AttentionFusion, position: dict[Node, int], widened_masks: dict[Node, Node]
+) -> dict[Node, Node]:
+    op, producer = fusion.op, fusion.producer
+    before = producer.root
+    if producer.blind_queries_see_all and (mask := op.producer.mask) is not None:
+        if mask not in widened_masks:  # once for all layers
+            is_blind = edit.insert(before, aten.logical_not.default, edit.insert(before, aten.any.dim, mask, -1, True))
+            widened_masks[mask] = edit.insert(before, aten.logical_or.default, mask, is_blind)
+        op = dataclasses.replace(op, producer=dataclasses.replace(op.producer, mask=widened_masks[mask]))
+    copies = edit.insert_copies(before, fusion.recomputed)
+    target, arguments = attention.encode(op)
+    call = edit.insert(before, target, *(copies.get(argument, argument) for argument in arguments))
+    results = dict(zip(output_names(op), edit.insert_results(before, call), strict=True))
+    old_nodes, replacements = _outputs_of(fusion.consumers), {}
+    if not producer.is_pytorchs:
+        old_nodes["value"] = producer.outputs
+    elif (value := results.pop("value", None)) is not None:
+        replacements = {old: _as_heads(before, value, op.producer.queries, old) for old in producer.outputs}
+    return replacements | _pair(old_nodes, results, before, position)
+
+
+def _as_heads(before: Node, value: Node, queries: Node, like: Node) -> Node:
+    """Rows of all heads, in the shape and with the strides that PyTorch's attention gives."""
+    by_token = edit.insert(before, aten.permute.default, queries, TOKEN_MAJOR)
+    heads = edit.insert(before, aten.permute.default, edit.insert_view(before, value, by_token, by_token), TOKEN_MAJOR)
+    edit.erase_unread([by_token])
+    return heads if is_token_major(like) else edit.insert_dense_copy(before, heads)
+
+
+def _outputs_of(consumers: list[Consumed]) -> dict[str, list[Node]]:
+    outputs: dict[str, list[Node]] = {}
+    for consumer in consumers:
+        for name, nodes in consumer.outputs.items():
+            outputs.setdefault(name, []).extend(nodes)
+    return outputs
+
+
+def _pair(
+    old_nodes: dict[str, list[Node]], results: dict[str, Node], before: Node, position: dict[Node, int]
+) -> dict[Node, Node]:
+    """Each old node with the op's result of the same name, in its shape."""
+    replacements = {}
+    for name, new in results.items():
+        # Only one of the nodes that now share a tensor may leave the graph, or its outputs would alias.
+        to_copy = [old for old in old_nodes[name] if walk.escapes(old)][1:]
+        for old in old_nodes[name]:
+            place = before if position[old] < position[before] else old.next
+            own = edit.insert_clone(place, new) if old in to_copy else new
+            replacements[old] = edit.insert_view(place, own, old, relative=walk.operand(walk.operand(new)))
+    return replacements

@@ -1,0 +1,78 @@
+"""Attention. Where PyTorch's own can compute it, that is used, so a rewritten graph keeps its bits on a CPU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchweld._specs import Attention
+
+
+def dequantized(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return tensor if scale is None else (tensor.float() * scale.reshape(())).to(dtype)
+
+
+def through_pytorch(spec: Attention[Tensor], keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    grouped = spec.queries.shape[1] != keys.shape[1]
+    with torch.autocast(keys.device.type, enabled=False):
+        heads = F.scaled_dot_product_attention(
+            spec.queries, keys, values, mask, is_causal=causal, scale=spec.scale, enable_gqa=grouped
+        )
+    return heads.transpose(1, 2).flatten(2)
+
+
+def attend(spec: Attention[Tensor]) -> Tensor:
+    (batch, heads, count, head_size), capacity = spec.queries.shape, spec.keys.shape[2]
+    slots = capacity
+    if spec.lengths is not None and spec.lengths.is_cpu and batch:  # a GPU would have to be waited for
+        slots = int(spec.lengths.max().clamp(0, capacity))
+    keys = dequantized(spec.keys[:, :, :slots], spec.key_scale, spec.queries.dtype)
+    values = dequantized(spec.values[:, :, :slots], spec.value_scale, spec.queries.dtype)
+    hides_nothing_else = spec.lengths is None and spec.mask is None and spec.window is None and spec.softcap is None
+    if 0 in (slots, spec.queries.numel()):
+        rows = spec.queries.new_zeros(batch, count, heads * head_size)
+    elif hides_nothing_else and (not spec.causal or count in (1, slots)):
+        rows = through_pytorch(spec, keys, values, None, spec.causal and count > 1)
+    else:
+        rows = _masked(spec, keys, values)
+    if spec.lengths is None:
+        return rows
+    return rows.masked_fill(((spec.lengths < 0) | (spec.lengths > capacity)).view(-1, 1, 1), torch.nan)
+
+
+def _masked(spec: Attention[Tensor], keys: Tensor, values: Tensor) -> Tensor:
+    slots = keys.shape[2]
+    mask = None if spec.mask is None else torch.atleast_1d(spec.mask)[..., :slots]
+    is_bias = mask is not None and mask.is_floating_point()
+    seen = _within_reach(spec, slots)
+    if mask is not None:
+        seen = seen & (mask != -torch.inf if is_bias else mask)
+    unused = ~seen.any(1, keepdim=True).any(2)[..., None]  # a NaN there would spread, even with a weight of zero
+    keys, values = keys.masked_fill(unused, 0), values.masked_fill(unused, 0)
+    bias = torch.where(seen, mask if mask is not None and is_bias else spec.queries.new_zeros(()), -torch.inf)
+    if spec.softcap is None and (bias.dtype == keys.dtype or (bias.is_cpu and bias.dtype == torch.float32)):
+        return through_pytorch(spec, keys, values, bias, False)
+    return _spelled_out(spec, keys, values, bias)
+
+
+def _within_reach(spec: Attention[Tensor], slot_count: int) -> Tensor:
+    """[batch or 1, 1, queries or 1, slots]."""
+    count, device = spec.queries.shape[2], spec.queries.device
+    slots = torch.arange(slot_count, device=device).view(1, 1, 1, -1)
+    length = slot_count if spec.lengths is None else spec.lengths.view(-1, 1, 1, 1)
+    if not spec.causal:
+        return slots < length
+    behind = length - count + torch.arange(count, device=device)[:, None] - slots
+    return behind >= 0 if spec.window is None else (behind >= 0) & (behind < spec.window)
+
+
+def _spelled_out(spec: Attention[Tensor], keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    queries = spec.queries.float().unflatten(1, (keys.shape[1], -1))
+    scale = queries.shape[-1] ** -0.5 if spec.scale is None else spec.scale
+    with torch.autocast(keys.device.type, enabled=False):
+        scores = (queries @ keys.float()[:, :, None].mT).flatten(1, 2) * scale
+        if spec.softcap is not None:
+            scores = spec.softcap * torch.tanh(scores / spec.softcap)
+        blind = (bias == -torch.inf).all(-1, keepdim=True)
+        weights = (scores + bias).masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        heads = (weights.unflatten(1, (keys.shape[1], -1)) @ values.float()[:, :, None]).flatten(1, 2)
+    return heads.transpose(1, 2).flatten(2).to(spec.queries.dtype)

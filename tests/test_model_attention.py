@@ -1,0 +1,183 @@
+"""`load` and `LLM` run torchweld's attention, with an FP8 cache where the checkpoint has scales for one."""
+
+import pickle
+
+import pytest
+import torch
+import transformers
+from support.checkpoints import LAYOUTS, dequantized, edit_tensors, write
+from support.checks import relative_error, typical_error
+from support.graphs import OPS
+from support.models import save, tiny_decoder
+from support.processes import run_python
+
+import torchweld
+from torchweld import LLM, SamplingParams
+from torchweld._backend import lowering
+from torchweld._models.anatomy import cache_keyword
+from torchweld.passes import FusionPass
+from torchweld.testing import TestBackend, find_op_nodes
+
+GREEDY = SamplingParams(temperature=0, max_tokens=10)
+PROMPTS = [[5], [7, 200, 31], list(range(10, 26)), list(range(1, 151)), [9, 9], list(range(60, 49, -1)), [3] * 70, [0]]
+TOKENS = torch.randint(256, (3, 12), generator=torch.Generator().manual_seed(0))
+STATIC_KV = LAYOUTS["ct_static_kv"]
+MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
+
+
+def answers(llm, prompts=PROMPTS):
+    return [result.outputs[0].token_ids for result in llm.generate(prompts, GREEDY)]
+
+
+def test_attention_quant_fuses_every_layer_and_changes_no_token(device, tmp_path):
+    write(tmp_path, tiny_decoder(), STATIC_KV)
+    backend = TestBackend(FusionPass())
+    dtype = "bfloat16" if device == "cuda" else "float32"  # on a CPU, Inductor's 16-bit code can skip a rounding
+    fused = LLM(tmp_path, dtype=dtype, device=device, backend=backend)
+    for graph, counts in ((backend.graph_pre_pass, [1, 0]), (backend.graph_post_pass, [0, 1])):  # of a decode step
+        assert [len(find_op_nodes(op, graph)) for op in (OPS.attention, OPS.attention_quant)] == counts
+    backend.check_after_ops([OPS.add_rms_norm_quant])
+    assert fused.report.counts == {"norm_quant": 6, "act_quant": 3, "attention_quant": 3}
+    modules = [remark.module for remark in fused.report.fused if remark.fusion == "attention_quant"]
+    assert modules == [f"model.layers.{index}.self_attn" for index in range(3)]
+
+    unfused = LLM(tmp_path, dtype=dtype, device=device, disable=["attention_quant"])
+    assert unfused.report.counts["attention_quant"] == 0
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        expected = answers(unfused)
+        assert answers(fused) == expected
+    assert len({token for tokens in expected for token in tokens}) > 20
+
+
+def test_per_token_scales_fuse_at_decode_and_prefill_gets_a_remark(llama_folder):
+    graphs = []
+    llm = LLM(
+        llama_folder, "fp8", device="cpu", backend=lambda *g: lowering.directly(*g, [FusionPass(), graphs.append])
+    )
+    counts = [[len(find_op_nodes(op, graph)) for op in (OPS.attention, OPS.attention_quant)] for graph in graphs]
+    assert counts == [[1, 0], [0, 1], [0, 1]]
+    assert [remark.fusion for remark in llm.report.missed] == ["attention_quant"] * 3
+    assert "with several queries" in llm.report.missed[0].reason
+
+
+@pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("gemma3_text", MIXED)])
+def test_an_fp8_cache_takes_half_the_memory_and_gives_the_checkpoints_tokens(kind, config, tmp_path):
+    write(tmp_path, tiny_decoder(kind, **config), STATIC_KV)
+    edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.self_attn.k_scale"].div_(4))  # saturates
+    oracle = dequantized(tmp_path, STATIC_KV)
+    expected = [oracle.generate(torch.tensor([p]), max_new_tokens=10)[0, len(p) :].tolist() for p in PROMPTS[:3]]
+    sizes = []
+    for disable in ((), ["attention"]):
+        llm = LLM(tmp_path, device="cpu", backend=None, disable=disable)
+        assert answers(llm, PROMPTS[:3]) == expected
+        sizes.append({tensor.itemsize for tensor in llm._engine._runner._batch.cache.tensors()})
+    assert sizes == [{1}, {4}]
+    assert llm.report.missed[0].reason.endswith("keeps its own attention: attention is disabled")
+
+
+def test_an_earlier_turn_leaves_nothing_that_a_later_one_reads(llama_folder, device):
+    llm = LLM(llama_folder, device=device, backend=None)
+    expected = answers(llm)
+    for tensor in llm._engine._runner._batch.cache.tensors():
+        tensor.fill_(torch.nan)
+    assert answers(llm) == expected
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_loaded_model_caches_codes_in_transformers_own_caches(cache, device, tmp_path):
+    write(tmp_path, tiny_decoder("gemma3_text", **MIXED), STATIC_KV)
+    model, mask = torchweld.load(tmp_path, device=device), torch.ones_like(TOKENS)
+    mask[1, :5] = 0
+    options = {"max_new_tokens": 6, "num_beams": 2, "return_dict_in_generate": True, "disable_compile": True}
+
+    def generate():
+        return model.generate(TOKENS.to(device), attention_mask=mask.to(device), cache_implementation=cache, **options)
+
+    ours = generate()
+    model.set_attn_implementation("eager")
+    vars(model).pop("_cache", None)
+    theirs = generate()
+    assert device == "cuda" or torch.equal(ours.sequences, theirs.sequences)
+    assert torch.equal(ours.sequences[:, :13], theirs.sequences[:, :13])
+    caches = [result[cache_keyword(model)] for result in (ours, theirs)]
+    assert [{layer.keys.itemsize for layer in each.layers} for each in caches] == [{1}, {4}]
+
+
+def test_a_cache_keeps_its_dtype_when_the_attention_changes(tmp_path):
+    model = torchweld.load(write(tmp_path, tiny_decoder(), STATIC_KV), device="cpu")
+    expected = model(TOKENS, use_cache=False).logits[:, 8:]
+    for first, then in (("torchweld", "sdpa"), ("sdpa", "torchweld")):
+        cache = {cache_keyword(model): transformers.DynamicCache()}
+        model.set_attn_implementation(first)
+        model(TOKENS[:, :8], **cache)
+        model.set_attn_implementation(then)
+        assert typical_error(model(TOKENS[:, 8:], **cache).logits, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [("llama", {}), ("gemma2", {**MIXED, "attn_logit_softcapping": 1.5}), ("gpt2", {}), ("mixtral", {})],
+)
+def test_a_loaded_model_gives_eager_attentions_numbers_and_gradients(kind, config, device, tmp_path):
+    model = torchweld.load(save(tmp_path, tiny_decoder(kind, **config)), device=device)
+    assert model.config._attn_implementation == "torchweld"
+    mask = torch.ones_like(TOKENS, device=device)
+    mask[1, :5] = 0
+
+    def results():
+        embedded = model.get_input_embeddings()(TOKENS.to(device)).requires_grad_()
+        model(inputs_embeds=embedded, attention_mask=mask).logits[:, -1].square().sum().backward()
+        padded = model(TOKENS.to(device), attention_mask=mask).logits[:, 5:]
+        return padded, model(TOKENS.to(device)).logits, embedded.grad
+
+    ours = results()
+    model.set_attn_implementation("eager")
+    for actual, expected in zip(ours, results(), strict=True):
+        assert relative_error(actual, expected) < 1e-4
+
+
+def test_autocast_works(llama_folder):
+    model = torchweld.load(llama_folder, device="cpu")
+    with torch.autocast("cpu"):
+        assert relative_error(model(TOKENS).logits, torch.autocast("cpu", enabled=False)(model)(TOKENS).logits) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "more than scaled dot products"),
+        ("llama4_text", {"moe_layers": [], "attention_chunk_size": 8}, "neither causal nor a sliding window"),
+        ("diffllama", {}, "works on its cached keys and values"),
+        ("llama", {"head_dim": 20}, "multiple of 8"),
+    ],
+)
+def test_a_model_that_needs_more_keeps_its_own_attention_with_a_remark(kind, config, reason, tmp_path):
+    original = tiny_decoder(kind, **config, num_hidden_layers=1)
+    model = torchweld.load(save(tmp_path, original), device="cpu")
+    assert model.config._attn_implementation == original.config._attn_implementation
+    assert torch.equal(model(TOKENS).logits, original(TOKENS).logits)
+    (remark,) = LLM(tmp_path, device="cpu", backend=None).report.missed
+    assert (remark.fusion, reason in remark.reason) == ("attention", True)
+    if kind == "llama":
+        assert remark in torchweld.explain(model, TOKENS).missed
+
+
+def test_a_pickled_model_runs_in_another_process(llama_folder, tmp_path):
+    model = torchweld.load(llama_folder, device="cpu")
+    (tmp_path / "model").write_bytes(pickle.dumps(model))
+    program = (
+        "import pickle, sys, torch; print(pickle.load(open(sys.argv[1], 'rb'))(torch.tensor([[1, 2]])).logits.sum())"
+    )
+    assert run_python("-c", program, tmp_path / "model").strip() == str(model(torch.tensor([[1, 2]])).logits.sum())
+
+
+@pytest.mark.gpu
+def test_a_decode_step_copies_no_cache(tmp_path):
+    write(tmp_path, tiny_decoder(max_position_embeddings=2**17, num_hidden_layers=1), STATIC_KV)
+    runner = LLM(tmp_path, dtype="bfloat16", cuda_graphs=False)._engine._runner
+    tokens = runner.start(PROMPTS, 2**17).argmax(-1)
+    runner.decode(tokens)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    runner.decode(tokens)
+    assert torch.cuda.max_memory_allocated() - before < runner._batch.cache.tensors()[0].nbytes / 4
