@@ -21,6 +21,7 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    torch.cuda.empty_cache()  # test processes share the GPU
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

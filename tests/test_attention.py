@@ -34,9 +34,10 @@ CASES = {
     "prefill fp32": {"queries": 70, "slots": 70, "batch": 1, "heads": (1, 1), "dtype": FP32},
     "prefill after a past": {"lengths": [20, 145], "queries": 40, "fp8": True, "size": 96, "heads": (2, 1)},
     "prefill window cap": {"queries": 150, "batch": 1, "heads": (2, 1), "window": 100, "softcap": 3.0},
+    "prefill after a long past": {"lengths": [1000], "slots": 1030, "queries": 35, "heads": (2, 1)},
     "not causal": {"lengths": [0, 75], "queries": 40, "causal": False, "heads": (2, 1)},
     **{f"mask {mask}": {"mask": mask, "causal": False} for mask in MASKS},
-    **{f"prefill mask {mask}": {"mask": mask, "causal": False, "queries": 135, "heads": (2, 1)} for mask in MASKS},
+    **{f"prefill mask {mask}": {"mask": mask, "causal": False, "queries": 125, "heads": (2, 1)} for mask in MASKS},
     "mask and lengths": {"mask": "holes", "lengths": [60, 150], "queries": 3, "window": 50},
 }
 
@@ -52,7 +53,7 @@ def rows_of(spec):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_meet_the_contract(name, kernel_device):
-    spec = make_attention(kernel_device, **CASES[name])
+    spec = make_attention(kernel_device, **CASES[name], sizes_vary=True)  # so PyTorch's kernel is not chosen
     assert_within_contract(rows_of(spec), spec)
 
 
@@ -67,7 +68,7 @@ def test_the_reference_meets_the_contract(name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", [name for name in CASES if "fp32" not in name])
 def test_the_kernels_meet_the_contract_in_bf16(name):
-    spec = make_attention("cuda", **CASES[name], dtype=BF16)
+    spec = make_attention("cuda", **CASES[name], dtype=BF16, sizes_vary=True)
     assert_within_contract(rows_of(spec), spec)
 
 
@@ -82,7 +83,9 @@ def test_the_kernels_meet_the_contract_in_bf16(name):
         {"lengths": [9000], "slots": 9100, "heads": (8, 1), "window": 8500},
         {"mask": "padded", "causal": False, "batch": 16, "slots": 1280},
         *({"queries": count, "slots": count, "batch": 1} for count in (511, 2048)),
-        {"queries": 3072, "slots": 3072, "batch": 1, "heads": (4, 1)},
+        {"queries": 256, "slots": 256, "batch": 9},
+        {"queries": 40, "lengths": [5000, 30], "slots": 5000},
+        {"queries": 300, "slots": 2500, "batch": 1, "mask": "holes", "causal": False},
         {"queries": 700, "slots": 900, "mask": "padded", "causal": False},
         {"queries": 700, "slots": 700, "window": 300, "softcap": 5.0},
         *({"queries": 700, "slots": 700, "size": size} for size in (64, 80, 96, 256)),
@@ -91,7 +94,7 @@ def test_the_kernels_meet_the_contract_in_bf16(name):
     ids=lambda case: " ".join(f"{name} {value}"[:24] for name, value in case.items()),
 )
 def test_full_sizes_meet_the_contract(case, fp8):
-    spec = make_attention("cuda", **{"heads": (32, 8), "size": 128, **case}, dtype=BF16, fp8=fp8)
+    spec = make_attention("cuda", **{"heads": (32, 8), "size": 128, **case}, dtype=BF16, fp8=fp8, sizes_vary=True)
     assert_within_contract(rows_of(spec), spec)
 
 

@@ -286,7 +286,7 @@ def test_each_form_on_a_gpu(form, kind, queries):
     for fused, unfused in zip(quantized, expected, strict=True):
         assert_same_bits(fused, unfused)
     kernels = launched_kernels(lambda: compiled(*given))
-    assert any("torchweld_attention" in name for name in kernels) or (kind == "bias" and queries > 1)
+    assert any("torchweld_attention" in name for name in kernels) or kind == "bias"  # for which cuDNN is faster
 
 
 @pytest.mark.gpu

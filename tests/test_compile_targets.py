@@ -48,6 +48,6 @@ def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch):
 )
 def test_attention_builds_and_fits_in_shared_memory(arch, shared_kb):
     kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, "attention").splitlines()]
-    names = {"attention", "attention_quant", "attention_split", "attention_quant_merge", "mask_spans"}
+    names = {"attention", "attention_quant", "attention_split", "attention_quant_merge", "digest_mask"}
     assert {kernel["name"].removeprefix("torchweld_") for kernel in kernels} == names
     assert max(kernel["shared_bytes"] for kernel in kernels) <= shared_kb * 1024, kernels

@@ -93,7 +93,7 @@ def test_prompts_that_do_not_fit_together_run_in_turns(llama_folder, batch_sizes
     together = token_ids(LLM(llama_folder, device="cpu", backend=None))
     monkeypatch.setattr(limits, "_CPU_MEMORY", 900_000)
     assert token_ids(LLM(llama_folder, device="cpu", backend=None)) == together
-    assert batch_sizes == [6, 2, 2, 1, 1]
+    assert batch_sizes == [6, 3, 2, 1]
 
 
 def test_what_would_mix_the_rows_of_a_batch_runs_alone(tmp_path, batch_sizes):

@@ -86,10 +86,16 @@ def _operands(spec, dtype):
 
 
 def exact(spec):
-    q, k, v, scale, gain = _operands(spec, torch.float64)
-    scores = q @ k.mT * scale
-    scores = spec.softcap * torch.tanh(scores / spec.softcap) if spec.softcap else scores
-    return ((scores + bias_of(spec)).softmax(-1).nan_to_num(0) @ v * gain).transpose(1, 2).flatten(2)
+    """One sequence at a time, to save memory."""
+    (batch, heads, count, size), bias = spec.queries.shape, bias_of(spec)
+    rows = [bias.new_zeros(0, count, heads * size)]
+    for row in range(batch):
+        own = {name: getattr(spec, name)[row : row + 1] for name in ("queries", "keys", "values")}
+        q, k, v, scale, gain = _operands(dataclasses.replace(spec, **own), torch.float64)
+        scores = q @ k.mT * scale
+        scores = spec.softcap * torch.tanh(scores / spec.softcap) if spec.softcap else scores
+        rows.append(((scores + bias[row]).softmax(-1).nan_to_num(0) @ v * gain).transpose(1, 2).flatten(2))
+    return torch.cat(rows)
 
 
 def assert_within_contract(rows, spec):

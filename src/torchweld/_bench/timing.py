@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ _ROTATION_BYTES = 256 << 20  # five times the L2 cache of an H100
 _MOST_CALLS = 128
 _FEWEST_CALLS = 3
 _REPLAYS = 15
+_SETTLING_SECONDS = 0.05  # capturing frees cached memory, and for some ms after that the GPU's memory is slower
 
 
 def calls_per_replay(input_bytes: int) -> int:
@@ -23,6 +25,7 @@ def microseconds(step: Callable[[Any], object], inputs: Sequence[Any]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = [step(each) for each in inputs]  # all kept, so that writes rotate too
+    time.sleep(_SETTLING_SECONDS)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     for _ in range(3):  # keeps the GPU busy while the timed replays are submitted
         graph.replay()

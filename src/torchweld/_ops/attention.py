@@ -18,10 +18,11 @@ from torchweld._specs import ACTIVATION_DTYPES, FP8, Attention, AttentionOp, Pro
 
 HEAD_SIZES = range(8, 257, 8)  # that the kernels take
 
-# Measured on an H100: cuDNN is ahead from these many queries, but takes 80 ms to plan for each new length.
-_FEWEST_CAUSAL_QUERIES_FOR_PYTORCH = 3072
-_FEWEST_QUERIES_FOR_PYTORCH = 128
-_RECURRING_LENGTHS = 256
+# Measured on an H100. Up to these sizes our kernel with its epilogue is ahead of cuDNN and a quantize kernel.
+_MOST_QUERIES = 127
+_MOST_CAUSAL_ROWS = 32768  # queries of all heads; twice as many if heads share their keys
+_MOST_SCORES = 2**21
+_RECURRING_LENGTHS = 256  # cuDNN takes 80 ms to plan for each new length, so varying ones must be multiples of this
 
 
 def _check(spec: Attention[Tensor]) -> None:
@@ -82,18 +83,24 @@ def _is_measured(device: torch.device) -> bool:
 
 
 def _pytorch_is_faster(spec: Attention[Tensor]) -> bool:
-    q, k, mask = spec.queries, spec.keys, spec.mask
-    count = q.shape[2]
-    if count < _FEWEST_QUERIES_FOR_PYTORCH or k.dtype == FP8 or spec.lengths is not None or spec.window or spec.softcap:
+    """Never looks at the epilogue, so that fusing one changes no bit."""
+    q, k, bias = spec.queries, spec.keys, spec.mask
+    (batch, heads, count, head_size), slots = q.shape, k.shape[2]
+    if k.dtype == FP8 or spec.lengths is not None or spec.window or spec.softcap:
         return False
     # Our kernel skips what a boolean mask hides, and PyTorch's does not.
-    if (mask is not None and mask.dtype != q.dtype) or (spec.causal and (mask is not None or count != k.shape[2])):
+    if (bias is not None and bias.dtype != q.dtype) or (spec.causal and (bias is not None or count != slots)):
+        return False
+    if bias is None and count <= _MOST_QUERIES:
         return False
     if _is_measured(q.device):
-        is_short = spec.causal and count < _FEWEST_CAUSAL_QUERIES_FOR_PYTORCH and q.shape[3] in (64, 128)
-        if is_short or (spec.sizes_vary and count % _RECURRING_LENGTHS):
+        if spec.sizes_vary and (count % _RECURRING_LENGTHS or slots % _RECURRING_LENGTHS):
             return False
-    parameters = SDPAParams(q, k, spec.values, mask, 0.0, spec.causal, True)
+        rows, most_causal_rows = batch * heads * count, _MOST_CAUSAL_ROWS * (1 + (heads > k.shape[1]))
+        is_small = rows <= most_causal_rows if spec.causal else rows * slots <= _MOST_SCORES
+        if is_small and bias is None and head_size in (64, 128):
+            return False
+    parameters = SDPAParams(q, k, spec.values, bias, 0.0, spec.causal, True)
     return can_use_cudnn_attention(parameters) or can_use_flash_attention(parameters)
 
 

@@ -12,29 +12,21 @@ from torch import Tensor
 from torchweld import _source
 from torchweld._kernels import epilogues
 from torchweld._kernels.attention import masks, tiling
+from torchweld._kernels.attention.heads import Heads, as_heads, distinct_rows, with_plain_rows
 from torchweld._kernels.attention.merge import merge_kernel
 from torchweld._kernels.attention.sweep import attention_kernel
-from torchweld._kernels.operands import ALIGNMENT, constexprs
+from torchweld._kernels.operands import constexprs
 from torchweld._kernels.target import Target, target_of
 from torchweld._specs import FP8, Attention, AttentionOp, Quantize, fits_in_a_head
 
-_WIDEST_STRIDE = 2**23  # offsets within a step have 32 bits
-_MASK_STEP = 2048
-
-
-class _Heads(NamedTuple):
-    pointer: Tensor
-    batch_stride: int
-    head_stride: int
-    stride: int
-
 
 class _Given(NamedTuple):
-    q: _Heads
-    k: _Heads
-    v: _Heads  # Triton's tuples keep the name `values` for themselves
-    mask: _Heads | None
-    spans: _Heads | None
+    q: Heads
+    k: Heads
+    v: Heads  # Triton's tuples keep the name `values` for themselves
+    spans: Heads | None  # of a boolean mask
+    words: Heads | None
+    bias: Heads | None
     lengths: Tensor | None
     key_scale: Tensor | None
     value_scale: Tensor | None
@@ -65,7 +57,9 @@ class _SweepShape(NamedTuple):
     precision: tl.constexpr
     causal: tl.constexpr
     masked: tl.constexpr
+    biased: tl.constexpr
     paired: tl.constexpr  # values are read as 16-bit pairs
+    keeps_order: tl.constexpr  # the largest product gives the largest score
 
 
 class _MergeShape(NamedTuple):
@@ -86,25 +80,8 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-def _heads(tensor: Tensor) -> _Heads:
-    """An axis of one element broadcasts."""
-    batch, heads, rows, _ = tensor.shape
-    batch_stride, head_stride, stride, _ = tensor.stride()
-    return _Heads(tensor, batch_stride * (batch > 1), head_stride * (heads > 1), stride * (rows > 1))
-
-
-def _with_plain_rows(tensor: Tensor) -> Tensor:
-    *strides, step = tensor.stride()
-    is_aligned = math.gcd(tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides), ALIGNMENT) >= 2
-    if step == 1 and is_aligned and (strides[2] < _WIDEST_STRIDE or tensor.shape[2] == 1):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _distinct_rows(mask: Tensor, slots: int) -> Tensor:
-    mask = mask[(None,) * (4 - mask.dim())]
-    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:3])].expand(-1, -1, -1, slots)
-    return mask if mask.stride(3) == 1 else mask.contiguous()
+def _is_masked(spec: Attention[Tensor]) -> bool:
+    return spec.mask is not None and spec.mask.dtype == torch.bool
 
 
 def _dot_dtype(spec: Attention[Tensor]) -> torch.dtype:
@@ -120,7 +97,7 @@ def tiling_of(spec: Attention[Tensor], target: Target) -> tiling.Tiling:
     is_fp8 = spec.keys.dtype == FP8
     is_plain = spec.mask is None and spec.softcap is None and spec.window is None and not is_fp8
     sizes = (batch * key_heads, queries * heads // key_heads, slots, _block(spec), _dot_dtype(spec).itemsize)
-    return tiling.choose(tiling.Problem(*sizes, is_fp8, is_plain), target)
+    return tiling.choose(tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain), target)
 
 
 def takes(quant: Quantize[Tensor], spec: Attention[Tensor], target: Target) -> bool:
@@ -135,24 +112,22 @@ def plan(op: AttentionOp[Tensor], outputs: dict[str, Tensor], target: Target) ->
     (batch, heads, queries, head_size), (_, key_heads, slots, _) = spec.queries.shape, spec.keys.shape
     # A fused multiply-add would skip a rounding that the eager quantizer makes.
     options = {"enable_fp_fusion": False} | ({"launch_pdl": True} if target.dependent_launch else {})
-    mask = spans = None
-    if spec.mask is not None:
-        rows = _distinct_rows(spec.mask, slots)
-        mask, spans = (
-            _heads(rows),
-            _heads(rows.new_empty((*rows.shape[:3], masks.SPAN_FIELDS.value), dtype=torch.int32)),
-        )
-        scan = (mask, spans.pointer, *rows.shape[1:], _MASK_STEP, target.dependent_launch)
-        yield Launch(masks.torchweld_mask_spans, (math.prod(rows.shape[:3]),), scan, options)
+    spans = words = bias = None
+    if spec.mask is not None and _is_masked(spec):
+        spans, words, digest = _plan_digest(distinct_rows(spec.mask, slots), tiles.step, options, target)
+        yield digest
+    elif spec.mask is not None:
+        bias = as_heads(distinct_rows(spec.mask, slots))
 
     shape = _sweep_shape(spec, tiles, target)
-    q, k, v = map(_with_plain_rows, (spec.queries, spec.keys, spec.values))
+    q, k, v = map(with_plain_rows, (spec.queries, spec.keys, spec.values))
     given = _Given(
-        _heads(q),
-        _heads(k),
-        _heads(v.view(torch.int16) if shape.paired.value else v),
-        mask,
+        as_heads(q),
+        as_heads(k),
+        as_heads(v.view(torch.int16) if shape.paired.value else v),
         spans,
+        words,
+        bias,
         None if spec.lengths is None else spec.lengths.contiguous(),
         spec.key_scale,
         spec.value_scale,
@@ -178,6 +153,14 @@ def plan(op: AttentionOp[Tensor], outputs: dict[str, Tensor], target: Target) ->
         yield merge
 
 
+def _plan_digest(mask: Tensor, step: int, options: dict[str, Any], target: Target) -> tuple[Heads, Heads, Launch]:
+    *rows, slots = mask.shape
+    spans = mask.new_empty((*rows, masks.SPAN_FIELDS.value), dtype=torch.int32)
+    words = mask.new_empty((*rows, triton.cdiv(slots, step)), dtype=torch.int64 if step > 32 else torch.int32)
+    arguments = (as_heads(mask), spans, words, *mask.shape[1:], step, target.dependent_launch)
+    return as_heads(spans), as_heads(words), Launch(masks.torchweld_digest_mask, (math.prod(rows),), arguments, options)
+
+
 def _sweep_shape(spec: Attention[Tensor], tiles: tiling.Tiling, target: Target) -> _SweepShape:
     _, heads, queries, head_size = spec.queries.shape
     dot_dtype, few_rows = _dot_dtype(spec), tiles.rows == tiling.FEW_ROWS
@@ -186,7 +169,9 @@ def _sweep_shape(spec: Attention[Tensor], tiles: tiling.Tiling, target: Target) 
     paired = widens_fp8 and few_rows and head_size % 32 == 0 and target.dependent_launch
     sizes = (heads, heads // spec.keys.shape[1], head_size, _block(spec))
     tile = (tiles.rows, few_rows, tiles.step, tiles.splits > 1, tiling.LONGEST_SHARE)
-    flags = (spec.causal and queries > 1, spec.mask is not None, paired)
+    keeps_order = spec.softcap is None and spec.key_scale is None and (spec.scale is None or spec.scale > 0)
+    is_masked = _is_masked(spec)
+    flags = (spec.causal and queries > 1, is_masked, spec.mask is not None and not is_masked, paired, keeps_order)
     return _SweepShape(*constexprs(*sizes, *tile, spec.queries.dtype, dot_dtype, precision, *flags))
 
 

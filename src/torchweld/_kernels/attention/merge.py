@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld._kernels.attention.masks import HIDDEN
 from torchweld._kernels.attention.softmax import normalized
+from torchweld._kernels.attention.visibility import HIDDEN
 from torchweld._kernels.operands import Tile, magnitude_bits, store_rows
 from torchweld._kernels.steps import round_to
 

@@ -6,8 +6,8 @@ Its state is (the largest score, the sum of weights, the weighted sums of values
 import triton
 import triton.language as tl
 
-from torchweld._kernels.attention.masks import HIDDEN, LOG2_E, row_of
-from torchweld._kernels.attention.visibility import hide
+from torchweld._kernels.attention.heads import row_of
+from torchweld._kernels.attention.visibility import HIDDEN, LOG2_E, hide, slots_to_read
 from torchweld._kernels.operands import magnitude_bits
 
 # Shared memory transposes nothing narrower than 16 bits. So FP8 values travel in pairs of columns, and part here.
@@ -76,17 +76,20 @@ def sweep(
     begin, end, gap_begin, gap = span
     for swept in range(begin, end - gap, shape.step):
         start = swept + tl.where(swept >= gap_begin, gap, 0)
-        slots = start + tl.arange(0, shape.step)
-        inside = None if ALL_SEEN else slots < end
+        inside = None if ALL_SEEN else slots_to_read(start, end, sight, shape)
         keys = _read_slots(given.k, queries, start, inside, shape, 1).to(shape.dot_dtype)
-        scores = tl.dot(tile, keys.T, input_precision=shape.precision) * factor
-        if given.softcap is not None:
-            scores = (1.0 - 2.0 / (tl.exp2(scores) + 1.0)) * (given.softcap * LOG2_E)
-        if not ALL_SEEN:
-            scores = hide(scores, slots, inside, given, queries, sight, shape)
-        raised = tl.maximum(largest, tl.max(scores, 1))
+        scores = tl.dot(tile, keys.T, input_precision=shape.precision)
+        if ALL_SEEN and shape.keeps_order:  # scaled only in the subtraction below, which costs nothing
+            raised, pending = tl.maximum(largest, tl.max(scores, 1) * factor), factor
+        else:
+            scores *= factor
+            if given.softcap is not None:
+                scores = (1.0 - 2.0 / (tl.exp2(scores) + 1.0)) * (given.softcap * LOG2_E)
+            if not ALL_SEEN:
+                scores = hide(scores, start, inside, given, queries, sight, shape)
+            raised, pending = tl.maximum(largest, tl.max(scores, 1)), 1.0
         shift = tl.where(raised == HIDDEN, 0.0, raised)
-        weights, fading = tl.exp2(scores - shift[:, None]), tl.exp2(largest - shift)[:, None]
+        weights, fading = tl.exp2(tl.fma(scores, pending, -shift[:, None])), tl.exp2(largest - shift)[:, None]
         largest = raised
         # With few rows the warps share a row's slots, so they add up their weights only once, at the end.
         total = tl.fma(total, fading, weights if shape.few_rows else tl.sum(weights, 1, keep_dims=True))

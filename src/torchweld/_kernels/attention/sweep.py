@@ -58,7 +58,7 @@ def attention_kernel(
     begin, end = own_share(sight, wanted_splits, shape) if shape.is_split else (sight.begin, sight.end)
 
     state, inner_begin, inner = nothing_seen(shape), 0, 0
-    if not shape.few_rows:  # there is arithmetic to save, in the steps that hide nothing
+    if not (shape.few_rows or shape.biased):  # there is arithmetic to save, in the steps that hide nothing
         inner_begin = begin + tl.cdiv(tl.maximum(sight.inner_begin - begin, 0), shape.step) * shape.step
         inner = tl.maximum(tl.minimum(sight.inner_end, end) - inner_begin, 0) // shape.step * shape.step
         state = sweep(

@@ -13,7 +13,8 @@ FEW_ROWS = 16
 LONGEST_SHARE = 4096  # slots; a longer sequence takes more splits, so that it does not hold up a batch of short ones
 _MOST_PACKED_AS_FEW = 64
 _MOST_SPLITS = 64
-_MOST_PROGRAMS_WITH_SPARES = 1024  # splits that short sequences leave idle still take time to start
+_LONG_PAST = 1024  # slots that are worth splitting for a few dozen queries
+_MOST_PROGRAMS_WITH_SPARES = 512  # splits that short sequences leave idle still take time to start
 _MOST_PARTIALS_FOR_ONE_PROGRAM = 16384
 
 
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
     block: int  # the head size, rounded up to a power of two
     itemsize: int  # of the operands of the products
     is_fp8: bool
+    is_masked: bool  # so a step must fit in a word
     is_plain: bool  # no mask, cap or scale takes up registers
 
 
@@ -44,7 +46,7 @@ def choose(problem: Problem, target: Target) -> Tiling:
 
 def _few_queries(problem: Problem, target: Target) -> Tiling:
     """One program on each multiprocessor is enough to keep memory busy."""
-    step = min(16384 // (problem.block * problem.itemsize), 128)
+    step = min(16384 // (problem.block * problem.itemsize), 64 if problem.is_masked else 128)
     programs = problem.key_heads * triton.cdiv(problem.rows, FEW_ROWS)
     wanted = min(max(round(target.multiprocessors / programs), 1), _MOST_SPLITS)
     spares = min(triton.cdiv(problem.slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
@@ -56,8 +58,13 @@ def _few_queries(problem: Problem, target: Target) -> Tiling:
 def _many_queries(problem: Problem, target: Target) -> Tiling:
     if problem.itemsize == 4:
         return Tiling(32, 16, 4, 2)
+    if problem.block > 128 or not target.large_shared_memory:
+        return Tiling(64, 32, 4, 3)
     waves = problem.key_heads * triton.cdiv(problem.rows, 128) / target.multiprocessors
-    if waves < 0.75 or problem.block > 128 or not target.large_shared_memory:
+    if waves < 0.75 and problem.slots >= max(_LONG_PAST, 2 * problem.rows):
+        splits = min(round(1 / waves), problem.slots // 256, _MOST_SPLITS)
+        return Tiling(128, 64, 8, 3, None, splits, splits)
+    if waves < 0.75:
         return Tiling(64, 32, 4, 3)
     if waves > 3 and problem.is_plain:
         return Tiling(128, 64, 8, 2, registers=128)  # two fit, so one multiplies while the other exponentiates

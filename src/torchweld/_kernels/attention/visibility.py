@@ -5,7 +5,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchweld._kernels.attention.masks import HIDDEN, PAST_ALL, apply_mask, row_of
+from torchweld._kernels.attention.heads import row_of
+from torchweld._kernels.attention.masks import PAST_ALL, bit_of_each_slot
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+HIDDEN = tl.constexpr(float("-inf"))
+_LEAST_FLOAT = tl.constexpr(-3.4e38)
 
 
 class Queries(NamedTuple):
@@ -22,13 +27,13 @@ class Queries(NamedTuple):
 class Sight(NamedTuple):
     """Ranges of slots, each up to but not including its end."""
 
-    low: tl.tensor  # [rows], what each row may see
+    low: tl.tensor  # [rows], what each row may see, if no mask hides it
     high: tl.tensor
-    begin: tl.tensor  # what any row may see
+    first: tl.tensor  # what any row may see
     end: tl.tensor
-    inner_begin: tl.tensor  # what every row sees, with no bias
+    begin: tl.tensor  # where steps start: at the first, or with a mask at the word that holds it
+    inner_begin: tl.tensor  # what every row sees
     inner_end: tl.tensor
-    reads_mask: tl.tensor  # the ranges do not tell all
 
 
 @triton.jit
@@ -43,19 +48,20 @@ def look(given: tl.tuple, queries: tl.tuple, length: tl.tensor, query_count: tl.
     low, high = _range_at(earlier + queries.index, length, given, shape)
     if shape.masked:
         span = row_of(given.spans, queries.batch, queries.head, queries.index)
-        low = tl.maximum(low, tl.load(span, queries.exists, 0))
-        high = tl.minimum(high, tl.load(span + 1, queries.exists, 0))
-        reads_mask = tl.min(tl.load(span + 2, queries.exists, 1)) == 0
-        end = tl.max(tl.where(low < high, high, 0))
-        begin = tl.minimum(tl.min(tl.where(low < high, low, PAST_ALL)), end)
-        inner_begin = tl.max(tl.where(queries.exists, low, 0))
-        inner_end = tl.where(reads_mask, 0, tl.min(tl.where(queries.exists, high, PAST_ALL)))
+        lows = tl.maximum(low, tl.load(span, queries.exists, 0))
+        highs = tl.minimum(high, tl.load(span + 1, queries.exists, 0))
+        is_unbroken = tl.load(span + 2, queries.exists, 1)
+        end = tl.max(tl.where(lows < highs, highs, 0))
+        first = tl.minimum(tl.min(tl.where(lows < highs, lows, PAST_ALL)), end)
+        begin = first // shape.step * shape.step
+        inner_begin = tl.max(tl.where(queries.exists, lows, 0))
+        inner_end = tl.min(tl.where(queries.exists, highs * is_unbroken, PAST_ALL))
     else:
         last_index = tl.minimum((queries.first_row + shape.rows - 1) // shape.group, query_count - 1)
-        begin, inner_end = _range_at(earlier + queries.first_row // shape.group, length, given, shape)
+        first, inner_end = _range_at(earlier + queries.first_row // shape.group, length, given, shape)
         inner_begin, end = _range_at(earlier + last_index, length, given, shape)
-        reads_mask = False
-    return Sight(low, high, begin, end, inner_begin, inner_end, reads_mask)
+        begin = first
+    return Sight(low, high, first, end, begin, inner_begin, inner_end)
 
 
 @triton.jit
@@ -69,23 +75,34 @@ def own_share(sight: tl.tuple, wanted_splits: tl.tensor, shape: tl.tuple) -> tl.
 
 
 @triton.jit
+def slots_to_read(start: tl.tensor, end: tl.tensor, sight: tl.tuple, shape: tl.tuple) -> tl.tensor:
+    slots = start + tl.arange(0, shape.step)
+    return (slots < end) & (slots >= sight.first) if shape.masked else slots < end
+
+
+@triton.jit
 def hide(
     scores: tl.tensor,
-    slots: tl.tensor,
+    start: tl.tensor,
     inside: tl.tensor,
     given: tl.tuple,
     queries: tl.tuple,
     sight: tl.tuple,
     shape: tl.tuple,
 ) -> tl.tensor:
-    """A hidden score is replaced, so a NaN in its key goes no further."""
-    seen = inside[None, :]
-    if shape.causal or shape.masked:
-        seen &= slots[None, :] < sight.high[:, None]
-    if given.window is not None or shape.masked:
-        seen &= slots[None, :] >= sight.low[:, None]
-    if shape.masked:  # noqa: SIM102  (the first test is made at compile time)
-        if sight.reads_mask:
-            rows = row_of(given.mask, queries.batch, queries.head, queries.index)
-            scores = apply_mask(scores, rows[:, None] + slots[None, :], seen)
+    """Scores are in units of log 2. A hidden one is replaced, so a NaN in its key goes no further."""
+    slots, seen = start + tl.arange(0, shape.step)[None, :], inside[None, :]
+    if shape.causal:
+        seen &= slots < sight.high[:, None]
+    if given.window is not None:
+        seen &= slots >= sight.low[:, None]
+    if shape.masked:
+        words = row_of(given.words, queries.batch, queries.head, queries.index) + start // shape.step
+        word = tl.load(words, queries.exists, 0)[:, None]
+        seen &= (word & bit_of_each_slot(shape.step, word.dtype)) != 0
+    if shape.biased:
+        rows = row_of(given.bias, queries.batch, queries.head, queries.index)[:, None]
+        bias = tl.load(rows + slots, queries.exists[:, None] & inside[None, :], 0.0).to(tl.float32)
+        seen &= ~(bias == HIDDEN)
+        scores += tl.maximum(bias * LOG2_E, _LEAST_FLOAT, tl.PropagateNan.ALL)  # the least float stays finite
     return tl.where(seen, scores, HIDDEN)
