@@ -29,6 +29,7 @@ CASES = {
     "one key head": {"lengths": [140], "heads": (24, 1)},
     "window": {"lengths": [3, 41, 150], "window": 40},
     "soft cap": {"lengths": [150], "softcap": 2.0},
+    "distant cap fp32": {"lengths": [150], "softcap": 1e6, "dtype": FP32},
     "few queries": {"lengths": [2, 5, 130], "queries": 5},
     "prefill": {"queries": 100, "slots": 100, "batch": 1, "heads": (3, 1)},
     "prefill fp32": {"queries": 70, "slots": 70, "batch": 1, "heads": (1, 1), "dtype": FP32},
@@ -239,6 +240,12 @@ def test_empty_operands_and_head_sizes_that_the_kernels_lack(case, device):
     spec = make_attention(device, **case, dtype=FP32)
     rows = ops.attention(spec.queries, spec.keys, spec.values, causal=True)
     torch.testing.assert_close(rows.double(), exact(spec), atol=1e-5, rtol=0)
+
+
+def test_a_bias_may_have_one_axis(device):
+    spec = make_attention(device, causal=False, queries=256, slots=256)
+    spec = dataclasses.replace(spec, mask=torch.randn(256, device=device).half())
+    assert_within_contract(ops.attention(spec.queries, spec.keys, spec.values, mask=spec.mask), spec)
 
 
 def test_gradients_flow():

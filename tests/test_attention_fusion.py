@@ -236,6 +236,19 @@ def test_one_graph_serves_every_batch_and_length(queries):
     assert result.count(OPS.attention_quant) == 1
 
 
+def test_a_batch_size_that_takes_no_guard():
+    given = (*operands(batch=3), padding()[:1])
+    for tensor in given[:3]:
+        torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+    def attend(q, k, v, mask):
+        for other in (k, v):
+            torch._check(other.shape[0] == q.shape[0])
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    assert rewrite(attend, *given).count(OPS.attention) == 1
+
+
 def test_a_static_cache_is_written_in_place_and_read_by_the_fused_op(device):
     def step(q, k, v, new, slot):
         k.index_copy_(2, slot, new)

@@ -10,6 +10,7 @@ from support.checks import relative_error, typical_error
 from support.graphs import OPS
 from support.models import save, tiny_decoder
 from support.processes import run_python
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchweld
 from torchweld import LLM, SamplingParams
@@ -86,7 +87,7 @@ def test_an_earlier_turn_leaves_nothing_that_a_later_one_reads(llama_folder, dev
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_loaded_model_caches_codes_in_transformers_own_caches(cache, device, tmp_path):
     write(tmp_path, tiny_decoder("gemma3_text", **MIXED), STATIC_KV)
-    model, mask = torchweld.load(tmp_path, device=device), torch.ones_like(TOKENS)
+    model, mask = torchweld.load(tmp_path, device=device, fp8_cache=True), torch.ones_like(TOKENS)
     mask[1, :5] = 0
     options = {"max_new_tokens": 6, "num_beams": 2, "return_dict_in_generate": True, "disable_compile": True}
 
@@ -104,7 +105,7 @@ def test_a_loaded_model_caches_codes_in_transformers_own_caches(cache, device, t
 
 
 def test_a_cache_keeps_its_dtype_when_the_attention_changes(tmp_path):
-    model = torchweld.load(write(tmp_path, tiny_decoder(), STATIC_KV), device="cpu")
+    model = torchweld.load(write(tmp_path, tiny_decoder(), STATIC_KV), device="cpu", fp8_cache=True)
     expected = model(TOKENS, use_cache=False).logits[:, 8:]
     for first, then in (("torchweld", "sdpa"), ("sdpa", "torchweld")):
         cache = {cache_keyword(model): transformers.DynamicCache()}
@@ -128,7 +129,7 @@ def test_a_loaded_model_gives_eager_attentions_numbers_and_gradients(kind, confi
         embedded = model.get_input_embeddings()(TOKENS.to(device)).requires_grad_()
         model(inputs_embeds=embedded, attention_mask=mask).logits[:, -1].square().sum().backward()
         padded = model(TOKENS.to(device), attention_mask=mask).logits[:, 5:]
-        return padded, model(TOKENS.to(device)).logits, embedded.grad
+        return padded, model(TOKENS.to(device), output_attentions=kind == "gemma2").logits, embedded.grad
 
     ours = results()
     model.set_attn_implementation("eager")
@@ -136,10 +137,34 @@ def test_a_loaded_model_gives_eager_attentions_numbers_and_gradients(kind, confi
         assert relative_error(actual, expected) < 1e-4
 
 
-def test_autocast_works(llama_folder):
+def test_a_cache_holds_values_unless_codes_are_asked_for(llama_folder, tmp_path):
+    write(tmp_path, tiny_decoder(), STATIC_KV)
+    plain, coded = (torchweld.load(tmp_path, device="cpu", fp8_cache=asked) for asked in (False, True))
+    values, codes = (model(TOKENS)[cache_keyword(model)] for model in (plain, coded))
+    scale = plain.model.layers[0].self_attn.kv_rounding.k_scale
+    assert torch.equal(values.layers[0].keys, codes.layers[0].keys.view(torch.float8_e4m3fn).float() * scale)
+    embedded = plain.get_input_embeddings()(TOKENS).requires_grad_()
+    with pytest.raises(ValueError, match="carry no gradient"):
+        coded(inputs_embeds=embedded, **{cache_keyword(coded): codes})
+    with pytest.raises(ValueError, match="needs KV-cache scales"):
+        torchweld.load(llama_folder, fp8_cache=True)
+
+
+def test_autocast_float64_and_function_transforms_work(llama_folder):
     model = torchweld.load(llama_folder, device="cpu")
+    embedded, expected = model.get_input_embeddings()(TOKENS), model(TOKENS).logits
     with torch.autocast("cpu"):
-        assert relative_error(model(TOKENS).logits, torch.autocast("cpu", enabled=False)(model)(TOKENS).logits) < 0.1
+        assert relative_error(model(TOKENS).logits, expected) < 0.1
+
+    def logits(inputs):
+        return model(inputs_embeds=inputs, use_cache=False).logits
+
+    with sdpa_kernel(SDPBackend.MATH):
+        assert relative_error(torch.vmap(logits)(embedded[:, None])[:, 0], expected) < 1e-5
+        tangent = torch.func.jvp(logits, (embedded,), (embedded.flip(0),))[1]
+        model.double()  # which the op leaves to PyTorch
+        exact = torch.func.jvp(logits, (embedded.double(),), (embedded.flip(0).double(),))[1]
+    assert relative_error(tangent, exact) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -147,7 +172,7 @@ def test_autocast_works(llama_folder):
     [
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "more than scaled dot products"),
         ("llama4_text", {"moe_layers": [], "attention_chunk_size": 8}, "neither causal nor a sliding window"),
-        ("diffllama", {}, "works on its cached keys and values"),
+        ("diffllama", {}, "does more with its cached keys"),
         ("llama", {"head_dim": 20}, "multiple of 8"),
     ],
 )
@@ -158,6 +183,8 @@ def test_a_model_that_needs_more_keeps_its_own_attention_with_a_remark(kind, con
     assert torch.equal(model(TOKENS).logits, original(TOKENS).logits)
     (remark,) = LLM(tmp_path, device="cpu", backend=None).report.missed
     assert (remark.fusion, reason in remark.reason) == ("attention", True)
+    with pytest.raises(ValueError, match=reason):
+        torchweld.load(tmp_path, device="cpu", fp8_cache=True)
     if kind == "llama":
         assert remark in torchweld.explain(model, TOKENS).missed
 

@@ -3,7 +3,7 @@
 Quantized codes and their scales carry no gradient. `rms_norm`, `attention` and `fp8_linear` do.
 """
 
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
@@ -101,16 +101,31 @@ def attention(
     `lengths` of their slots, and with `causal` its queries stand at the last of those and see `window`
     slots each. `mask` is True where a slot is seen, or is added to the scores.
     """
-    settings = (scale, causal, lengths, mask, window, softcap, key_scale, value_scale)
-    spec = _specs.Attention(queries, keys, values, *settings, sizes_vary=True)
+    spec = _specs.Attention(
+        queries, keys, values, scale, causal, lengths, mask, window, softcap, key_scale, value_scale, sizes_vary=True
+    )
     return _attention.call(_specs.AttentionOp(spec))["value"]
 
 
 def attention_quant(
-    queries: Tensor, keys: Tensor, values: Tensor, quant: Quant, **options: Any
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    quant: Quant,
+    *,
+    causal: bool = False,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+    window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`attention`, with the same options, then `quantize`: (codes, scale)."""
-    spec = _specs.Attention(queries, keys, values, sizes_vary=True, **options)
+    """`attention` then `quantize`: (codes, scale)."""
+    spec = _specs.Attention(
+        queries, keys, values, scale, causal, lengths, mask, window, softcap, key_scale, value_scale, sizes_vary=True
+    )
     outputs = _attention.call(_specs.AttentionOp(spec, _epilogue_of(quant, _attention.stand_in_for_rows(spec))))
     return outputs["codes"], outputs["scales"] if quant.scale is None else quant.scale
 

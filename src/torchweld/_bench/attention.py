@@ -96,8 +96,10 @@ class Workload:
         return Operands(projected(_HEADS), keys, values)
 
     def ours(self, given: Operands) -> tuple[Tensor, ...]:
-        options = {"lengths": self.lengths, "key_scale": self.cache_scale, "value_scale": self.cache_scale}
-        return ops.attention_quant(given.queries, given.keys, given.values, self.quant, causal=True, **options)
+        (queries, keys, values), scale = given, self.cache_scale
+        return ops.attention_quant(
+            queries, keys, values, self.quant, causal=True, lengths=self.lengths, key_scale=scale, value_scale=scale
+        )
 
     def cudnn(self, given: Operands) -> tuple[Tensor, ...]:
         """It needs no mask, as it is given only the slots in use. The quantizer is torchweld's, the fastest at hand."""

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from torchweld._backend import entry
-from torchweld._models import anatomy, limits, readback, turns
+from torchweld._models import anatomy, kv_rounding, limits, readback, turns
 from torchweld._models.attention import interface, survey
 from torchweld._models.layers import Backend
 from torchweld._models.requests import Request
@@ -54,6 +54,7 @@ class Engine:
         self._end_tokens = {token for token in end_tokens if token is not None}
         verdict = survey.verdict_on(model)
         self._remarks = list(verdict.remarks)
+        kv_rounding.cache_codes(model)
         parts = anatomy.examine(model)
         if verdict.windows:
             survey.use(model, interface.WITH_LENGTHS)

@@ -1,4 +1,4 @@
-"""Rounds an attention module's keys and values to FP8, with or without a cache, and caches the codes if it can.
+"""Rounds an attention module's keys and values to FP8, with or without a cache, and can cache the codes.
 
 Every transformers attention hands its keys, after RoPE, to the cache that it is given. So a hook gives it
 a cache that quantizes them first, and no model needs code of its own.
@@ -31,6 +31,7 @@ _CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
 class KVRounding(FixedBuffers):
     k_scale: Tensor | None
     v_scale: Tensor | None
+    caches_codes = False  # a cache that others read must hold the values themselves
 
     def __init__(self, k_scale: Tensor | None, v_scale: Tensor | None, keyword: str, position: int) -> None:
         """`keyword` and `position` locate the cache among the attention's arguments."""
@@ -73,10 +74,13 @@ class _RoundingCache:
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         self.was_updated = True
         scales = self.rounding.k_scale, self.rounding.v_scale
-        may_start = self.reads_codes and not (keys.requires_grad or values.requires_grad)  # codes carry no gradient
+        needs_gradient = keys.requires_grad or values.requires_grad
+        may_start = self.rounding.caches_codes and self.reads_codes and not needs_gradient
         if scales[0] is None or not _takes_codes(self.inner, args[0] if args else kwargs.get("layer_idx"), may_start):
             rounded = self.rounding(keys, values)
             return rounded if self.inner is None else self.inner.update(*rounded, *args, **kwargs)
+        if needs_gradient:
+            raise ValueError("this cache holds FP8 codes, which carry no gradient; load without fp8_cache=True")
         codes = _codes(keys, scales[0]).view(CODE_BYTES), _codes(values, scales[1]).view(CODE_BYTES)
         stored = zip(self.inner.update(*codes, *args, **kwargs), scales, strict=True)
         cached = [dataclasses.replace(as_cached(each), scale=scale) for each, scale in stored]
@@ -89,13 +93,21 @@ class _RoundingCache:
         return getattr(self.inner, name)
 
 
-def cache_keyword(module: torch.nn.Module) -> str | None:
+def cache_codes(model: torch.nn.Module) -> bool:
+    """Has new caches hold codes from now on. Returns whether any layer has the scales for that."""
+    roundings = [each for each in model.modules() if isinstance(each, KVRounding) and each.k_scale is not None]
+    for rounding in roundings:
+        rounding.caches_codes = True
+    return bool(roundings)
+
+
+def cache_parameter(module: torch.nn.Module) -> str | None:
     return next((name for name in inspect.signature(module.forward).parameters if name in _CACHE_KEYWORDS), None)
 
 
 def install(attention: torch.nn.Module, k_scale: Tensor | None, v_scale: Tensor | None) -> None:
     """A layer with no scales needs this too: Dynamo does not tell layers apart by their hooks."""
-    keyword = cache_keyword(attention)
+    keyword = cache_parameter(attention)
     if keyword is None or hasattr(attention, "kv_lora_rank"):
         kind = type(attention).__name__
         raise ValueError(f"the checkpoint has a k_scale and a v_scale for {kind}, which caches no keys and values")

@@ -6,7 +6,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from torchweld._models import files
+from torchweld._models import files, kv_rounding
 from torchweld._models.attention import survey
 from torchweld._models.checkpoint import formats, quantized, skeleton
 from torchweld._models.checkpoint.scales import is_scale
@@ -22,12 +22,14 @@ def load(
     device: torch.device | str | None = None,
     *,
     trust_remote_code: bool = False,
+    fp8_cache: bool = False,
 ) -> PreTrainedModel:
     """Loads a causal language model from safetensors, ready for inference.
 
     An FP8 or INT8 checkpoint keeps its codes and scales. For an unquantized one, `quant` may be "fp8",
     "fp8-block" or "int8", which quantizes the decoder's linear layers. `dtype` defaults to the
-    checkpoint's, and `device` to the GPU if there is one.
+    checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
+    codes by the checkpoint's KV-cache scales, and only this model can read them.
     """
     if quant is not None and quant not in ON_LOAD:
         raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
@@ -51,6 +53,11 @@ def load(
     if files.find(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
     survey.adopt(model.requires_grad_(False).to(device), weightless=empty)
+    if fp8_cache:
+        for remark in survey.verdict_on(model).remarks:
+            raise ValueError(f"fp8_cache needs torchweld's attention, but {remark.reason}")
+        if not kv_rounding.cache_codes(model):
+            raise ValueError(f"fp8_cache needs KV-cache scales, and {name} has none")
     return model
 
 

@@ -1,5 +1,6 @@
 """`attention` and `attention_quant`: their checks, and the choice among our kernels, PyTorch's and the reference."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
 from torchweld._ops import rows, schemas
@@ -68,7 +70,9 @@ def _check_visibility(spec: Attention[Tensor]) -> None:
 
 def stand_in_for_rows(spec: Attention[Tensor]) -> Tensor:
     """Checks `spec`, and gives a tensor of its result's shape that takes no memory."""
-    _check(spec)
+    operands = [each for each in (spec.queries, spec.keys, spec.values, spec.mask, spec.lengths) if each is not None]
+    if all(isinstance(size, int) for each in operands for size in each.shape):  # or else at run time, with no guard
+        _check(spec)
     batch, heads, count, head_size = spec.queries.shape
     return spec.queries.new_empty(()).expand(batch, count, heads * head_size)
 
@@ -114,7 +118,9 @@ def _compute(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
     device, like = spec.queries.device, stand_in_for_rows(spec)
     has_work = spec.queries.numel() and spec.keys.numel()
     if not (has_work and spec.queries.shape[3] in HEAD_SIZES and runs_kernels(device, spec.keys.dtype == FP8)):
-        return _with_epilogue(op, _fresh(reference.attend(spec)))
+        return _with_epilogue(op, _fresh(reference.attend(spec, may_look=device.type == "cpu")))
+    if spec.mask is not None:
+        spec = dataclasses.replace(spec, mask=spec.mask[(None,) * (4 - spec.mask.dim())])  # as PyTorch's kernels need
     if _pytorch_is_faster(spec):
         return _with_epilogue(
             op, _fresh(reference.through_pytorch(spec, spec.keys, spec.values, spec.mask, spec.causal))
@@ -166,9 +172,10 @@ def decode(target: object, arguments: Sequence[Any]) -> AttentionOp[Any] | None:
 
 
 def call(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
-    """Runs `op`. Where a gradient is needed, attention runs as plain PyTorch, which has one."""
+    """Runs `op`. For derivatives of either direction and under `vmap`, attention runs as plain PyTorch."""
     target, arguments = encode(op)
-    if not (torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in arguments)):
+    needs_gradient = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in arguments)
+    if not (needs_gradient or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()):
         return dict(zip(output_names(op), target(*arguments), strict=True))
     _check(op.producer)
     return _with_epilogue(op, reference.attend(op.producer))

@@ -1,4 +1,4 @@
-"""Attention. Where PyTorch's own can compute it, that is used, so a rewritten graph keeps its bits on a CPU."""
+"""Attention. Where PyTorch's own can compute it, that is used, so that a CPU gives the same bits with either."""
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +20,11 @@ def through_pytorch(spec: Attention[Tensor], keys: Tensor, values: Tensor, mask:
     return heads.transpose(1, 2).flatten(2)
 
 
-def attend(spec: Attention[Tensor]) -> Tensor:
+def attend(spec: Attention[Tensor], may_look: bool = False) -> Tensor:
+    """`may_look` lets it save work by reading values on the host, which a GPU or a tracer could not bear."""
     (batch, heads, count, head_size), capacity = spec.queries.shape, spec.keys.shape[2]
     slots = capacity
-    if spec.lengths is not None and spec.lengths.is_cpu and batch:  # a GPU would have to be waited for
+    if spec.lengths is not None and may_look and batch:
         slots = int(spec.lengths.max().clamp(0, capacity))
     keys = dequantized(spec.keys[:, :, :slots], spec.key_scale, spec.queries.dtype)
     values = dequantized(spec.values[:, :, :slots], spec.value_scale, spec.queries.dtype)
@@ -33,25 +34,32 @@ def attend(spec: Attention[Tensor]) -> Tensor:
     elif hides_nothing_else and (not spec.causal or count in (1, slots)):
         rows = through_pytorch(spec, keys, values, None, spec.causal and count > 1)
     else:
-        rows = _masked(spec, keys, values)
+        rows = _masked(spec, keys, values, may_look)
     if spec.lengths is None:
         return rows
     return rows.masked_fill(((spec.lengths < 0) | (spec.lengths > capacity)).view(-1, 1, 1), torch.nan)
 
 
-def _masked(spec: Attention[Tensor], keys: Tensor, values: Tensor) -> Tensor:
+def _masked(spec: Attention[Tensor], keys: Tensor, values: Tensor, may_look: bool) -> Tensor:
     slots = keys.shape[2]
-    mask = None if spec.mask is None else torch.atleast_1d(spec.mask)[..., :slots]
-    is_bias = mask is not None and mask.is_floating_point()
-    seen = _within_reach(spec, slots)
-    if mask is not None:
-        seen = seen & (mask != -torch.inf if is_bias else mask)
-    unused = ~seen.any(1, keepdim=True).any(2)[..., None]  # a NaN there would spread, even with a weight of zero
-    keys, values = keys.masked_fill(unused, 0), values.masked_fill(unused, 0)
-    bias = torch.where(seen, mask if mask is not None and is_bias else spec.queries.new_zeros(()), -torch.inf)
-    if spec.softcap is None and (bias.dtype == keys.dtype or (bias.is_cpu and bias.dtype == torch.float32)):
-        return through_pytorch(spec, keys, values, bias, False)
-    return _spelled_out(spec, keys, values, bias)
+    seen, bias = _within_reach(spec, slots), spec.queries.new_zeros(())
+    if spec.mask is not None:
+        mask = torch.atleast_1d(spec.mask)[..., :slots]
+        seen, bias = (seen, mask) if mask.is_floating_point() else (seen & mask, bias)
+    bias = torch.where(seen, bias, -torch.inf)
+
+    def compute(keys: Tensor, values: Tensor) -> Tensor:
+        if spec.softcap is None and (bias.dtype == keys.dtype or (bias.is_cpu and bias.dtype == torch.float32)):
+            return through_pytorch(spec, keys, values, bias, False)
+        return _spelled_out(spec, keys, values, bias)
+
+    if may_look and (rows := compute(keys, values)).isfinite().all():
+        return rows
+    # The kernels read from the first slot that is seen to the last. A NaN outside would spread, even with no weight.
+    count = seen.any(1, keepdim=True).any(2).cumsum(-1)
+    is_last_or_later = count == count[..., -1:]
+    unread = ((count == 0) | (is_last_or_later.cumsum(-1) > 1))[..., None]
+    return compute(keys.masked_fill(unread, 0), values.masked_fill(unread, 0))
 
 
 def _within_reach(spec: Attention[Tensor], slot_count: int) -> Tensor:

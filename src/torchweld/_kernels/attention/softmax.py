@@ -33,7 +33,7 @@ def read_queries(given: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.tupl
         exponent = tl.maximum(tl.max(magnitude_bits(tile.to(tl.float32)), 1, keep_dims=True) >> 23, 64) - 14
         tile = (tile.to(tl.float32) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(shape.dot_dtype)
         factor *= (exponent << 23).to(tl.float32, bitcast=True)
-    return tile, factor * (LOG2_E if given.softcap is None else 2 * LOG2_E / given.softcap)
+    return tile, factor * (LOG2_E if given.softcap is None else 1.0 / given.softcap)
 
 
 @triton.jit
@@ -50,6 +50,14 @@ def _read_slots(
     exists = columns < shape.head_size // PACKED
     first = row_of(heads, queries.batch, queries.key_head, start)
     return tl.load(first + offsets, exists if inside is None else exists & inside[:, None], 0.0)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the closed form cancels, and the cap would magnify what is lost."""
+    square = x * x
+    series = x * tl.fma(tl.fma(square, 2 / 15, -1 / 3), square, 1.0)
+    return tl.where(square < 1 / 64, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))
 
 
 @triton.jit
@@ -84,7 +92,7 @@ def sweep(
         else:
             scores *= factor
             if given.softcap is not None:
-                scores = (1.0 - 2.0 / (tl.exp2(scores) + 1.0)) * (given.softcap * LOG2_E)
+                scores = _tanh(scores) * (given.softcap * LOG2_E)
             if not ALL_SEEN:
                 scores = hide(scores, start, inside, given, queries, sight, shape)
             raised, pending = tl.maximum(largest, tl.max(scores, 1)), 1.0

@@ -11,7 +11,7 @@ from transformers.masking_utils import sdpa_mask
 
 from torchweld import ops
 from torchweld._reference.attention import dequantized
-from torchweld._specs import FP8
+from torchweld._specs import ACTIVATION_DTYPES, FP8
 
 WITH_MASKS = "torchweld"
 WITH_LENGTHS = "torchweld_lengths"  # transformers builds no mask for it, so the cache must say what is seen
@@ -40,6 +40,10 @@ def as_cached(tensor: Tensor | Cached) -> Cached:
     return tensor if isinstance(tensor, Cached) else Cached(tensor)
 
 
+def wants_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
+    return getattr(module, "is_causal", True) if is_causal is None else is_causal
+
+
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -53,13 +57,19 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     keys, values, count = as_cached(key), as_cached(value), query.shape[2]
-    is_mixed = keys.scale is None and not query.dtype == keys.tensor.dtype == values.tensor.dtype
-    if dropout or is_mixed or kwargs.get("position_bias") is not None or kwargs.get("output_attentions"):
-        plain = keys.plain(query.dtype), values.plain(query.dtype)  # as when training, or under autocast
+    is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
+    # transformers' own function warns that it returns no weights, but it has no soft cap.
+    if is_beyond_the_op or (kwargs.get("output_attentions") and softcap is None):
+        plain = keys.plain(query.dtype), values.plain(query.dtype)
+        kwargs["softcap"] = softcap
         return sdpa_attention_forward(module, query, *plain, attention_mask, dropout, scaling, is_causal, **kwargs)
 
-    causal = attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    causal = attention_mask is None and wants_causal(module, is_causal)
     k, v, scales = keys.operand(), values.operand(), (keys.scale, values.scale)
+    if torch.is_autocast_enabled(query.device.type):
+        query = query.to(torch.get_autocast_dtype(query.device.type))
+    if keys.scale is None:
+        k, v = k.to(query.dtype), v.to(query.dtype)
     if causal and keys.lengths is None and count > 1:
         # These are the first tokens, though a static cache has more slots. So many products pay for widening once.
         k, v = (dequantized(each[:, :, :count], scale, query.dtype) for each, scale in zip((k, v), scales, strict=True))

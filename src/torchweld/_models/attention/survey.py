@@ -82,10 +82,7 @@ def _attend(
     handed = [(each.role, each.layer) if isinstance(each, _Handed) else None for each in (key, value)]
     if None in handed or handed != [("key", key.layer), ("value", key.layer)] or key.layer in key.windows:
         raise _Lacking("its layers do not each attend once to their own cached keys and values")
-    is_causal = kwargs.get("is_causal")
-    if not isinstance(attention_mask, _Mask) or not (
-        getattr(module, "is_causal", True) if is_causal is None else is_causal
-    ):
+    if not (isinstance(attention_mask, _Mask) and interface.wants_causal(module, kwargs.get("is_causal"))):
         raise _Lacking("its mask is neither causal nor a sliding window")
     if extras := [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _UNUSED_TENSORS]:
         raise _Lacking(f"its attention takes {extras[0]}")
@@ -125,7 +122,7 @@ def _windows(model: PreTrainedModel) -> tuple[int | None, ...]:
                 input_ids=token, attention_mask=torch.ones_like(token), use_cache=True, **{cache_keyword(model): cache}
             )
     except (AttributeError, TypeError) as error:
-        raise _Lacking("it works on its cached keys and values, or on its mask, itself") from error
+        raise _Lacking(f"it does more with its cached keys, values or mask than pass them on ({error})") from None
     if list(cache.windows) != list(range(model.config.get_text_config().num_hidden_layers)):
         raise _Lacking("not all of its layers go through transformers' attention interface")
     return tuple(cache.windows.values())

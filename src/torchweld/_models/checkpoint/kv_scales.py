@@ -44,7 +44,7 @@ def _parent(weight_name: str) -> str:
 
 def _is_attention(module: Module) -> bool:
     """It takes a cache, and has no part to pass it on to."""
-    return [each for each in module.modules() if kv_rounding.cache_keyword(each)] == [module]
+    return [each for each in module.modules() if kv_rounding.cache_parameter(each)] == [module]
 
 
 def _is_quantized(module: Module) -> bool:
