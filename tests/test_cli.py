@@ -78,7 +78,7 @@ def test_explain_as_a_table_and_as_json(llama_folder):
     table = torchweld_command("explain", llama_folder, "--quant", "fp8").stdout
     assert re.search(r"fused +3 +norm_quant +model\.layers\.\*\.input_layernorm", table)
     fields = json.loads(torchweld_command("explain", llama_folder, "--quant", "fp8", "--json").stdout)
-    assert (fields["counts"], len(fields["fused"])) == ({"norm_quant": 6, "act_quant": 3}, 9)
+    assert (fields["counts"], len(fields["fused"])) == ({"norm_quant": 6, "act_quant": 3, "attention_quant": 3}, 12)
 
 
 @pytest.mark.hub

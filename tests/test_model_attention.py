@@ -50,6 +50,31 @@ def test_attention_quant_fuses_every_layer_and_changes_no_token(device, tmp_path
     assert len({token for tokens in expected for token in tokens}) > 20
 
 
+@pytest.mark.gpu
+@pytest.mark.hub
+def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompts = [
+        "The capital of France is",
+        "Hi",
+        "def fibonacci(n):\n    ",
+        "12 + 30 = 42, 7 + 8 = 15, 21 + 9 =",
+        "Der schnellste Weg nach Berlin führt über",
+        "Water boils at 100 degrees Celsius at sea level, but on a high mountain",
+        "one, two, three, four, " * 30,
+        "Dear customer,\n\nwe are sorry to tell you that your order, which you placed on Monday, " * 4,
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.save_pretrained(tmp_path)
+    text = tokenizer(" ".join(prompts), return_tensors="pt").input_ids
+    write(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(name), STATIC_KV, calibration=text)
+    fused, unfused = LLM(tmp_path, backend=TestBackend(FusionPass())), LLM(tmp_path, disable=["attention_quant"])
+    assert [llm.report.counts["attention_quant"] for llm in (fused, unfused)] == [30, 0]
+    results = fused.generate(prompts, GREEDY)
+    assert results == unfused.generate(prompts, GREEDY)
+    assert "Paris" in results[0].outputs[0].text
+
+
 def test_per_token_scales_fuse_at_decode_and_prefill_gets_a_remark(llama_folder):
     graphs = []
     llm = LLM(

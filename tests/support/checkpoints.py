@@ -119,7 +119,7 @@ def _watch_attention(model, see):
     model.config._attn_implementation = name
 
 
-def _calibrate(model):
+def _calibrate(model, tokens):
     model, amax = copy.deepcopy(model), collections.defaultdict(float)
     names = {module: name for name, module in model.named_modules()}
 
@@ -136,13 +136,13 @@ def _calibrate(model):
             module.register_forward_pre_hook(lambda module, args: note(names[module], args[0]))
     _watch_attention(model, see)
     with torch.no_grad():
-        model(torch.arange(256).view(4, 64))
+        model(torch.arange(256).view(4, 64) if tokens is None else tokens)
     return amax
 
 
-def write(folder, model, layout, ignore=("lm_head",), shards=1):
+def write(folder, model, layout, ignore=("lm_head",), shards=1, calibration=None):
     model.save_pretrained(folder)
-    tensors, amax = load_file(folder / "model.safetensors"), _calibrate(model)
+    tensors, amax = load_file(folder / "model.safetensors"), _calibrate(model, calibration)
 
     def scalar(magnitude, dtype):
         return _scale(torch.tensor(magnitude), dtype).bfloat16().reshape(layout.scalar_shape)

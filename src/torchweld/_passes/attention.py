@@ -2,12 +2,15 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from torchweld._graph import facts
+from torchweld._passes import wording
 from torchweld._passes.placement import Group, is_read_elsewhere, late_operands
+from torchweld._recognize import Note
 from torchweld._recognize.records import Attended, Consumed, Declined
 from torchweld._specs import GROUP_SIZES, Attention, AttentionOp, Quantize, fits_in_a_head
 
@@ -22,10 +25,46 @@ class AttentionFusion:
     recomputed: list[Node]
 
 
-def with_quantization(producer: Attended, group: Group, path: list[Node], position: dict[Node, int]) -> AttentionFusion:
-    """`path` leads from the attention's output to the group's value."""
+class Reader(NamedTuple):
+    group: Group
+    path: list[Node]  # from the attention's output to the group's value
+
+
+def decide(
+    producer: Attended, reader: Reader | None, position: dict[Node, int], disabled: frozenset[str]
+) -> tuple[AttentionFusion | None, list[Note], list[Note]]:
+    """The rewrite if there is one, and notes of what it fuses and misses."""
+    fusion, fused, missed = None, [], []
+    try:
+        _check_allowed(producer, "attention_quant", disabled)
+        fusion = _with_quantization(producer, reader, position)
+        fused.append(Note("attention_quant", producer.root, wording.describe(fusion.op, len(fusion.consumers))))
+    except Declined as declined:
+        missed.append(Note("attention_quant", producer.root, str(declined)))
+    if producer.is_pytorchs:
+        try:
+            _check_allowed(producer, "attention", disabled)
+            fusion = fusion or _alone(producer)
+            fused.append(Note("attention", producer.root, wording.describe_replacement(producer)))
+        except Declined as declined:
+            missed.append(Note("attention", producer.root, str(declined)))
+    return fusion, fused, missed
+
+
+def _check_allowed(producer: Attended, name: str, disabled: frozenset[str]) -> None:
+    for needed in (name, "attention") if producer.is_pytorchs else (name,):
+        if needed in disabled:
+            raise Declined(f"{needed} is disabled")
+    queries = producer.spec.queries
+    if producer.is_pytorchs and facts.device(queries).type != "cpu" and facts.dtype(queries) == torch.float32:
+        raise Declined("on a GPU, PyTorch's attention is replaced only in 16 bits")
+
+
+def _with_quantization(producer: Attended, reader: Reader | None, position: dict[Node, int]) -> AttentionFusion:
+    if reader is None:
+        raise Declined("no quantization reads its output, token by token")
+    group, path = reader
     assert isinstance(group.spec, Quantize)
-    _check_speed(producer)
     quant = _over_whole_tokens(group.spec, group.value, producer.spec)
     _check_scheme(quant, producer.spec)
     store_value = len(producer.outputs) > 1 or is_read_elsewhere(group, path)
@@ -33,23 +72,12 @@ def with_quantization(producer: Attended, group: Group, path: list[Node], positi
     return AttentionFusion(AttentionOp(producer.spec, quant, store_value), producer, group.consumers, recomputed)
 
 
-def alone(producer: Attended) -> AttentionFusion:
+def _alone(producer: Attended) -> AttentionFusion:
     """For PyTorch's attention, where ours pays with no quantization."""
-    _check_speed(producer)
     mask = producer.spec.mask
     if not (producer.drops_repeat or (mask is not None and facts.dtype(mask) == torch.bool)):
         raise Declined("it repeats no keys, has no boolean mask and takes no quantization, so PyTorch's is as fast")
     return AttentionFusion(AttentionOp(producer.spec), producer, [], [])
-
-
-def _is_decode(spec: Attention[Node]) -> bool:
-    return facts.equal(facts.shape(spec.queries)[2], 1)
-
-
-def _check_speed(producer: Attended) -> None:
-    queries = producer.spec.queries
-    if producer.is_pytorchs and facts.device(queries).type != "cpu" and facts.dtype(queries) == torch.float32:
-        raise Declined("on a GPU, PyTorch's attention is replaced only in 16 bits")
 
 
 def _over_whole_tokens(quant: Quantize[Node], value: Node, spec: Attention[Node]) -> Quantize[Node]:
@@ -68,7 +96,8 @@ def _check_scheme(quant: Quantize[Node], spec: Attention[Node]) -> None:
     """Decode ends in a merge that sees a token's whole row. Prefill holds one head at a time."""
     if quant.granularity == "tensor":
         raise Declined("a dynamic scale for the whole tensor needs every token's attention first")
-    if not (_is_decode(spec) or fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0)):
+    is_decode = facts.equal(facts.shape(spec.queries)[2], 1)
+    if not (is_decode or fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0)):
         raise Declined(
             "with several queries, attention takes only static scales, or groups within a head of 2^n values"
         )

@@ -47,12 +47,12 @@ class _Planner:
         last_stages = {stage.root: stage for stage in producers.values()}
         readers: dict[Node, list[Group]] = {root: [] for root in last_stages}
         attentions = {output: each for each in self.findings.attentions for output in each.outputs}
-        quantizations: dict[Node, list[tuple[Group, list[Node]]]] = {each.root: [] for each in attentions.values()}
+        quantizations: dict[Node, list[attention.Reader]] = {each.root: [] for each in attentions.values()}
         for group in self.groups():
             if group.value in producers:
                 readers[producers[group.value].root].append(group)
             elif isinstance(group.spec, Quantize) and (path := path_from(group.value, attentions)):
-                quantizations[attentions[path[0]].root].append((group, path))
+                quantizations[attentions[path[0]].root].append(attention.Reader(group, path))
             elif walk.lineage(group.value, walk.keeps_order)[0] in producers:
                 self.alone(group, "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed")
             else:
@@ -128,42 +128,15 @@ class _Planner:
                 return place(extended, group, self.position)
         return place(producer, group, self.position)
 
-    def attend(self, producer: Attended, readers: list[tuple[Group, list[Node]]]) -> None:
-        """Fuses an attention with one of the quantizations that read it, or else sees if ours pays alone."""
-        readers.sort(key=lambda reader: -len(reader[0].consumers))
-        needs_rewrite = "attention" if producer.is_pytorchs else "attention_quant"
-
-        def quantized() -> attention.AttentionFusion:
-            if not readers:
-                raise Declined("no quantization reads its output, token by token")
-            return attention.with_quantization(producer, *readers[0], self.position)
-
-        fusion = self.attempt("attention_quant", producer.root, quantized, needs_rewrite)
-        if fusion is not None:
-            self.fused.append(
-                Note("attention_quant", producer.root, wording.describe(fusion.op, len(fusion.consumers)))
-            )
-        for group, _ in readers[fusion is not None :]:
-            self.alone(group, "its attention is fused with another quantization" if fusion else None)
-        if producer.is_pytorchs:
-            fusion = fusion or self.attempt(
-                "attention", producer.root, lambda: attention.alone(producer), needs_rewrite
-            )
-            if fusion is not None:
-                self.fused.append(Note("attention", producer.root, wording.describe_replacement(producer)))
-        if fusion is not None:
-            self.plan.attentions.append(fusion)
-
-    def attempt(
-        self, name: str, root: Node, make: Callable[[], attention.AttentionFusion], needed: str
-    ) -> attention.AttentionFusion | None:
-        try:
-            if disabled := self.disabled & {name, needed}:
-                raise Declined(f"{max(disabled)} is disabled")
-            return make()
-        except Declined as declined:
-            self.missed.append(Note(name, root, str(declined)))
-            return None
+    def attend(self, producer: Attended, readers: list[attention.Reader]) -> None:
+        readers.sort(key=lambda reader: -len(reader.group.consumers))
+        fusion, fused, missed = attention.decide(producer, next(iter(readers), None), self.position, self.disabled)
+        self.plan.attentions += filter(None, [fusion])
+        self.fused += fused
+        self.missed += missed
+        is_taken = fusion is not None and bool(fusion.consumers)
+        for reader in readers[is_taken:]:
+            self.alone(reader.group, "its attention is fused with another quantization" if is_taken else None)
 
     def alone(self, group: Group, why_alone: str | None, is_stored: bool = False) -> None:
         """For an epilogue that no producer takes. A hand-written quantizer may still be worth a kernel.
