@@ -20,9 +20,8 @@ def test_generate_prints_only_the_text_on_standard_output(flags, prompt, llama_f
     (expected,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=128))
     assert result.exit_code == 0
     assert result.stdout_bytes.decode() == expected.outputs[0].text + "\n"
-    assert re.search(
-        r"Loading .*Compiling .*Fused 6 norm_quant, 3 act_quant\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S
-    )
+    fused = "Fused 6 norm_quant, 3 act_quant, 3 attention_quant"
+    assert re.search(rf"Loading .*Compiling .*{fused}\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S)
 
 
 def test_generate_answers_a_file_in_order_as_json(llama_folder, tmp_path):

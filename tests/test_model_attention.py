@@ -61,7 +61,7 @@ def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
         "12 + 30 = 42, 7 + 8 = 15, 21 + 9 =",
         "Der schnellste Weg nach Berlin führt über",
         "Water boils at 100 degrees Celsius at sea level, but on a high mountain",
-        "one, two, three, four, " * 30,
+        "one, two, three, four, " * 30 + "one,",
         "Dear customer,\n\nwe are sorry to tell you that your order, which you placed on Monday, " * 4,
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -72,7 +72,7 @@ def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
     assert [llm.report.counts["attention_quant"] for llm in (fused, unfused)] == [30, 0]
     results = fused.generate(prompts, GREEDY)
     assert results == unfused.generate(prompts, GREEDY)
-    assert "Paris" in results[0].outputs[0].text
+    assert results[6].outputs[0].text.startswith(" two, three, four, one")
 
 
 def test_per_token_scales_fuse_at_decode_and_prefill_gets_a_remark(llama_folder):
@@ -146,7 +146,8 @@ def test_a_cache_keeps_its_dtype_when_the_attention_changes(tmp_path):
 )
 def test_a_loaded_model_gives_eager_attentions_numbers_and_gradients(kind, config, device, tmp_path):
     model = torchweld.load(save(tmp_path, tiny_decoder(kind, **config)), device=device)
-    assert model.config._attn_implementation == "torchweld"
+    assert model.config._attn_implementation == ("torchweld" if model._supports_sdpa else "eager")
+    model.set_attn_implementation("torchweld")
     mask = torch.ones_like(TOKENS, device=device)
     mask[1, :5] = 0
 
@@ -195,7 +196,7 @@ def test_autocast_float64_and_function_transforms_work(llama_folder):
 @pytest.mark.parametrize(
     ("kind", "config", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "more than scaled dot products"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "its attention takes s_aux"),
         ("llama4_text", {"moe_layers": [], "attention_chunk_size": 8}, "neither causal nor a sliding window"),
         ("diffllama", {}, "does more with its cached keys"),
         ("llama", {"head_dim": 20}, "multiple of 8"),

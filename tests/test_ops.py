@@ -45,7 +45,7 @@ def test_row_ops_pass_opcheck(producer, epilogue, device):
 def test_every_registered_row_op_is_opchecked():
     checked = {rows.encode(make_op(*cell, activations(1, 64)))[0].name() for cell in OPCHECKED}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchweld::")}
-    assert registered - checked == {"torchweld::scaled_mm"}
+    assert registered - checked == {f"torchweld::{name}" for name in ("scaled_mm", "attention", "attention_quant")}
 
 
 def test_scaled_mm_passes_opcheck(device):

@@ -55,7 +55,7 @@ class Report:
 
     def __str__(self) -> str:
         text = io.StringIO()
-        Console(file=text, width=140, color_system=None, force_jupyter=False).print(as_table(self))
+        Console(file=text, width=150, color_system=None, force_jupyter=False).print(as_table(self))
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
     __repr__ = __str__

@@ -53,11 +53,11 @@ class Engine:
         end_tokens = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
         self._end_tokens = {token for token in end_tokens if token is not None}
         verdict = survey.verdict_on(model)
-        self._remarks = list(verdict.remarks)
-        kv_rounding.cache_codes(model)
-        parts = anatomy.examine(model)
+        self._remarks = [] if verdict.windows else list(verdict.remarks)
         if verdict.windows:
             survey.use(model, interface.WITH_LENGTHS)
+            kv_rounding.cache_codes(model)
+        parts = anatomy.examine(model)
         self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization)
         self._runner = Runner(model, parts, verdict.windows, backend, cuda_graphs)
 

@@ -98,6 +98,4 @@ def _check_scheme(quant: Quantize[Node], spec: Attention[Node]) -> None:
         raise Declined("a dynamic scale for the whole tensor needs every token's attention first")
     is_decode = facts.equal(facts.shape(spec.queries)[2], 1)
     if not (is_decode or fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0)):
-        raise Declined(
-            "with several queries, attention takes only static scales, or groups within a head of 2^n values"
-        )
+        raise Declined("with several queries, only static scales and groups within a head fuse")

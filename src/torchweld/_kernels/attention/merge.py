@@ -21,7 +21,7 @@ def _merged(partials: tl.tuple, split_count: tl.tensor, tile: tl.tuple, shape: t
     starts = tile.start + tl.arange(0, shape.block // shape.vector)[:, None] * shape.vector
     found = ()
     for split in tl.static_range(shape.splits):
-        own, exists = tile.rows * split_count + split, (starts < shape.width) & (split < split_count)
+        own, exists = tile.rows * split_count + split, starts < tl.where(split < split_count, shape.width, 0)
         head = own * HEADS + starts // shape.head_size
         sums = tl.load(partials.sums + own * shape.width + starts + tl.arange(0, shape.vector)[None, :], exists, 0.0)
         totals = tl.load(partials.totals + head, exists, 0.0)

@@ -76,7 +76,7 @@ def attention_kernel(
         tl.store(partials.largest + own, largest, queries.exists)
         tl.store(partials.totals + own, total, queries.exists)
         if partials.arrivals is not None:
-            tl.store(partials.arrivals + tokens, 0, queries.exists & (queries.head == 0) & (tl.program_id(1) == 0))
+            tl.store(partials.arrivals + tokens, 0, queries.exists & (queries.head + tl.program_id(1) == 0))
     else:
         value = round_to(normalized(weighted, total[:, None]), shape.dtype)
         start = tl.where(queries.exists, queries.head * shape.head_size, WIDTH)[:, None]

@@ -31,7 +31,7 @@ class Verdict:
     """It stays on the model. Unpickling it so registers the attention function that the model names."""
 
     own: str  # the attention that transformers chose
-    windows: tuple[int | None, ...] = ()  # of each layer, if it has ours
+    windows: tuple[int | None, ...] = ()  # of each layer, if our op can do its attention
     remarks: tuple[Remark, ...] = ()  # why the model keeps its own attention
 
 
@@ -112,7 +112,7 @@ def _using(model: PreTrainedModel, name: str) -> Iterator[None]:
 
 
 def _windows(model: PreTrainedModel) -> tuple[int | None, ...]:
-    if not model._supports_sdpa:
+    if not (model._supports_sdpa or model._supports_flash_attn):
         raise _Lacking("its attention is more than scaled dot products")
     cache, token = _Cache(config=model.config), torch.zeros(1, 1, dtype=torch.long, device=model.device)
     cache.windows = {}
@@ -140,13 +140,16 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
     except Exception as error:  # the model's own attention is always right
         keep_own(model, str(error) if isinstance(error, _Lacking) else f"a trial forward failed ({error!r:.200})")
     else:
-        model._torchweld_attention = Verdict(own, windows)
-        use(model, interface.WITH_MASKS)
+        if own == "eager":
+            keep_own(model, "that is eager, and returns weights where ours would not; LLM uses ours", windows)
+        else:
+            model._torchweld_attention = Verdict(own, windows)
+            use(model, interface.WITH_MASKS)
 
 
-def keep_own(model: PreTrainedModel, reason: str) -> None:
+def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...] = ()) -> None:
     own, message = verdict_on(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
-    model._torchweld_attention = Verdict(own, remarks=(Remark("attention", "", "", message),))
+    model._torchweld_attention = Verdict(own, windows, (Remark("attention", "", "", message),))
     use(model, own)
     _log.info(message)
 
