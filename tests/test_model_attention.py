@@ -10,6 +10,7 @@ from support.checks import relative_error, typical_error
 from support.graphs import OPS
 from support.models import save, tiny_decoder
 from support.processes import run_python
+from torch._dynamo.testing import CompileCounter
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchweld
@@ -67,8 +68,11 @@ def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.save_pretrained(tmp_path)
     text = tokenizer(" ".join(prompts), return_tensors="pt").input_ids
-    write(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(name), STATIC_KV, calibration=text)
-    fused, unfused = LLM(tmp_path, backend=TestBackend(FusionPass())), LLM(tmp_path, disable=["attention_quant"])
+    write(
+        tmp_path, transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), STATIC_KV, calibration=text
+    )
+    fused = LLM(tmp_path, dtype="bfloat16", backend=TestBackend(FusionPass()))
+    unfused = LLM(tmp_path, dtype="bfloat16", disable=["attention_quant"])
     assert [llm.report.counts["attention_quant"] for llm in (fused, unfused)] == [30, 0]
     results = fused.generate(prompts, GREEDY)
     assert results == unfused.generate(prompts, GREEDY)
@@ -99,6 +103,12 @@ def test_an_fp8_cache_takes_half_the_memory_and_gives_the_checkpoints_tokens(kin
         sizes.append({tensor.itemsize for tensor in llm._engine._runner._batch.cache.tensors()})
     assert sizes == [{1}, {4}]
     assert llm.report.missed[0].reason.endswith("keeps its own attention: attention is disabled")
+
+
+def test_layers_with_kv_scales_share_their_graphs(tmp_path):
+    counter = CompileCounter()
+    answers(LLM(write(tmp_path, tiny_decoder(), STATIC_KV), device="cpu", backend=counter))
+    assert counter.frame_count == 3
 
 
 def test_an_earlier_turn_leaves_nothing_that_a_later_one_reads(llama_folder, device):

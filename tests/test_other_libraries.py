@@ -114,7 +114,7 @@ def test_a_llama_with_transformers_own_fp8_linears():
     torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
     with torchweld._report.collecting() as report:
         logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits
-    assert report.counts == {"norm_quant": 4, "act_quant": 2, "quant": 2}
+    assert report.counts == {"norm_quant": 4, "act_quant": 2, "quant": 2, "attention": 2}
     errors = sorted(map(relative_error, logits.flatten(0, 1), model(tokens, use_cache=False).logits.flatten(0, 1)))
     assert errors[len(errors) // 4] < 0.01
 

@@ -56,11 +56,14 @@ def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
-def _takes_codes(cache: Any, index: int | None, may_start: bool) -> bool:
-    """A layer keeps the dtype that it started with. `cache` may be one layer itself."""
-    if isinstance(cache, Cache) and index is not None and index >= len(cache.layers):
-        return may_start and cache.layer_class_to_replicate in _PLAIN_LAYERS
-    layer = cache.layers[index] if isinstance(cache, Cache) and index is not None else cache
+def _takes_codes(cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any], may_start: bool) -> bool:
+    """A layer keeps the dtype that it started with. The arguments are those of `update`, after the values."""
+    layer = cache
+    if isinstance(cache, Cache):  # else the index goes unread, so that all layers can share a graph
+        index = args[0] if args else kwargs["layer_idx"]
+        if index >= len(cache.layers):
+            return may_start and cache.layer_class_to_replicate in _PLAIN_LAYERS
+        layer = cache.layers[index]
     if getattr(layer, "is_initialized", False):
         return getattr(layer.keys, "dtype", None) == CODE_BYTES
     return may_start and type(layer) in _PLAIN_LAYERS
@@ -76,7 +79,7 @@ class _RoundingCache:
         scales = self.rounding.k_scale, self.rounding.v_scale
         needs_gradient = keys.requires_grad or values.requires_grad
         may_start = self.rounding.caches_codes and self.reads_codes and not needs_gradient
-        if scales[0] is None or not _takes_codes(self.inner, args[0] if args else kwargs.get("layer_idx"), may_start):
+        if scales[0] is None or not _takes_codes(self.inner, args, kwargs, may_start):
             rounded = self.rounding(keys, values)
             return rounded if self.inner is None else self.inner.update(*rounded, *args, **kwargs)
         if needs_gradient:
