@@ -112,9 +112,13 @@ def test_a_llama_with_transformers_own_fp8_linears():
     model = with_transformers_fp8_linears(tiny_decoder(num_hidden_layers=2).to("cuda", torch.bfloat16))
     tokens = torch.randint(256, (2, 24), device="cuda")
     torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
+    counts = {"norm_quant": 4, "act_quant": 2, "quant": 2}
+    assert torchweld.explain(model, tokens, use_cache=False).counts == {**counts, "attention": 2}
+    # Another attention kernel has other last bits, which would flip codes and hide what the linears do.
+    compiled = torch.compile(model, backend="torchweld", fullgraph=True, options={"torchweld.disable": ["attention"]})
     with torchweld._report.collecting() as report:
-        logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits
-    assert report.counts == {"norm_quant": 4, "act_quant": 2, "quant": 2, "attention": 2}
+        logits = compiled(tokens, use_cache=False).logits
+    assert report.counts == counts
     errors = sorted(map(relative_error, logits.flatten(0, 1), model(tokens, use_cache=False).logits.flatten(0, 1)))
     assert errors[len(errors) // 4] < 0.01
 
