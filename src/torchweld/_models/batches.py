@@ -44,12 +44,11 @@ class Batch:
     def step(self) -> Step:
         raise NotImplementedError
 
-    def _prefill(self, prompt: Sequence[int], layers: Sequence[LayerCache]) -> Step:
+    def _prefill(self, prompt: Sequence[int], layers: list[LayerCache]) -> Step:
         tokens = torch.tensor([prompt], device=self.tokens.device)
         slots = torch.arange(len(prompt), device=tokens.device)
-        return Step(
-            tokens, slots[None], torch.ones_like(self.is_token[:1]), BatchCache(layers).aim(slots=slots, start=0)
-        )
+        cache = BatchCache(layers=layers).aim(slots=slots, start=0)
+        return Step(tokens, slots[None], torch.ones_like(self.is_token[:1]), cache)
 
 
 class RaggedBatch(Batch):
@@ -57,18 +56,13 @@ class RaggedBatch(Batch):
 
     def __init__(self, samples: Samples, rows: int, capacity: int, windows: Sequence[int | None]) -> None:
         super().__init__(samples, rows, capacity)
-        self.cache = BatchCache(
-            [
-                RaggedLayerCache(keys, values, window)
-                for (keys, values), window in zip(self._tensors, windows, strict=True)
-            ]
-        )
+        layers = zip(self._tensors, windows, strict=True)
+        self.cache = BatchCache(layers=[RaggedLayerCache(keys, values, window) for (keys, values), window in layers])
         self._rows = torch.arange(rows, device=self.tokens.device)
-        self._slots, self._lengths = torch.zeros_like(self._rows), torch.ones_like(self._rows)
+        self._lengths = torch.ones_like(self._rows)
 
     def start(self, prompts: Prompts, forward: Forward) -> Tensor:
         self._lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
-        torch.sub(self._lengths, 1, out=self._slots)
         logits = []
         for row, prompt in enumerate(prompts):
             step = self._prefill(prompt, self._row(row))
@@ -85,11 +79,12 @@ class RaggedBatch(Batch):
         ]
 
     def advance(self) -> None:
-        torch._foreach_add_([self._slots, self._lengths], 1)
+        self._lengths += 1
 
     def step(self) -> Step:
-        self.cache.aim(rows=self._rows, slots=self._slots, lengths=self._lengths, start=self._slots[0])
-        return Step(self.tokens, self._slots[:, None].clone(), self.is_token, self.cache)
+        slots = self._lengths - 1
+        self.cache.aim(rows=self._rows, slots=slots, lengths=self._lengths, start=slots[0])
+        return Step(self.tokens, slots[:, None].clone(), self.is_token, self.cache)
 
 
 class PaddedBatch(Batch):
@@ -97,7 +92,7 @@ class PaddedBatch(Batch):
 
     def __init__(self, samples: Samples, rows: int, capacity: int) -> None:
         super().__init__(samples, rows, capacity)
-        self.cache = BatchCache([LayerCache(*pair) for pair in self._tensors])
+        self.cache = BatchCache(layers=[LayerCache(*pair) for pair in self._tensors])
         self._padding, self._slot = torch.zeros_like(self.tokens), self.tokens.new_zeros(1)
 
     def start(self, prompts: Prompts, forward: Forward) -> Tensor:

@@ -1,6 +1,5 @@
 """Key-value caches of fixed capacity for a batch, with no state on the host between decode steps."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -63,9 +62,6 @@ class RaggedLayerCache(LayerCache):
 
 
 class BatchCache(Cache):
-    def __init__(self, layers: Sequence[LayerCache]) -> None:
-        super().__init__(layers=list(layers))
-
     def aim(self, **fields: Tensor | int) -> "BatchCache":
         """Tells each layer where the next forward writes."""
         for layer in self.layers:

@@ -49,9 +49,10 @@ def load(
         model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device)
     else:
         model = _read_unquantized(name, config, dtype, trust_remote_code)
-    model.name_or_path = model.config.name_or_path = name
-    if files.find(name, "generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(name)
+    if recipe is not None or quant is not None:  # transformers built it from tensors, and never saw the folder
+        model.name_or_path = model.config.name_or_path = name
+        if files.find(name, "generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(name)
     survey.adopt(model.requires_grad_(False).to(device), weightless=empty)
     if fp8_cache:
         for remark in survey.verdict_on(model).remarks:
