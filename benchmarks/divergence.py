@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("checkpoints", nargs="+")
     parser.add_argument("--text", type=Path, required=True, help="its first 2,048 tokens are used")
     parser.add_argument("--stock", action="store_true", help="use transformers' own loader, and do not compile")
+    parser.add_argument("--attention", help="with --stock, transformers' attention implementation, such as eager")
     arguments = parser.parse_args()
     original = torchweld.load(arguments.original, dtype="bfloat16")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.original)
@@ -30,7 +31,8 @@ def main() -> None:
     expected = log_probabilities(original, tokens)
     for name in arguments.checkpoints:
         if arguments.stock:
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16").to(original.device)
+            options = {"dtype": "bfloat16", "attn_implementation": arguments.attention}
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, **options).to(original.device)
         else:
             model = torch.compile(torchweld.load(name, dtype="bfloat16"), backend="torchweld", fullgraph=True)
         divergence = (expected.exp() * (expected - log_probabilities(model, tokens))).sum(-1).mean()
