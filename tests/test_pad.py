@@ -38,7 +38,8 @@ def test_three_padded_layers_with_routers(hidden, multiple, device):
     model = PaddedLayers(hidden, multiple).to(device, torch.bfloat16)
     fusion = FusionPass()
     backend = TestBackend(NoOpEliminationPass(), fusion, CleanupPass())
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    # Inductor pads a matmul if that times faster on the day, which changes the router's last bits.
+    compiled = torch.compile(model, backend=backend, fullgraph=True, options={"shape_padding": False})
     for tokens in (1, 257, 64):
         x = activations(tokens, hidden, device=device)
         for actual, expected in zip(compiled(x), model(x), strict=True):
