@@ -20,8 +20,8 @@ test-gpu: $(VENV)/installed
 # Without PyTorch's allocator, each tensor has bounds of its own.
 sanitize: $(VENV)/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=torchweld \
-		$(BIN)/python -m pytest -q -m gpu tests/test_kernels.py tests/test_attention.py \
-		-k "ragged or strided or wide_rows or (kernels_meet and bf16) or an_epilogue"
+		$(BIN)/python -m pytest -q -m gpu tests/test_kernels.py tests/test_attention.py tests/test_matmul.py \
+		tests/test_rope.py -k "ragged or strided or wide_rows or (kernels_meet and bf16) or an_epilogue"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -35,6 +35,14 @@ def kernel_device(request):
     return request.param
 
 
+@pytest.fixture
+def no_shortcuts(monkeypatch):
+    """For tests that patch what an op does: a replay of its earlier work would pass the patch by."""
+    from torchweld._shortcuts import Shortcuts
+
+    monkeypatch.setattr(Shortcuts, "__call__", lambda self, arguments, setting: self._run(*arguments))
+
+
 @pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
     from support.models import byte_tokenizer, save, tiny_decoder

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.cases import activations, norm_weight
 from support.checks import Contract, assert_same_bits
-from support.graphs import OPS
+from support.graphs import OPS, rewrites
 from support.models import quant_linear
 from support.processes import run_python
 from torch._dynamo.exc import BackendCompilerFailed
@@ -44,7 +44,7 @@ def test_llama_norm_meets_the_contract_through_inductor(dynamic, device):
     with torch.inference_mode(), Contract() as contract:
         outputs, report = compile_and_run(function, *inputs, dynamic=dynamic)
         contract.check(outputs, function(*inputs), torch.bfloat16)
-    assert report.counts == {"norm_quant": 1}
+    assert rewrites(report) == {"norm_quant": 1}
 
 
 def rounds_on_the_way(x, y):
@@ -143,7 +143,7 @@ def test_a_users_pass_keeps_the_cache_and_takes_part_in_its_key(tmp_path, monkey
         _, report = compile_and_run(
             small_model(), torch.randn(4, 64), options={"joint_custom_pre_pass": Versioned(version)}
         )
-        assert report.counts == {"norm_quant": 1}
+        assert report.counts == {"norm_quant": 1, "matmul": 1}
     assert ran == ["one", "two"]
 
 
@@ -157,7 +157,7 @@ def test_a_graph_that_needs_gradients_compiles_as_stock_with_a_remark(caplog):
     torch.testing.assert_close(*(torch.autograd.grad(output.sum(), norm.weight) for output in (y, model(x))))
     with torch.no_grad(), _report.collecting() as report:
         compiled(x)
-    assert report.counts == {"norm_quant": 1}
+    assert report.counts == {"norm_quant": 1, "matmul": 1}
 
 
 def test_the_log_shows_what_fused(caplog):
@@ -187,4 +187,4 @@ def test_a_second_process_hits_the_cache_and_changed_source_misses_it(tmp_path):
     with (package / "_kernels" / "rows.py").open("a") as kernel:
         kernel.write("# changed\n")
     runs.append(json.loads(run_python("-c", CACHED_RUN, **environment)))
-    assert runs == [{"hit": hit, "equal": True, "fused": ["0"]} for hit in (False, True, False)]
+    assert runs == [{"hit": hit, "equal": True, "fused": ["0", "1"]} for hit in (False, True, False)]

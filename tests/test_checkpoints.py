@@ -11,14 +11,14 @@ import transformers
 from safetensors.torch import load_file
 from support.checkpoints import LAYOUTS, dequantized, edit_config, edit_tensors, read_tensors, write
 from support.checks import assert_same_bits, relative_error, typical_error
-from support.graphs import OPS
+from support.graphs import OPS, in_layers, rewrites
 from support.models import tiny_decoder
 
 import torchweld
 from torchweld import _report
 from torchweld._backend import entry
 from torchweld._models.checkpoint import linears
-from torchweld._ops import matmul
+from torchweld._ops import matmul, products, rows
 from torchweld._reference import matmul as reference_matmul
 from torchweld.nn import QuantLinear
 from torchweld.passes import FusionPass
@@ -26,28 +26,30 @@ from torchweld.testing import TestBackend, find_op_nodes
 
 SAMPLES = os.environ.get("TORCHWELD_SAMPLE_CHECKPOINTS")
 TOKENS = torch.randint(256, (4, 10), generator=torch.Generator().manual_seed(0))
-FUSED = {"norm_quant": 4, "act_quant": 2}
-FUSED_WITH_STATIC_SCALES = {**FUSED, "attention_quant": 2}
+FUSED, FUSED_WITH_STATIC_SCALES = in_layers(2), in_layers(2, "attention_quant")
 # A GPU sums in another order than the CPU that it is compared with, which flips a code in some tokens and moves them
 # by up to 2%. Leaving out the quantization moves them by 8% or more.
 TOLERANCE = {"cpu": 1e-4, "cuda": 0.04}
 
 
 @pytest.fixture
-def checked_matmuls(monkeypatch):
+def checked_matmuls(monkeypatch, no_shortcuts):
     """Holds each matmul to its reference and goes on with the latter, since a tensor core's 14 bits flip many codes."""
-    choose = matmul._implementation
+    compute, activate = products.compute, matmul._activated_in_the_kernel
 
-    def checked(codes, block):
-        def run(*operands):
-            exact = reference_matmul.scaled_mm(*operands)
-            assert (choose(codes, block) is reference_matmul.scaled_mm) == codes.is_cpu
-            assert relative_error(choose(codes, block)(*operands), exact) < 1e-3
-            return exact
+    def checked(spec, prefers_ours):
+        exact = [reference_matmul.product(spec, *layer) for layer in products._layers(spec)]
+        assert products.runs_on_gpu(spec) == spec.codes.is_cuda
+        assert max(map(relative_error, compute(spec, prefers_ours), exact)) < 1e-3
+        return exact
 
-        return run
+    def checked_with_activation(op, like):
+        exact = rows.call(matmul._row_op(op, checked(op.producer, prefers_ours=True)))
+        assert relative_error(activate(op, like)["codes"].float(), exact["codes"].float()) < 0.01
+        return exact
 
-    monkeypatch.setattr(matmul, "_implementation", checked)
+    monkeypatch.setattr(products, "compute", checked)
+    monkeypatch.setattr(matmul, "_activated_in_the_kernel", checked_with_activation)
 
 
 def decoder(kind="llama", **overrides):
@@ -82,7 +84,7 @@ def test_a_model_compiles_in_one_graph_and_fuses(kind, name, device, tmp_path):
     backend = entry.uncompiled if device == "cpu" else "torchweld"
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)(TOKENS.to(device)).logits
-    assert report.counts == (FUSED_WITH_STATIC_SCALES if "static" in name else FUSED)
+    assert rewrites(report) == (FUSED_WITH_STATIC_SCALES if "static" in name else FUSED)
     assert typical_error(logits, model(TOKENS.to(device)).logits) < TOLERANCE[device]
 
 
@@ -141,7 +143,7 @@ def test_llm_tells_layers_with_and_without_kv_scales_apart(tmp_path):
     llm = torchweld.LLM(tmp_path, device="cpu")
     (result,) = llm.generate(TOKENS[:1], torchweld.SamplingParams(temperature=0, max_tokens=6))
     assert result.outputs[0].token_ids == expected[0, -6:].tolist()
-    assert llm.report.counts == FUSED_WITH_STATIC_SCALES
+    assert llm.report.counts == {**FUSED_WITH_STATIC_SCALES, "rope_cache": 3}
 
 
 def test_equal_input_scales_are_shared_so_that_q_k_and_v_quantize_once(tmp_path):
@@ -226,5 +228,5 @@ def test_checkpoints_that_the_vendors_tools_wrote(name, layout, device):
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True)(tokens.to(device)).logits
     is_static = layout is not None or "static" in name
-    assert report.counts == ({} if name == "bf16" else FUSED_WITH_STATIC_SCALES if is_static else FUSED)
+    assert rewrites(report) == ({} if name == "bf16" else FUSED_WITH_STATIC_SCALES if is_static else FUSED)
     assert typical_error(logits, expected) < TOLERANCE[device]

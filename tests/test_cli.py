@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from support.graphs import in_layers
 from support.models import byte_tokenizer, save, tiny_decoder
 from typer.testing import CliRunner
 
@@ -20,7 +21,7 @@ def test_generate_prints_only_the_text_on_standard_output(flags, prompt, llama_f
     (expected,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=128))
     assert result.exit_code == 0
     assert result.stdout_bytes.decode() == expected.outputs[0].text + "\n"
-    fused = "Fused 6 norm_quant, 3 act_quant, 3 attention_quant"
+    fused = "Fused 6 norm_quant, 3 act_quant, 3 attention_quant, 3 rope_cache, 21 matmul, 6 matmul_group, 3 matmul_act"
     assert re.search(rf"Loading .*Compiling .*{fused}\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S)
 
 
@@ -52,7 +53,7 @@ def test_generate_says_when_there_is_no_chat_template(tmp_path):
     save(tmp_path, tiny_decoder(num_hidden_layers=1), byte_tokenizer(chat_template=None))
     result = torchweld_command("generate", tmp_path, "Hi", "--max-tokens", 1, "--device", "cpu")
     assert result.exit_code == 0
-    assert re.search("no chat template.*Fused nothing.*1 token,", result.stderr, re.S)
+    assert re.search("no chat template.*Fused 1 rope_cache .try --quant fp8.*1 token,", result.stderr, re.S)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_explain_as_a_table_and_as_json(llama_folder):
     table = torchweld_command("explain", llama_folder, "--quant", "fp8").stdout
     assert re.search(r"fused +3 +norm_quant +model\.layers\.\*\.input_layernorm", table)
     fields = json.loads(torchweld_command("explain", llama_folder, "--quant", "fp8", "--json").stdout)
-    assert (fields["counts"], len(fields["fused"])) == ({"norm_quant": 6, "act_quant": 3, "attention_quant": 3}, 12)
+    assert (fields["counts"], len(fields["fused"])) == (in_layers(3, "attention_quant", "rope_cache"), 45)
 
 
 @pytest.mark.hub

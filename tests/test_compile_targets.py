@@ -8,6 +8,7 @@ import triton
 from support.cases import CELLS, EPILOGUES, PRODUCERS
 from support.processes import run_python
 
+SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 # Producers and epilogues are independent parts, so each is built at least once, not once for every pair.
 _PAIRED = zip(PRODUCERS, itertools.cycle([name for name in EPILOGUES if name not in ("none", "pad")]))
 PARTS = [[*cell, 4096] for cell in (*_PAIRED, ("add_norm", "none"), ("norm", "pad"))]
@@ -22,7 +23,7 @@ def test_the_builds_cover_every_part():
     assert all(tuple(case[:2]) in CELLS for case in PARTS + TILINGS)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("arch", SHARED_KB)
 def test_every_part_and_tiling_builds(arch):
     cases = PARTS + TILINGS
     if arch == "sm_80":  # it has no FP8
@@ -37,17 +38,25 @@ def test_every_part_and_tiling_builds(arch):
         assert kernel["vector_loads"] or kernel["case"][-1] % 16, kernel
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
+def built(arch, kind):
+    return [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, kind).splitlines()]
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
 def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch):
-    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, "matmul").splitlines()]
-    assert kernels == [{"multiplies_8_bits": True, "spilled_bytes": 0}] * (3 if arch == "sm_80" else 6)
+    kernels = built(arch, "matmul")
+    assert [(kernel["multiplies_8_bits"], kernel["spilled_bytes"]) for kernel in kernels] == [(True, 0)] * 7
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
 
 
-@pytest.mark.parametrize(
-    ("arch", "shared_kb"), [("sm_80", 163), ("sm_89", 99), ("sm_90", 227), ("sm_100", 227), ("gfx942", 64)]
-)
-def test_attention_builds_and_fits_in_shared_memory(arch, shared_kb):
-    kernels = [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, "attention").splitlines()]
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_rope_builds(arch):
+    assert built(arch, "rope") == [{"name": "torchweld_rope_cache"}] * 2
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_attention_builds_and_fits_in_shared_memory(arch):
+    kernels = built(arch, "attention")
     names = {"attention", "attention_quant", "attention_split", "attention_quant_merge", "digest_mask"}
     assert {kernel["name"].removeprefix("torchweld_") for kernel in kernels} == names
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= shared_kb * 1024, kernels
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels

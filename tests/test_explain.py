@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from support.graphs import in_layers
 from support.models import ThreeNorms, quant_linear
 from torch._dynamo.testing import CompileCounter
 
@@ -12,7 +13,7 @@ from torchweld import nn
 def test_a_transformers_llama_is_explained_layer_by_layer(llama_folder):
     model = torchweld.load(llama_folder, quant="fp8", device="cpu")
     report = torchweld.explain(model, input_ids=torch.tensor([[1, 2, 3]]))
-    assert report.counts == {"norm_quant": 6, "act_quant": 3}
+    assert report.counts == in_layers(3)
     fused_norms = [remark for remark in report.fused if remark.fusion == "norm_quant"]
     norms = ("input_layernorm", "post_attention_layernorm")
     assert [remark.module for remark in fused_norms] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
@@ -25,12 +26,9 @@ def test_a_transformers_llama_is_explained_layer_by_layer(llama_folder):
 def test_json_holds_every_remark():
     report = torchweld.explain(ThreeNorms(64, 1e-5, torch.float16, "cpu"), torch.randn(7, 64).half())
     fields = json.loads(report.to_json())
-    assert fields["counts"] == {"norm_quant": 2}
-    assert [remark["module"] for remark in fields["fused"] + fields["missed"]] == [
-        "norms.0",
-        "norms.1",
-        "norms.2",
-    ]
+    assert fields["counts"] == {"norm_quant": 2, "matmul": 2}
+    modules = [remark["module"] for remark in fields["fused"] + fields["missed"]]
+    assert modules == ["norms.0", "norms.1", "", "", "norms.2"]
     assert set(fields["missed"][0]) == {"fusion", "module", "source", "reason"}
     assert "models.py:" in fields["missed"][0]["source"]
 
@@ -38,7 +36,7 @@ def test_json_holds_every_remark():
 def test_needs_no_cpp_compiler():
     with torch._inductor.config.patch({"cpp.cxx": ("/absent/compiler",), "force_disable_caches": True}):
         report = torchweld.explain(ThreeNorms(64, 1e-5, torch.float32, "cpu"), torch.randn(7, 64))
-    assert report.counts == {"norm_quant": 2}
+    assert report.counts == {"norm_quant": 2, "matmul": 2}
 
 
 class Broken(torch.nn.Module):
@@ -54,7 +52,7 @@ class Broken(torch.nn.Module):
 def test_graph_breaks_and_repeated_calls_count_every_layer():
     model = torch.nn.Sequential(Broken(), Broken(), Broken())
     for tokens in range(1, 11):
-        assert torchweld.explain(model, torch.randn(tokens, 32)).counts == {"norm_quant": 3}
+        assert torchweld.explain(model, torch.randn(tokens, 32)).counts == {"norm_quant": 3, "matmul": 3}
     counter = CompileCounter()
     torch.compile(model, backend=counter)(torch.randn(4, 32))
     assert counter.frame_count > 0
@@ -67,7 +65,7 @@ def test_a_compiled_model_is_explained_and_keeps_its_graph():
         torch.randn(7, 64),
     )
     compiled(x)
-    assert torchweld.explain(compiled, x).counts == {"norm_quant": 2}
+    assert torchweld.explain(compiled, x).counts == {"norm_quant": 2, "matmul": 2}
     compiled(x)
     assert counter.frame_count == 1
 
@@ -75,12 +73,12 @@ def test_a_compiled_model_is_explained_and_keeps_its_graph():
 def test_a_compiled_function_is_explained():
     norm, linear = nn.RMSNorm(32), quant_linear(32, 32)
     compiled = torch.compile(lambda x: linear(norm(x)), backend="torchweld")
-    assert torchweld.explain(compiled, torch.randn(4, 32)).counts == {"norm_quant": 1}
+    assert torchweld.explain(compiled, torch.randn(4, 32)).counts == {"norm_quant": 1, "matmul": 1}
 
 
 def test_an_argument_that_requires_a_gradient_gets_a_remark():
     model = torch.nn.Sequential(torch.nn.RMSNorm(32), quant_linear(32, 32))
-    assert torchweld.explain(model, torch.randn(4, 32)).counts == {"norm_quant": 1}
+    assert torchweld.explain(model, torch.randn(4, 32)).counts == {"norm_quant": 1, "matmul": 1}
     report = torchweld.explain(model, torch.randn(4, 32, requires_grad=True))
     assert not report.fused
     assert "needs gradients" in report.missed[0].reason

@@ -10,7 +10,7 @@ from torchweld._ops import library
 
 
 @pytest.fixture
-def gpu_without_fp8(monkeypatch):
+def gpu_without_fp8(monkeypatch, no_shortcuts):
     def forget():
         library.runs_kernels.cache_clear()
         library.fall_back.cache_clear()

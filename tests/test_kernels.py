@@ -10,10 +10,10 @@ from support.checks import Contract, assert_same_bits, saturated_share
 from support.interpreter import DividingLikeAGpu, interpret
 
 from torchweld import _conventions, _reference, ops
-from torchweld._kernels import launch as launch_module
-from torchweld._kernels.launch import launch, plan
+from torchweld._kernels import launching
+from torchweld._kernels.launch import plan
 from torchweld._kernels.rows import row_kernel
-from torchweld._kernels.target import Target
+from torchweld._kernels.target import Target, target_of
 from torchweld._ops.shapes import empty_outputs
 from torchweld._specs import FP8, FP8_FNUZ, Producer, Quantize, RowOp
 
@@ -21,7 +21,8 @@ from torchweld._specs import FP8, FP8_FNUZ, Producer, Quantize, RowOp
 def run_kernel(op, outputs=None):
     outputs = outputs or empty_outputs(op)
     if op.producer.x.is_cuda:
-        launch(f"test_{type(op.producer).__name__}_{type(op.epilogue).__name__}", op, outputs)
+        name = f"test_{type(op.producer).__name__}_{type(op.epilogue).__name__}"
+        launching.run(plan(name, op, outputs, target_of(op.producer.x.device)))
         return outputs
     return interpret(op, outputs)
 
@@ -241,7 +242,6 @@ def test_token_counts_share_one_build():
     for producer, epilogue, width in [("add_norm", "group64_pow2_column", 4096), ("gated_silu", "token", 96)]:
         counts = []
         for tokens in (1, 2, 16, 17, 1024, 4097):
-            launch_module._built.clear()
             run_kernel(make_op(producer, epilogue, activations(tokens, width, device="cuda")))
             counts.append(builds())
         assert len(set(counts)) == 1

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from support.checkpoints import LAYOUTS, write
+from support.graphs import in_layers
 from support.models import byte_tokenizer, save, tiny_decoder
 from support.processes import launched_kernels
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -156,11 +157,12 @@ def test_decode_replays_the_fused_kernels_and_a_cached_start_still_reports(llama
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert token_ids(replayed) == token_ids(launched)
     assert replayed.report == launched.report
-    assert replayed.report.counts == {"norm_quant": 6, "act_quant": 3, "attention_quant": 3}
+    assert replayed.report.counts == in_layers(3, "attention_quant", "rope_cache", "dependent_launch")
     token_ids(replayed, [[1, 2, 3]])  # records the graph for this shape
     kernels = collections.Counter(launched_kernels(lambda: token_ids(replayed, [[1, 2, 3]])))
-    names = ("add_rms_norm_quant", "act_quant", "attention_quant_merge", "quantize")
-    assert [kernels[f"torchweld_{name}"] for name in names] == [60, 30, 27, 3]  # per-token scales fuse only at decode
+    # Per-token scales need a kernel of their own after the activation, and at prefill after attention.
+    counts = {"add_rms_norm_quant": 60, "matmul": 90, "matmul_act": 30, "attention_quant_merge": 27, "quantize": 33}
+    assert {name: kernels[f"torchweld_{name}"] for name in counts} == counts
     with torch.profiler.profile() as profile:
         token_ids(replayed, [[1, 2, 3]])
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 9

@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file
 from support.checkpoints import edit_config, edit_tensors
 from support.checks import assert_same_bits, relative_error, typical_error
+from support.graphs import in_layers, rewrites
 from support.models import save, tiny_decoder
 
 import torchweld
@@ -73,7 +74,7 @@ def test_the_whole_model_compiles_in_one_graph(tmp_path, device):
     tokens = torch.randint(256, (1, 40), device=device)
     with torchweld._report.collecting() as report:
         logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits[0]
-    assert report.counts == {"norm_quant": 4, "act_quant": 2}
+    assert rewrites(report) == in_layers(2)
     assert typical_error(logits, model(tokens, use_cache=False).logits) < 1e-3
 
 

@@ -1,76 +1,140 @@
 """The matmul kernel, and the layers that use it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support.checks import assert_same_bits, relative_error
-from support.interpreter import exact_arithmetic
+from support.cases import EPILOGUES
+from support.checks import Contract, assert_same_bits, relative_error
+from support.interpreter import running_kernels
+from support.matmul import FP8, exact_products, make_matmul, operands, values
 from support.processes import launched_kernels
 
-from torchweld import nn, ops
-from torchweld._kernels import matmul
+from torchweld import _reference, nn, ops
+from torchweld._ops import matmul, products
+from torchweld._ops.quant import epilogue_of
+from torchweld._specs import Activate, MatmulOp, RowOp, output_names
 
-FP8 = torch.float8_e4m3fn
-
-
-def operands(tokens, channels, depth, codes, block, device, static=False):
-    """Rows and blocks differ in size, so that a scale from the wrong place shows."""
-
-    def random_codes(*shape):
-        return (30 * torch.randn(shape, device=device)).clamp(-127, 127).to(codes)
-
-    groups = -(-depth // block[1]) if block else 1
-    scale = 0.1 + torch.rand((1,) if static else (tokens, groups), device=device)
-    weight_scale = 0.1 + torch.rand(-(-channels // block[0]) if block else channels, groups, device=device)
-    return random_codes(tokens, depth), random_codes(channels, depth), scale / 30, weight_scale / 30
+SCHEMES = [(FP8, None), (torch.int8, None), (FP8, [128, 128]), (FP8, [1, 32]), (torch.int8, [48, 64])]
 
 
-def values(codes, scale, block):
-    rows, columns = block or (1, codes.shape[1])
-    spread = torch.kron(scale.double(), torch.ones(rows, columns, dtype=torch.float64, device=codes.device))
-    return codes.double() * (scale if scale.numel() == 1 else spread[: len(codes), : codes.shape[1]])
+def call(op):
+    target, arguments = matmul.encode(op)
+    return target(*arguments)
 
 
-def run_kernel(codes, weight, scale, weight_scale, bias, dtype, block):
-    """The output lies inside a larger buffer, whose edges must stay as they were."""
-    buffer = torch.full((len(codes) + 2, len(weight)), 7.0, dtype=dtype, device=codes.device)
-    grid, arguments, options = matmul.plan(codes, weight.t(), scale, weight_scale, bias, buffer[1:-1], block)
-    with exact_arithmetic():
-        matmul.torchweld_scaled_mm[grid](*arguments, **options)
-    assert (buffer[[0, -1]] == 7).all()
-    return buffer[1:-1]
+def run_kernel(spec):
+    """Each product lies inside a larger buffer, whose edges must stay as they were."""
+    device, tokens = spec.codes.device, len(spec.codes)
+    buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device=device) for w in spec.weights]
+    with running_kernels(device.type):
+        products.launch(MatmulOp(spec), [buffer[1:-1] for buffer in buffers], {})
+    assert all((buffer[[0, -1]] == 7).all() for buffer in buffers)
+    return [buffer[1:-1] for buffer in buffers]
 
 
+@pytest.mark.parametrize(("codes", "block"), SCHEMES, ids=str)
 @pytest.mark.parametrize(
-    ("codes", "block"), [(torch.int8, None), (FP8, [128, 128]), (FP8, [1, 32]), (torch.int8, [48, 64])], ids=str
-)
-@pytest.mark.parametrize(
-    ("tokens", "channels", "depth", "dtype", "static"),
-    [(1, 192, 576, torch.float32, False), (33, 70, 205, torch.bfloat16, True), (150, 272, 160, torch.float16, False)],
+    ("tokens", "widths", "depth", "dtype", "flags"),
+    [
+        (1, [192], 576, torch.float32, {}),
+        (3, [70, 32, 1], 512, torch.float32, {"biased": True}),
+        (20, [64, 33], 256, torch.float16, {}),
+        (33, [70], 205, torch.bfloat16, {"static": True, "biased": True}),
+        (150, [272, 16], 160, torch.float16, {"biased": True}),
+    ],
     ids=str,
 )
-def test_the_kernel_and_the_op_multiply_the_dequantized_operands(
-    codes, block, tokens, channels, depth, dtype, static, kernel_device
+def test_ragged_products_are_those_of_the_dequantized_operands(
+    codes, block, tokens, widths, depth, dtype, flags, kernel_device
 ):
-    x, weight, scale, weight_scale = operands(tokens, channels, depth, codes, block, kernel_device, static)
-    bias = torch.randn(channels, dtype=dtype, device=kernel_device) if tokens > 1 else None
-    exact = values(x, scale, block and (1, block[1])) @ values(weight, weight_scale, block).t()
-    exact = exact if bias is None else exact + bias
+    spec = make_matmul(tokens, widths, depth, codes, block, dtype, kernel_device, **flags)
     # Tensor cores keep about 14 bits while they accumulate FP8 products.
     tolerance = max(torch.finfo(dtype).eps, 1e-3 if (kernel_device, codes) == ("cuda", FP8) else 1e-6)
-    assert relative_error(run_kernel(x, weight, scale, weight_scale, bias, dtype, block), exact) < tolerance
-    product = torch.ops.torchweld.scaled_mm(x, weight.t(), scale, weight_scale, bias, dtype, block)
-    assert (product.dtype, product.shape) == (dtype, exact.shape)
-    assert relative_error(product, exact) < tolerance
+    layer = (spec.weights[0], spec.scale, spec.weight_scales[0], next(iter(spec.biases), None))
+    for results in (
+        run_kernel(spec),
+        call(MatmulOp(spec)),
+        [torch.ops.torchweld.scaled_mm(spec.codes, *layer, dtype, block)],
+    ):
+        for product, exact in zip(results, exact_products(spec), strict=False):
+            assert (product.dtype, product.shape) == (dtype, exact.shape)
+            assert relative_error(product, exact) < tolerance
+
+
+@pytest.mark.parametrize("tokens", [2, 130])
+def test_without_scales_the_sums_of_int8_are_exact(tokens, kernel_device):
+    spec = make_matmul(tokens, [40, 64], 256, torch.int8, dtype=torch.int32, device=kernel_device)
+    for product, weight in zip(run_kernel(replace(spec, scale=None, weight_scales=[])), spec.weights, strict=True):
+        assert torch.equal(product, (spec.codes.double() @ weight.double()).int())
+
+
+@pytest.mark.parametrize(
+    ("function", "gated", "epilogue", "tokens", "width", "store_value"),
+    [
+        ("silu", True, "static", 19, 200, False),
+        ("silu", True, "token", 5, 192, True),
+        ("silu", True, "group128", 3, 256, False),
+        ("gelu_tanh", True, "int8_group32", 70, 96, True),
+        ("relu2", False, "int8_static", 9, 65, False),
+        ("gelu", False, "int8_token", 130, 64, False),
+    ],
+)
+def test_an_activation_on_ragged_tiles_is_that_of_the_products(
+    function, gated, epilogue, tokens, width, store_value, kernel_device
+):
+    """INT8 sums are exact, so both sides activate the same products."""
+    activation = Activate(function, torch.float32, torch.bfloat16, torch.bfloat16)
+    with Contract(fewest_codes=500) as contract, running_kernels(kernel_device):
+        spec = make_matmul(tokens, [width] * (1 + gated), 256, torch.int8, device=kernel_device, biased=True)
+        given = call(MatmulOp(spec))
+        row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
+        outputs = call(MatmulOp(spec, activation, row_op.epilogue, store_value))
+        contract.check(dict(zip(output_names(row_op), outputs, strict=True)), _reference.run(row_op), torch.bfloat16)
+
+
+def test_a_nan_spoils_its_own_token_alone(kernel_device):
+    spec = make_matmul(3, [64], 512, device=kernel_device)
+    spec.scale[1] = torch.nan
+    assert run_kernel(spec)[0].isnan().float().mean(1).tolist() == [0, 1, 0]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 512])
-def test_block_fp8_errs_at_most_twice_as_much_as_pytorch(tokens):
-    x, weight, scale, weight_scale = operands(tokens, 1024, 14336, FP8, [128, 128], "cuda")
-    exact, one = x.double() @ weight.double().t(), torch.ones(1, device="cuda")
-    ours = run_kernel(x, weight, scale.fill_(1), weight_scale.fill_(1), None, torch.float32, [128, 128])
-    theirs = torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.float32)
-    assert relative_error(ours, exact) <= 2 * relative_error(theirs, exact)
+@pytest.mark.parametrize("block", [None, [128, 128]], ids=str)
+@pytest.mark.parametrize("tokens", [1, 16, 64, 512])
+def test_fp8_errs_at_most_twice_as_much_as_cublas(tokens, block):
+    spec = make_matmul(tokens, [4096], 14336, FP8, block, torch.float32, "cuda")
+    for scale in (spec.scale, *spec.weight_scales):
+        scale.fill_(1)
+    one, (exact,) = torch.ones(1, device="cuda"), exact_products(spec)
+    theirs = torch._scaled_mm(spec.codes, spec.weights[0], one, one, out_dtype=torch.float32)
+    assert relative_error(run_kernel(spec)[0], exact) <= 2 * relative_error(theirs, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("codes", "block"), SCHEMES[:3], ids=str)
+@pytest.mark.parametrize("tokens", [1, 16, 40, 128, 1027])
+def test_the_tilings_of_a_large_model(codes, block, tokens):
+    for widths in ([4096], [4096, 1024, 1024]):
+        spec = make_matmul(tokens, widths, 4096, codes, block, device="cuda")
+        for product, exact in zip(call(MatmulOp(spec)), exact_products(spec), strict=True):
+            assert relative_error(product, exact) < 2**-8
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda spec: {"weights": []}, "a matmul needs weights"),
+        (lambda spec: {"weight_scales": spec.weight_scales[:1]}, "one of them for each weight"),
+        (lambda spec: {"codes": spec.codes[:, :32]}, "for an input with K = 32"),
+        (lambda spec: {"scale": spec.scale[:2]}, r"scale must broadcast to \[3, 1\]"),
+        (lambda spec: {"scale": None, "weight_scales": []}, "without scales, a matmul takes INT8"),
+    ],
+)
+def test_bad_operands(change, message):
+    spec = make_matmul(3, [16, 16], 64)
+    with pytest.raises(ValueError, match=message):
+        call(MatmulOp(replace(spec, **change(spec))))
 
 
 @pytest.mark.gpu
@@ -78,13 +142,18 @@ def test_block_fp8_errs_at_most_twice_as_much_as_pytorch(tokens):
 def test_a_layer_runs_two_kernels_on_a_gpu(codes, block):
     _, weight, _, weight_scale = operands(1, 256, 512, codes, block, "cuda")
     layer, x = nn.QuantLinear(weight, weight_scale, block_size=block), torch.randn(5, 512, device="cuda")
-    assert launched_kernels(lambda: layer(x)) == ["torchweld_quantize", "torchweld_scaled_mm"]
+    assert launched_kernels(lambda: layer(x)) == ["torchweld_quantize", "torchweld_matmul"]
 
 
 def test_the_op_passes_every_opcheck_on_int8(device):
     x, weight, scale, weight_scale = operands(5, 32, 96, torch.int8, [16, 64], device)
     arguments = (x, weight.t(), scale, weight_scale, None, torch.bfloat16, [16, 64])
     assert set(torch.library.opcheck(torch.ops.torchweld.scaled_mm.default, arguments).values()) == {"SUCCESS"}
+    grouped = matmul.encode(MatmulOp(make_matmul(5, [32, 16], 96, torch.int8, device=device)))
+    assert set(torch.library.opcheck(*grouped).values()) == {"SUCCESS"}
+    silu, quant = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16), ops.Quant(torch.int8)
+    gated = MatmulOp(make_matmul(5, [32, 32], 96, torch.int8, device=device), silu, epilogue_of(quant, x))
+    assert set(torch.library.opcheck(*matmul.encode(gated)).values()) == {"SUCCESS"}
 
 
 def test_full_range_int8_divides_by_127_5(device):

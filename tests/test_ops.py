@@ -45,7 +45,9 @@ def test_row_ops_pass_opcheck(producer, epilogue, device):
 def test_every_registered_row_op_is_opchecked():
     checked = {rows.encode(make_op(*cell, activations(1, 64)))[0].name() for cell in OPCHECKED}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchweld::")}
-    assert registered - checked == {f"torchweld::{name}" for name in ("scaled_mm", "attention", "attention_quant")}
+    ropes = (f"{norm}rope{quant}_cache" for norm in ("", "norm_") for quant in ("", "_quant"))
+    others = ("scaled_mm", "matmul", "matmul_act_quant", "attention", "attention_quant", *ropes)
+    assert registered - checked == {f"torchweld::{name}" for name in others}
 
 
 def test_scaled_mm_passes_opcheck(device):

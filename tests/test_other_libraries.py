@@ -11,7 +11,7 @@ import torch
 import transformers
 from support.cases import activations
 from support.checks import relative_error
-from support.graphs import assert_meets_contract, rewrite
+from support.graphs import assert_meets_contract, in_layers, rewrite, rewrites
 from support.models import save, tiny_decoder
 from transformers.integrations.compressed_tensors import CompressedTensorsFP8Linear
 
@@ -112,13 +112,13 @@ def test_a_llama_with_transformers_own_fp8_linears():
     model = with_transformers_fp8_linears(tiny_decoder(num_hidden_layers=2).to("cuda", torch.bfloat16))
     tokens = torch.randint(256, (2, 24), device="cuda")
     torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
-    counts = {"norm_quant": 4, "act_quant": 2, "quant": 2}
-    assert torchweld.explain(model, tokens, use_cache=False).counts == {**counts, "attention": 2}
+    counts = in_layers(2, "quant")
+    assert rewrites(torchweld.explain(model, tokens, use_cache=False)) == {**counts, "attention": 2}
     # Another attention kernel has other last bits, which would flip codes and hide what the linears do.
     compiled = torch.compile(model, backend="torchweld", fullgraph=True, options={"torchweld.disable": ["attention"]})
     with torchweld._report.collecting() as report:
         logits = compiled(tokens, use_cache=False).logits
-    assert report.counts == counts
+    assert rewrites(report) == counts
     errors = sorted(map(relative_error, logits.flatten(0, 1), model(tokens, use_cache=False).logits.flatten(0, 1)))
     assert errors[len(errors) // 4] < 0.01
 
@@ -169,5 +169,8 @@ def test_a_model_quantized_by_torchao(scheme, device):
         quantization.quantize_(model, quantization.Float8DynamicActivationFloat8WeightConfig(**settings))
     with torchweld._report.collecting() as report:
         y = torch.compile(model, backend="torchweld", fullgraph=True)(x)
-    assert [remark.reason for remark in report.fused] == [f"{op} + per-token {scheme}" for op in ("RMSNorm", "GELU")]
+    assert [remark.reason for remark in report.fused[:2]] == [
+        f"{op} + per-token {scheme}" for op in ("RMSNorm", "GELU")
+    ]
+    assert report.counts["matmul"] == 2
     assert relative_error(y, model(x)) < 0.01

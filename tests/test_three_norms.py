@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.cases import activations
 from support.checks import assert_same_bits, relative_error, saturated_share
-from support.graphs import OPS
+from support.graphs import OPS, rewrites
 from support.models import ThreeNorms
 from support.processes import launched_kernels
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -64,7 +64,7 @@ def test_fuses_twice_and_equals_eager(device, dtype, hidden, eps, token_counts):
     torch.compiler.reset()
     with _report.collecting() as report:
         run_with_one_compilation(model, "torchweld", token_counts)
-    assert report.counts == {"norm_quant": 2}
+    assert rewrites(report) == {"norm_quant": 2, "matmul": 2}
 
 
 @pytest.mark.gpu

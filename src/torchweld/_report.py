@@ -14,7 +14,21 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-FUSIONS = ("norm_quant", "act_quant", "norm_pad", "act_pad", "quant", "attention", "attention_quant", "all_reduce_norm")
+FUSIONS = (
+    "norm_quant",
+    "act_quant",
+    "norm_pad",
+    "act_pad",
+    "quant",
+    "attention",
+    "attention_quant",
+    "all_reduce_norm",
+    "rope_cache",
+    "matmul",
+    "matmul_group",
+    "matmul_act",
+    "dependent_launch",
+)
 
 
 def fusion_names(names: Iterable[str]) -> frozenset[str]:
@@ -67,7 +81,8 @@ def from_json(text: str) -> Report:
 
 
 def summary(report: Report) -> str:
-    return ", ".join(f"{count} {name}" for name, count in report.counts.items()) or "nothing"
+    counts = report.counts
+    return ", ".join(f"{counts[name]} {name}" for name in FUSIONS if counts[name]) or "nothing"
 
 
 def as_table(report: Report) -> Table:

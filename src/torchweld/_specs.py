@@ -1,16 +1,18 @@
-"""What an op computes, as frozen values: a producer of rows or an attention, and an epilogue.
+"""What an op computes, as frozen values: a producer of rows, an attention or a matmul, and an epilogue.
 
 `T` is a tensor when an op runs and a graph node when a recogniser describes code. An op's schema is
 generated from these fields, so a compiled graph holds the whole spec. Fields named `*_steps` are
 programs of `torchweld._steps`. Arithmetic is in fp32, and each dtype field is a rounding.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
 import torch
 
 T = TypeVar("T")
+Written = Annotated[T, "the op writes to it"]
 
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = torch.float8_e4m3fn
@@ -141,6 +143,81 @@ class AttentionOp(Generic[T]):
     producer: Attention[T]
     epilogue: Quantize[T] | None = None
     store_value: bool = False
+
+
+@dataclass(frozen=True)
+class Matmul(Generic[T]):
+    """For each weight, product_dtype(codes @ weight * scale * weight_scale + bias).
+
+    Without a `scale`, the products of INT8 codes stay as they are, in int32.
+    """
+
+    codes: T  # [tokens, depth]
+    weights: Sequence[T]  # [depth, channels]
+    scale: T | None  # one element, one for each token, or with a `block` [tokens, groups]
+    weight_scales: Sequence[T]  # one element, one for each channel, or with a `block` [rows of blocks, groups]
+    biases: Sequence[T]  # none, or one for each weight
+    product_dtype: torch.dtype
+    block: Sequence[int] | None = None  # (channels, depth) of the weights under one scale
+    fast_accumulation: bool = False  # PyTorch's kernel may skip the sums in fp32
+
+
+@dataclass(frozen=True)
+class Activate:
+    """An `Activation` of a matmul's first product, gated by the second if there is one."""
+
+    function: str
+    inner_dtype: torch.dtype
+    activated_dtype: torch.dtype
+    dtype: torch.dtype
+
+    def of(self, x: T, up: T | None = None) -> Activation[T]:
+        return Activation(x, self.function, up, self.inner_dtype, self.activated_dtype, self.dtype)
+
+
+@dataclass(frozen=True)
+class MatmulOp(Generic[T]):
+    producer: Matmul[T]
+    activation: Activate | None = None
+    epilogue: Quantize[T] | None = None
+    store_value: bool = False
+
+
+@dataclass(frozen=True)
+class Rotation(Generic[T]):
+    """rotated_dtype(x * cos + cat(-x[half:], x[:half]) * sin), with each op rounded to `inner_dtype`.
+
+    Columns past the width of `cos` are only cast.
+    """
+
+    cos: T  # broadcasts to [batch, 1, tokens, width]
+    sin: T
+    inner_dtype: torch.dtype
+    rotated_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class CacheWrite(Generic[T]):
+    """cache[:, :, slots] = new, or for one token in each sequence cache[rows, :, slots] = new."""
+
+    values: T  # [batch, heads, tokens, head size]
+    key_cache: Written[T]
+    value_cache: Written[T]
+    slots: T
+    rows: T | None = None
+
+
+@dataclass(frozen=True)
+class RopeOp(Generic[T]):
+    """Rotates queries and keys, each plain or normalized head by head, and caches keys and values or their codes."""
+
+    queries: Producer[T]  # [batch, heads, tokens, head size]
+    keys: Producer[T]
+    rotation: Rotation[T]
+    write: CacheWrite[T]
+    key_quant: Quantize[T] | None = None  # static
+    value_quant: Quantize[T] | None = None
+    store_value: bool = False  # what is cached is wanted outside the cache too
 
 
 def fits_in_a_head(quant: Quantize[T], head_size: int) -> bool:

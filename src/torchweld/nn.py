@@ -8,7 +8,7 @@ from torch import Tensor
 from torchweld import _conventions, _reference, _specs, ops
 from torchweld._fixed_buffers import FixedBuffers as _FixedBuffers
 from torchweld._ops import linear as _linear
-from torchweld._ops import matmul as _matmul
+from torchweld._ops import products as _products
 
 __all__ = ["QuantLinear", "RMSNorm"]
 
@@ -64,7 +64,7 @@ class QuantLinear(_FixedBuffers):
         input_quant: ops.Quant | None = None,
     ) -> None:
         super().__init__()
-        _matmul.check_weight(weight.t(), weight_scale, bias, block_size)
+        _products.check_weight(weight.t(), weight_scale, bias, block_size)
         self.out_features, self.in_features = weight.shape
         self.block_size = None if block_size is None else tuple(block_size)
         group_size = None if block_size is None else block_size[1]

@@ -9,6 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from torchweld._backend import lowering as _lowering
 from torchweld._backend.options import parse as _parse
+from torchweld._graph.walk import op_of as _op_of
 
 __all__ = ["TestBackend", "find_op_nodes"]
 
@@ -17,8 +18,8 @@ _Op = OpOverload | OpOverloadPacket
 
 def find_op_nodes(op: _Op, graph: Graph) -> list[Node]:
     """The calls of `op`, in order. A packet such as `aten.add` stands for all its overloads."""
-    calls = (node for node in graph.nodes if node.op == "call_function")
-    return [node for node in calls if op in (node.target, getattr(node.target, "overloadpacket", None))]
+    calls = ((node, _op_of(node)) for node in graph.nodes if node.op == "call_function")
+    return [node for node, target in calls if op in (target, getattr(target, "overloadpacket", None))]
 
 
 class TestBackend:

@@ -1,7 +1,7 @@
 """Builds kernels for a GPU that need not be present. Run without TRITON_INTERPRET.
 
 Usage: python -m support.compile_kernels ARCH CASES, with CASES as JSON: [[producer, epilogue, width], ...].
-CASES may also be "matmul" or "attention". Prints a JSON object for each kernel.
+CASES may also be "matmul", "rope" or "attention". Prints a JSON object for each kernel.
 """
 
 import json
@@ -17,14 +17,16 @@ from triton.backends.compiler import GPUTarget
 
 from support.attention import make_attention
 from support.cases import EPILOGUES, activations, dtype_of, make_op
-from torchweld._kernels import matmul
+from support.matmul import make_matmul
+from support.rope import make_rope
+from torchweld._kernels import rope as rope_launch
 from torchweld._kernels.attention import launch as attention_launch
 from torchweld._kernels.launch import plan
-from torchweld._kernels.rows import row_kernel
+from torchweld._kernels.matmul import launch as matmul_launch
 from torchweld._kernels.target import AMD, Target
-from torchweld._ops import attention
+from torchweld._ops import attention, rope
 from torchweld._ops.shapes import empty_outputs
-from torchweld._specs import AttentionOp
+from torchweld._specs import Activate, AttentionOp, MatmulOp, RowOp
 
 
 def use_absent_gpu(arch):
@@ -38,9 +40,8 @@ def use_absent_gpu(arch):
     return Target.nvidia(number // 10) if number else AMD
 
 
-def build(op, target):
-    launches = plan("test", op, empty_outputs(op), target)
-    return [row_kernel.warmup(*arguments, grid=(1,), **options) for _, arguments, options in launches]
+def build(launches):
+    return [kernel.warmup(*arguments, grid=grid, **options) for kernel, grid, arguments, options in launches]
 
 
 def dump(kernel, option):
@@ -54,7 +55,8 @@ def build_rows(arch, cases):
     target = use_absent_gpu(arch)
     for producer, epilogue, width in cases:
         x = activations(2, width, dtype=dtype_of((producer, epilogue)))
-        for kernel in build(make_op(producer, epilogue, x), target):
+        op = make_op(producer, epilogue, x)
+        for kernel in build(plan("test", op, empty_outputs(op), target)):
             facts = {"case": [producer, epilogue, width], "bytes": len(kernel.kernel)}
             if arch == "sm_90":
                 facts["spilled_bytes"] = spilled_bytes(kernel)
@@ -64,18 +66,40 @@ def build_rows(arch, cases):
 
 
 def build_matmuls(arch):
-    use_absent_gpu(arch)
-    fp8 = {"sm_80": [], "gfx942": [torch.float8_e4m3fnuz]}.get(arch, [torch.float8_e4m3fn])
-    for dtype, block in [(torch.int8, None), *((dtype, [128, 128]) for dtype in fp8)]:
-        for tokens in (1, 64, 256):
-            codes, weight = (torch.empty(rows, 512, dtype=dtype) for rows in (tokens, 256))
-            scales = (torch.ones(tokens, 4), torch.ones(2, 4)) if block else (torch.ones(tokens, 1), torch.ones(256))
-            product = torch.empty(tokens, 256, dtype=torch.bfloat16)
-            grid, arguments, options = matmul.plan(codes, weight.t(), *scales, product[0], product, block)
-            kernel = matmul.torchweld_scaled_mm.warmup(*arguments, grid=grid, **options)
-            assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
-            facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
-            print(json.dumps({**facts, "spilled_bytes": spilled_bytes(kernel) if arch == "sm_90" else 0}))
+    """Each tiling, with Llama-3.1-8B's widths since they choose it."""
+    target = use_absent_gpu(arch)
+    fp8 = {"sm_80": torch.int8, "gfx942": torch.float8_e4m3fnuz}.get(arch, torch.float8_e4m3fn)
+    silu = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
+    for tokens, widths, codes, block, epilogue in [
+        (1, [4096], fp8, None, None),
+        (8, [4096], fp8, [128, 128], None),
+        (64, [4096, 1024, 1024], fp8, None, None),
+        (2048, [4096], torch.int8, None, None),
+        (256, [4096], fp8, [128, 128], None),
+        (16, [14336] * 2, fp8, [128, 128], "group128" if fp8 != torch.int8 else "int8_group32"),
+        (128, [14336] * 2, fp8, None, "int8_static"),
+    ]:
+        spec = make_matmul(tokens, widths, 512, codes, block)
+        products = [torch.empty(tokens, width, dtype=torch.bfloat16) for width in widths]
+        if epilogue is None:
+            launches = matmul_launch.plan(MatmulOp(spec), products, {}, target)
+        else:
+            op = MatmulOp(spec, silu, EPILOGUES[epilogue](products[0]))
+            launches = matmul_launch.plan(op, [], empty_outputs(RowOp(silu.of(*products), op.epilogue)), target)
+        (kernel,) = build(launches)
+        assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
+        facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
+        facts["spilled_bytes"] = spilled_bytes(kernel) if arch == "sm_90" else 0
+        print(json.dumps({**facts, "shared_bytes": kernel.metadata.shared}))
+
+
+def build_rope(arch):
+    target = use_absent_gpu(arch)
+    for case in ({}, {"tokens": 5, "normed": True, "size": 80, "rotated": 40, "fp8": arch != "sm_80"}):
+        op = make_rope(**case)
+        outputs = {name: rope._empty_outputs(op)[name].transpose(1, 2) for name in rope.output_names(op)}
+        for kernel in build(rope_launch.plan(op, outputs, target)):
+            print(json.dumps({"name": kernel.name}))
 
 
 def build_attention(arch):
@@ -92,8 +116,7 @@ def build_attention(arch):
         spec = make_attention(**case)
         op = AttentionOp(spec, EPILOGUES[epilogue](spec.queries))
         outputs = attention._empty_outputs(op, attention.stand_in_for_rows(spec))
-        for kernel, grid, arguments, options in attention_launch.plan(op, outputs, target):
-            built = kernel.warmup(*arguments, grid=grid, **options)
+        for built in build(attention_launch.plan(op, outputs, target)):
             print(json.dumps({"name": built.name, "shared_bytes": built.metadata.shared}))
 
 
@@ -103,5 +126,5 @@ def spilled_bytes(kernel):
 
 if __name__ == "__main__":
     arch, cases = sys.argv[1:]
-    builder = {"matmul": build_matmuls, "attention": build_attention}.get(cases)
+    builder = {"matmul": build_matmuls, "rope": build_rope, "attention": build_attention}.get(cases)
     builder(arch) if builder else build_rows(arch, json.loads(cases))

@@ -70,3 +70,14 @@ def _strides(tensor):
 def _aliasing(tensors):
     storages = [tensor.untyped_storage().data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor)]
     return [storages.index(storage) for storage in storages]
+
+
+def rewrites(report):
+    """The report's counts that are the same on every device."""
+    return {name: count for name, count in report.counts.items() if name != "dependent_launch"}
+
+
+def in_layers(layers, *others):
+    """The counts for a quantized Llama. Each of the `others` comes once in a layer."""
+    each = {"norm_quant": 2, "act_quant": 1, "matmul": 7, "matmul_group": 2, "matmul_act": 1} | dict.fromkeys(others, 1)
+    return {name: count * layers for name, count in each.items()}

@@ -8,11 +8,11 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from torchweld._kernels import launching
 from torchweld._kernels.attention import launch as attention_launch
 from torchweld._kernels.launch import plan
-from torchweld._kernels.rows import row_kernel
 from torchweld._kernels.target import Target
-from torchweld._ops import attention
+from torchweld._ops import attention, matmul, products, rope
 from torchweld._ops.shapes import empty_outputs
 
 _TORCH_DTYPES = {
@@ -51,25 +51,30 @@ def exact_arithmetic():
 def interpret(op, outputs=None, casts_to_fp8=True):
     outputs = outputs or empty_outputs(op)
     with exact_arithmetic():
-        for programs, arguments, _ in plan("interpreted", op, outputs, Target(casts_to_fp8=casts_to_fp8)):
-            row_kernel[(programs,)](*arguments)
+        launching.run(plan("interpreted", op, outputs, Target(casts_to_fp8=casts_to_fp8)))
     return outputs
 
 
+@contextlib.contextmanager
+def kernels_on_the_cpu(multiprocessors=16):
+    """Attention, matmul and RoPE ops pick and run their launches as on a GPU, a small one for few programs."""
+    target = Target(casts_to_fp8=True, multiprocessors=multiprocessors)
+    with contextlib.ExitStack() as stack:
+        for module in (attention, matmul, products, rope):
+            stack.enter_context(mock.patch.object(module, "runs_kernels", return_value=True))
+        for module in (attention_launch, products, rope):
+            stack.enter_context(mock.patch.object(module, "target_of", return_value=target))
+        stack.enter_context(mock.patch.object(attention, "_pytorch_is_faster", return_value=False))
+        with exact_arithmetic(), DividingLikeAGpu():
+            yield
+
+
+def running_kernels(device):
+    return kernels_on_the_cpu() if device == "cpu" else contextlib.nullcontext()
+
+
 def interpret_attention(op):
-    """On a GPU with few multiprocessors, so that there are few programs. The op's own code picks the launches."""
-    target = Target(casts_to_fp8=True, multiprocessors=16)
-
-    def launch(fused, outputs):
-        for kernel, grid, arguments, _ in attention_launch.plan(fused, outputs, target):
-            kernel[grid](*arguments)
-
-    with (
-        exact_arithmetic(),
-        DividingLikeAGpu(),
-        mock.patch.multiple(attention_launch, launch=launch, target_of=lambda device: target),
-        mock.patch.multiple(attention, runs_kernels=lambda *_: True, _pytorch_is_faster=lambda spec: False),
-    ):
+    with kernels_on_the_cpu():
         return attention._compute(op)
 
 

@@ -8,11 +8,15 @@ from torch.fx import GraphModule
 
 from torchweld._backend import hooks, lowering
 from torchweld._backend.options import parse
+from torchweld._passes.launching import DependentLaunchPass
+from torchweld._passes.matmul import MatmulPass
+from torchweld._passes.rope import RopePass
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
 
 
 def _pipeline(disabled: Iterable[str]) -> list[hooks.Pass]:
-    return [NoOpEliminationPass(), FusionPass(disabled), CleanupPass()]
+    fusions = (RopePass, FusionPass, MatmulPass, DependentLaunchPass)
+    return [NoOpEliminationPass(), *(fusion(disabled) for fusion in fusions), CleanupPass()]
 
 
 class _Backend:

@@ -81,7 +81,8 @@ def generate(
                 if request.finish_reason:
                     _write_answer(index, given[index], request, as_json)
 
-    messages.print(f"Fused {summary(engine.report)}" + ("" if engine.report.fused else " (try --quant fp8)"))
+    is_quantized = not {"matmul", "norm_quant", "act_quant"}.isdisjoint(engine.report.counts)
+    messages.print(f"Fused {summary(engine.report)}" + ("" if is_quantized else " (try --quant fp8)"))
     messages.print(_speed(requests, times))
 
 

@@ -1,12 +1,13 @@
 """The one module that changes a graph."""
 
 import operator
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -21,10 +22,25 @@ def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kw
         node = before.graph.call_function(target, args, kwargs)
     origin = (like or before).meta
     node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
-    values: Any = map_arg(args, facts.value)
+    values: Any = map_arg((args, kwargs), facts.value)
     with detect_fake_mode(values) or torch.no_grad(), enable_python_dispatcher():
-        node.meta["val"] = target(*values, **kwargs)
+        node.meta["val"] = target(*values[0], **values[1])
     return node
+
+
+def insert_writing(before: Node, target: OpOverload, arguments: Sequence[Any], like: Node) -> Node:
+    """Adds an op that writes to some arguments, in its functional form: their new values follow its own results.
+
+    Inductor has it write in place again, wherever nothing reads the old values afterwards.
+    """
+    keywords: dict[str, Any] = {"_all_bases": []}
+    for parameter, argument in zip(target._schema.arguments, arguments, strict=False):
+        if parameter.is_write:
+            keywords[f"_{parameter.name}_base_index"] = len(keywords["_all_bases"])
+            keywords["_all_bases"].append(argument)
+        else:
+            keywords[parameter.name] = argument
+    return insert(before, walk.FUNCTIONAL_FORM, target, like=like, **keywords)
 
 
 def insert_results(before: Node, call: Node) -> list[Node]:
@@ -66,13 +82,21 @@ def insert_dense_copy(before: Node, node: Node) -> Node:
     return insert(before, walk.aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
-def insert_copies(before: Node, nodes: Iterable[Node]) -> dict[Node, Node]:
-    """Computes `nodes`, given in order, once more at an earlier place."""
-    copies: dict[Node, Node] = {}
+def insert_copies(before: Node, nodes: Iterable[Node], known: Mapping[Node, Node] | None = None) -> dict[Node, Node]:
+    """Computes `nodes`, given in order, once more at another place. They read the `known` copies."""
+    copies = dict(known or {})
     with before.graph.inserting_before(before):
         for node in nodes:
             copies[node] = before.graph.node_copy(node, lambda argument: copies.get(argument, argument))
     return copies
+
+
+def substituted(arguments: Sequence[Any], copies: Mapping[Node, Node]) -> Any:
+    return map_arg(tuple(arguments), lambda node: copies.get(node, node))
+
+
+def set_keyword(node: Node, name: str, value: Any) -> None:
+    node.update_kwarg(name, value)
 
 
 def set_operand(node: Node, new: Node) -> None:

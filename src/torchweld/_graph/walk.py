@@ -12,6 +12,7 @@ from torchweld._graph import facts
 
 aten = torch.ops.aten
 
+FUNCTIONAL_FORM = torch.ops.higher_order.auto_functionalized_v2  # of an op that writes to its arguments
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _AXIS_EDITS = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -28,6 +29,10 @@ _INPUT_WRITES = ("aten::copy_", "aten::set_", "inductor::resize_storage_bytes_")
 
 def is_call(argument: object, *targets: object) -> TypeGuard[Node]:
     return isinstance(argument, Node) and argument.op == "call_function" and argument.target in targets
+
+
+def op_of(node: Node) -> Any:
+    return node.args[0] if is_call(node, FUNCTIONAL_FORM) else node.target
 
 
 def operand(node: Node, index: int = 0) -> Any:

@@ -1,22 +1,20 @@
 """Binds a row op to the row kernel and launches it."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld import _source
 from torchweld._kernels import epilogues, inputs, producers, tiling
+from torchweld._kernels.launching import Launch, identity, launch_options
 from torchweld._kernels.operands import ALIGNMENT, constexprs
 from torchweld._kernels.rows import row_kernel
-from torchweld._kernels.target import Target, target_of
+from torchweld._kernels.target import Target
 from torchweld._specs import RowOp
 
-_MOST_REMEMBERED = 4096
 _PREFETCHABLE_WIDTHS = 8  # rows of such multiples begin and end on 16 bytes
 
 
@@ -41,12 +39,6 @@ class _Shape(NamedTuple):
     rows_ahead: tl.constexpr
 
 
-class Launch(NamedTuple):
-    programs: int
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-
 @functools.cache
 def _layout(
     width: int, itemsize: int, has_sums: bool, needs_amax: bool, target: Target
@@ -58,10 +50,9 @@ def _layout(
     if not target.dependent_launch or width % _PREFETCHABLE_WIDTHS:
         prefetching = [0, 0]
     fields = (width, min(vector, block), rows, block, chunks, slices, full_chunks, *prefetching)
-    # A fused multiply-add would skip a rounding that eager code makes.
-    options: dict[str, Any] = {"num_warps": threads // target.warp_size, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"num_warps": threads // target.warp_size}
     if target.dependent_launch:
-        options |= {"launch_pdl": True, "maxnreg": registers}
+        options["maxnreg"] = registers
     return _Shape(*map(tl.constexpr, fields)), options
 
 
@@ -79,38 +70,5 @@ def plan(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Targe
         prefetched = operands if shape.early_programs.value else None
         arguments = (given, producer.source, sink, outputs.get("value"), prefetched, row_count, parts, shape)
         programs = -(-row_count // shape.rows.value) * shape.slices.value
-        yield Launch(
-            programs, (*arguments, f"torchweld_{name}", _source.digest("_kernels"), target.dependent_launch), options
-        )
-
-
-_built: dict[Hashable, Any] = {}
-
-
-def _signature(op: RowOp[Tensor]) -> list[Hashable]:
-    """All that Triton specialises a kernel on follows from this."""
-    signature: list[Hashable] = [op.store_value, op.producer.x.shape[-1]]
-    for stage in filter(None, (op.add, op.producer, op.epilogue)):
-        for field in vars(stage).values():
-            if not isinstance(field, Tensor):
-                signature.append(field)
-            elif field.is_contiguous():
-                signature.append((field.dtype,))
-            else:
-                signature.append((field.dtype, field.shape, field.stride(), field.data_ptr() % ALIGNMENT))
-    return signature
-
-
-def launch(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor]) -> None:
-    """For a non-empty input on a GPU."""
-    device = op.producer.x.device
-    signature = (name, device, *_signature(op))
-    with torch.cuda.device(device.index):  # Triton launches on the current device, not the tensors'
-        for index, (programs, arguments, options) in enumerate(plan(name, op, outputs, target_of(device))):
-            # Triton's own look-up walks every argument, and takes longer than all the rest of a call.
-            if kernel := _built.get((index, signature)):
-                kernel[programs, 1, 1](*arguments)
-            else:
-                if len(_built) >= _MOST_REMEMBERED:
-                    _built.clear()
-                _built[index, signature] = row_kernel[programs, 1, 1](*arguments, **options)
+        named = (*arguments, *identity(f"torchweld_{name}", target))
+        yield Launch(row_kernel, (programs,), named, options | launch_options(target))

@@ -9,6 +9,13 @@ _FROM_ONE_THREAD = tl.constexpr("""{
     setp.eq.u32 first, $0, 0;
     @first cp.async.bulk.prefetch.L2.global [$1], $2;
 }""")
+# Threads past the number of addresses hold copies of them.
+_FROM_EACH_THREAD = tl.constexpr("""{
+    .reg .pred own;
+    mov.u32 $0, %tid.x;
+    setp.lt.u32 own, $0, $3;
+    @own cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
 
 
 @triton.jit
@@ -23,3 +30,10 @@ def prefetch(operands: tl.tuple, row: tl.tensor, start: tl.tensor, shape: tl.tup
             address = operands[index].pointer + row * operands[index].stride + start
             size = count * (operands[index].pointer.dtype.element_ty.primitive_bitwidth // 8)
             tl.inline_asm_elementwise(_FROM_ONE_THREAD, "=r,l,r", [address, size], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_runs(starts: tl.tensor, SIZE: tl.constexpr) -> None:
+    """`SIZE` bytes from each of `starts`."""
+    arguments = [starts, tl.full(starts.shape, SIZE, tl.int32), tl.full(starts.shape, starts.shape[0], tl.int32)]
+    tl.inline_asm_elementwise(_FROM_EACH_THREAD, "=r,l,r,r", arguments, tl.int32, is_pure=False, pack=1)

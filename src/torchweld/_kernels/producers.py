@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchweld._kernels.operands import Rows, aligned, as_rows, constexprs, load_rows
 from torchweld._kernels.steps import follow, quotient, round_to
-from torchweld._specs import Activation, LayerNorm, Norm, Producer, RMSNorm
+from torchweld._specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
 
 
 class BoundProducer(NamedTuple):
@@ -54,14 +54,14 @@ class _NormSource(NamedTuple):
 
 
 @triton.jit
-def _fetch_weight_and_bias(source: tl.tuple, tile: tl.tuple) -> tl.tuple:
+def fetch_weight_and_bias(source: tl.tuple, tile: tl.tuple) -> tl.tuple:
     weight = 1.0 if source.weight is None else tl.load(source.weight + tile.columns, tile.inside, 0.0)
     bias = 0.0 if source.bias is None else tl.load(source.bias + tile.columns, tile.inside, 0.0)
     return weight, bias
 
 
 @triton.jit
-def _norm_term(source: tl.tuple, v: tl.tensor, sums: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+def norm_term(source: tl.tuple, v: tl.tensor, sums: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
     if source.centered and len(sums) == 0:
         term = v
     else:
@@ -72,7 +72,7 @@ def _norm_term(source: tl.tuple, v: tl.tensor, sums: tl.tuple, tile: tl.tuple, W
 
 
 @triton.jit
-def _norm(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+def normalize(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
     if source.centered:
         v -= sums[0] * (1.0 / WIDTH)
     squares = sums[len(sums) - 1]
@@ -96,7 +96,7 @@ def _bind_norm(norm: Norm[Tensor]) -> BoundProducer:
     dtypes = (norm.square_dtype, norm.normed_dtype, norm.weighted_dtype, norm.dtype)
     constants = (centered, norm.averages, norm.root_steps, norm.divides, norm.weight_steps, norm.weight_first)
     source = _NormSource(aligned(norm.weight), aligned(norm.bias), norm.eps, *constexprs(*dtypes, *constants))
-    return BoundProducer(source, _fetch_weight_and_bias, _norm, _norm_term, sums=1 + centered)
+    return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
 
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -158,16 +158,21 @@ def _fetch_up(source: tl.tuple, tile: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _activation(source: tl.tuple, v: tl.tensor, up: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+def activate(source: tl.tuple, v: tl.tensor, up: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
     value = round_to(source.function(v, source.inner_dtype), source.activated_dtype)
     return round_to(value * up if source.gated else value, source.dtype)
 
 
-def _bind_activation(spec: Activation[Tensor]) -> BoundProducer:
+def activation_source(spec: Activation[Tensor] | Activate, is_gated: bool, up: Rows | None = None) -> tuple[Any, ...]:
+    """Without `up`, for a kernel that computes that itself."""
     dtypes = (spec.inner_dtype, spec.activated_dtype, spec.dtype)
+    return _ActivationSource(up, _FUNCTIONS[spec.function], *constexprs(is_gated, *dtypes))
+
+
+def _bind_activation(spec: Activation[Tensor]) -> BoundProducer:
     up = None if spec.up is None else as_rows(spec.up)
-    source = _ActivationSource(up, _FUNCTIONS[spec.function], *constexprs(up is not None, *dtypes))
-    return BoundProducer(source, _fetch_up, _activation, operands=() if up is None else (up,))
+    source = activation_source(spec, up is not None, up)
+    return BoundProducer(source, _fetch_up, activate, operands=() if up is None else (up,))
 
 
 BINDERS: dict[type, Callable[[Any], BoundProducer]] = {

@@ -132,7 +132,7 @@ def row_kernel(
     parts: tl.tuple,
     shape: tl.tuple,
     NAME: tl.constexpr,
-    SOURCE_DIGEST: tl.constexpr,  # Triton's cache key does not cover device functions that come as arguments
+    SOURCE_DIGEST: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)

@@ -1,9 +1,13 @@
 """What a GPU offers to the kernels."""
 
+import contextvars
 import functools
 from typing import NamedTuple
 
 import torch
+
+# Off inside an op whose graph has `dependent_launch` disabled.
+may_launch_early = contextvars.ContextVar("torchweld_dependent_launch", default=True)
 
 
 class Target(NamedTuple):

@@ -59,6 +59,8 @@ class Engine:
             kv_rounding.cache_codes(model)
         parts = anatomy.examine(model)
         self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization)
+        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
+        self._windows = verdict.windows or (None,) * len(parts.layers)
         self._runner = Runner(model, parts, verdict.windows, backend, cuda_graphs)
 
     def compile(self, batches: bool = True) -> None:
@@ -73,6 +75,11 @@ class Engine:
     def report(self) -> Report:
         layers = self._runner.report
         return Report(layers.fused, self._remarks + layers.missed)
+
+    def cache_bytes(self, length: int) -> int:
+        """What a decode step must read of the cache, for a sequence of `length` tokens."""
+        layers = zip(self._slot_bytes, self._windows, strict=True)
+        return sum(size * min(length, window or length) for size, window in layers)
 
     def request(self, prompt: str | Sequence[int], params: SamplingParams, is_rendered_chat: bool = False) -> Request:
         """Raises unless the model can continue `prompt`."""

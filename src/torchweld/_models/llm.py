@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -65,17 +65,17 @@ class LLM:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
         disabled = fusion_names(disable)
         model = load(folder_or_hub_id, quant, dtype, device, trust_remote_code=trust_remote_code)
-        if "attention" in disabled:
-            survey.keep_own(model, "attention is disabled")
-        self._engine = Engine(
-            model,
-            Codec(os.fspath(folder_or_hub_id), trust_remote_code),
-            choose_backend(backend, disabled, model.device),
-            max_model_len,
-            gpu_memory_utilization,
-            cuda_graphs,
-        )
+        codec = Codec(os.fspath(folder_or_hub_id), trust_remote_code)
+        self._engine = _engine(model, codec, backend, disabled, max_model_len, gpu_memory_utilization, cuda_graphs)
         self._engine.compile()
+
+    @classmethod
+    def _around(cls, model: Any, backend: str, disable: Iterable[str], compile_batches: bool) -> Self:
+        """For a model that is in memory already. It takes token ids."""
+        llm = cls.__new__(cls)
+        llm._engine = _engine(model, Codec(None), backend, fusion_names(disable))
+        llm._engine.compile(compile_batches)
+        return llm
 
     def __del__(self) -> None:
         """PyTorch's allocator would keep the memory from other processes."""
@@ -128,6 +128,12 @@ class LLM:
         for _ in self._engine.run(requests, use_tqdm):
             pass
         return list(map(_output, prompts, requests))
+
+
+def _engine(model: Any, codec: Codec, backend: Any, disabled: frozenset[str], *settings: Any) -> Engine:
+    if "attention" in disabled:
+        survey.keep_own(model, "attention is disabled")
+    return Engine(model, codec, choose_backend(backend, disabled, model.device), *settings)
 
 
 def _output(prompt: Prompt, request: Request) -> RequestOutput:

@@ -35,7 +35,8 @@ def load(
         raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
     name, dtype, device = os.fspath(folder_or_hub_id), _resolve_dtype(dtype), _resolve_device(device)
     files.check_folder(name)
-    config = _read_config(name, trust_remote_code)
+    config = read_config(name, trust_remote_code)
+    _check_weight_files(name, config)
     recipe = formats.take_recipe(name, config)
     if recipe is not None and quant is not None:
         raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
@@ -85,17 +86,19 @@ def _resolve_device(device: torch.device | str | None) -> torch.device:
     return device
 
 
-def _read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
+def read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except (StrictDataclassError, TypeError) as error:
         raise ValueError(f"config.json of {name} is not valid: {error}") from error
+
+
+def _check_weight_files(name: str, config: PreTrainedConfig) -> None:
     # With either, transformers would read files that were not checked, and that may be pickles.
     if (other := getattr(config, "transformers_weights", None)) is not None:
         raise ValueError(f"transformers_weights is {other!r} in config.json, but only model.safetensors is read")
     if files.find(name, "adapter_config.json"):
         raise ValueError(f"{name} has an adapter_config.json; merge the adapter into the weights first")
-    return config
 
 
 def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:

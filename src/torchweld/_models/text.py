@@ -16,11 +16,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 class Codec:
     """A model's tokenizer, which may be absent."""
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        self._name = name
+    def __init__(self, name: str | None, trust_remote_code: bool = False) -> None:
+        self._name = name or "the model"
         # Without any of these, transformers would make up an empty tokenizer.
-        present = any(files.find(name, file) for file in _TOKENIZER_FILES)
-        self._tokenizer = _read_tokenizer(name, trust_remote_code) if present else None
+        present = name is not None and any(files.find(name, file) for file in _TOKENIZER_FILES)
+        self._tokenizer = _read_tokenizer(self._name, trust_remote_code) if present else None
         added = getattr(self._tokenizer, "added_tokens_decoder", {})
         self._special = {index: token.content for index, token in added.items() if token.special}
 

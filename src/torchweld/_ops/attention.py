@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
 from torchweld._ops import rows, schemas
-from torchweld._ops.library import check_dtype, check_operand, check_shape, define, runs_kernels
+from torchweld._ops.library import check_dtype, check_operand, check_shape, define, is_measured, runs_kernels
 from torchweld._ops.shapes import empty_outputs
 from torchweld._reference import attention as reference
 from torchweld._specs import ACTIVATION_DTYPES, FP8, Attention, AttentionOp, Producer, Quantize, RowOp, T, output_names
@@ -81,11 +81,6 @@ def _empty_outputs(op: AttentionOp[Tensor], like: Tensor) -> dict[str, Tensor]:
     return empty_outputs(RowOp(Producer(like), op.epilogue, store_value=op.store_value))
 
 
-@functools.cache
-def _is_measured(device: torch.device) -> bool:
-    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
-
-
 def _pytorch_is_faster(spec: Attention[Tensor]) -> bool:
     """Never looks at the epilogue, so that fusing one changes no bit."""
     q, k, bias = spec.queries, spec.keys, spec.mask
@@ -97,7 +92,7 @@ def _pytorch_is_faster(spec: Attention[Tensor]) -> bool:
         return False
     if bias is None and count <= _MOST_QUERIES:
         return False
-    if _is_measured(q.device):
+    if is_measured(q.device):
         if spec.sizes_vary and (count % _RECURRING_LENGTHS or slots % _RECURRING_LENGTHS):
             return False
         rows, most_causal_rows = batch * heads * count, _MOST_CAUSAL_ROWS * (1 + (heads > k.shape[1]))
@@ -155,7 +150,7 @@ def _fake(kinds: Sequence[type], *arguments: Any) -> list[Tensor]:
 
 
 _TARGETS: dict[tuple[type, ...], OpOverload] = {
-    kinds: define(name, schemas.declare(kinds), functools.partial(_run, kinds), functools.partial(_fake, kinds))
+    kinds: define(name, schemas.declare(kinds), "Tensor[]", *(functools.partial(f, kinds) for f in (_run, _fake)))
     for name, kinds in (("attention", (Attention, schemas.Absent)), ("attention_quant", (Attention, Quantize)))
 }
 _KINDS = {target: kinds for kinds, target in _TARGETS.items()}

@@ -10,15 +10,34 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from torchweld._kernels.target import may_launch_early, target_of
+from torchweld._shortcuts import Shortcuts
+
 # The low-level API: a call costs a quarter of what it does through `torch.library.custom_op`.
 _LIBRARY = torch.library.Library("torchweld", "DEF")
 
+LAUNCH_FLAG = "dependent_launch"  # every op takes it, as a keyword
 
-def define(name: str, signature: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
-    """Registers a functional op that has no derivative."""
-    _LIBRARY.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"torchweld::{name}", fake, lib=_LIBRARY)
+
+def define(name: str, parameters: str, results: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+    """Registers an op that has no derivative. Its first argument is a tensor on the device where it runs."""
+    shortcuts = Shortcuts(run)
+
+    def on_any_device(*arguments: Any, dependent_launch: bool = True) -> Any:
+        if not arguments[0].is_cuda:
+            return run(*arguments)
+        starts_early = dependent_launch and may_launch_early.get()  # the op that calls this one has a say too
+        token = may_launch_early.set(starts_early)
+        try:
+            with torch.cuda.device(arguments[0].get_device()):  # Triton launches there, wherever the tensors are
+                return shortcuts(arguments, starts_early)
+        finally:
+            may_launch_early.reset(token)
+
+    schema = f"{name}({parameters}, *, bool {LAUNCH_FLAG}=True) -> {results}"
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
+    _LIBRARY.impl(name, on_any_device, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchweld::{name}", lambda *arguments, **_: fake(*arguments), lib=_LIBRARY)
     return getattr(torch.ops.torchweld, name).default
 
 
@@ -36,6 +55,17 @@ def runs_kernels(device: torch.device, needs_fp8: bool) -> bool:
     if needs_fp8 and capability < ((9, 4) if torch.version.hip else (8, 9)):
         return fall_back(device, "FP8 ops", "it has no FP8")
     return capability >= (8, 0) or fall_back(device, "ops", "it is older than sm_80")
+
+
+def launches_early(device: torch.device) -> bool:
+    """Whether a kernel on `device` can start up while the one before it drains."""
+    return device.type == "cuda" and torch.cuda.is_available() and target_of(device).dependent_launch
+
+
+@functools.cache
+def is_measured(device: torch.device) -> bool:
+    """Whether it is of the kind that the choices between our kernels and PyTorch's were timed on."""
+    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @functools.cache

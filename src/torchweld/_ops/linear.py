@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchweld._ops import rows
-from torchweld._ops.matmul import scaled_mm
 from torchweld._ops.quant import Quant, epilogue_of
+from torchweld._ops.scaled_mm import scaled_mm
 from torchweld._reference.matmul import scale_of_each_weight
 from torchweld._specs import Producer, RowOp
 

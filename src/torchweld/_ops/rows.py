@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torchweld import _reference
+from torchweld._kernels.target import target_of
 from torchweld._ops import schemas
 from torchweld._ops.library import define, runs_kernels
 from torchweld._ops.schemas import Absent
@@ -42,9 +43,9 @@ def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
     x = op.producer.x
     needs_fp8 = "codes" in outputs and outputs["codes"].is_floating_point()
     if x.numel() and runs_kernels(x.device, needs_fp8):
-        from torchweld._kernels.launch import launch  # a CPU needs no Triton
+        from torchweld._kernels import launch, launching  # a CPU needs no Triton
 
-        launch(name, op, outputs)
+        launching.run(launch.plan(name, op, outputs, target_of(x.device)))
     else:
         results = _reference.run(op)
         for output_name, output in outputs.items():
@@ -58,7 +59,7 @@ def _fake(kinds: _Kinds, *arguments: Any) -> list[Tensor]:
 
 def _define(name: str, kinds: _Kinds) -> OpOverload:
     run, fake = functools.partial(_run, name, kinds), functools.partial(_fake, kinds)
-    return define(name, schemas.declare(kinds), run, fake)
+    return define(name, schemas.declare(kinds), "Tensor[]", run, fake)
 
 
 _TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}

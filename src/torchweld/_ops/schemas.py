@@ -1,18 +1,22 @@
 """An op's arguments are the fields of its specs, in order, and then `store_value`."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from torchweld._specs import T
+from torchweld._specs import T, Written
 
 Absent = type(None)  # the kind of a stage that an op does not have
 
 _TYPES: dict[object, str] = {
     T: "Tensor",
     T | None: "Tensor?",
+    Sequence[T]: "Tensor[]",  # type: ignore[valid-type]
+    Written[T]: "Tensor({name}!)",  # type: ignore[misc, valid-type]
+    Sequence[int] | None: "int[]?",
     bool: "bool",
     float: "float",
     float | None: "float?",
@@ -26,14 +30,14 @@ _TYPES: dict[object, str] = {
 _NAMES: dict[type, tuple[str, ...]] = {Absent: ()}  # a table, since Dynamo cannot trace `dataclasses.fields`
 
 
-def declare(kinds: Iterable[type]) -> str:
-    """The signature of an op with these stages."""
-    parameters = ""
-    for kind in kinds:
-        fields = () if kind is Absent else dataclasses.fields(kind)
-        _NAMES[kind] = tuple(field.name for field in fields)
-        parameters += "".join(f"{_TYPES[field.type]} {field.name}, " for field in fields)
-    return f"({parameters}bool store_value) -> Tensor[]"
+def declare(kinds: Iterable[type], prefixes: Iterable[str] = ()) -> str:
+    """The parameters of an op with these stages. `prefixes` tell stages of one kind apart."""
+    parameters = []
+    for kind, prefix in itertools.zip_longest(kinds, prefixes, fillvalue=""):
+        fields = () if kind is Absent else dataclasses.fields(kind)  # type: ignore[arg-type]
+        _NAMES[kind] = tuple(field.name for field in fields)  # type: ignore[index]
+        parameters += [f"{_TYPES[field.type].format(name=field.name)} {prefix}{field.name}" for field in fields]
+    return ", ".join([*parameters, "bool store_value"])
 
 
 def flatten(stages: Iterable[object], store_value: bool) -> list[Any]:
@@ -47,4 +51,4 @@ def unflatten(kinds: Iterable[type], arguments: Sequence[Any]) -> list[Any]:
         end = start + len(_NAMES[kind])
         stages.append(kind(*arguments[start:end]))
         start = end
-    return [*stages, arguments[-1]]
+    return [*stages, arguments[start]]

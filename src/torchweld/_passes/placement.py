@@ -76,13 +76,23 @@ def late_operands(stages: Iterable[object], limit: int, position: dict[Node, int
     """What to compute once more so that `stages` have their operands by `limit`. None may depend on `value`."""
     late: set[Node] = set()
     for stage in stages:
-        for name, operand in vars(stage).items():
-            if isinstance(operand, Node):
-                late |= _late_nodes(_NAMES.get(name, name), operand, limit, position, value)
+        for name, operands in vars(stage).items():
+            for operand in operands if isinstance(operands, list) else [operands]:
+                if isinstance(operand, Node):
+                    late |= _late_nodes(_NAMES.get(name, name), operand, limit, position, value)
     return sorted(late, key=position.__getitem__)
 
 
-_NAMES = {"given": "scale", "up": "gated tensor", "x": "input"}
+_NAMES = {
+    "given": "scale",
+    "up": "gated tensor",
+    "x": "input",
+    "weights": "weight",
+    "weight_scales": "weight's scale",
+    "biases": "bias",
+    "values": "value to cache",
+    "slots": "place in the cache",
+}
 
 
 def _late_nodes(name: str, operand: Node, limit: int, position: dict[Node, int], value: Node | None) -> set[Node]:

@@ -8,13 +8,14 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from torchweld import _recognize
-from torchweld._graph import facts, remarks, walk
+from torchweld._graph import facts, walk
 from torchweld._passes import attention, wording
 from torchweld._passes.placement import Fusion, Group, place
+from torchweld._passes.reporting import in_order
 from torchweld._recognize import Note, norm, residual
 from torchweld._recognize.attention import path_from
 from torchweld._recognize.records import Attended, Declined, Produced, own_row_op
-from torchweld._report import Remark, Report
+from torchweld._report import Report
 from torchweld._specs import Activation, Norm, Pad, Producer, Quantize
 
 _MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm")
@@ -67,11 +68,8 @@ class _Planner:
             if each.outputs:
                 self.attend(each, quantizations[each.root])
         self.plan.count = len({note.node for note in self.fused})
-        self.plan.report = Report(self.in_order(self.fused), self.in_order(self.missed))
+        self.plan.report = Report(in_order(self.fused, self.position), in_order(self.missed, self.position))
         return self.plan
-
-    def in_order(self, notes: list[Note]) -> list[Remark]:
-        return [remarks.remark(*note) for note in sorted(notes, key=lambda note: self.position[note.node])]
 
     def groups(self) -> list[Group]:
         groups: dict[object, Group] = {}

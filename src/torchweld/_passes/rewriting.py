@@ -34,7 +34,7 @@ def _insert_rows(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
     before, producer = fusion.before, fusion.producer
     copies = edit.insert_copies(before, fusion.recomputed)
     target, arguments = rows.encode(fusion.op)
-    call = edit.insert(before, target, *(copies.get(argument, argument) for argument in arguments), like=producer.root)
+    call = edit.insert(before, target, *edit.substituted(arguments, copies), like=producer.root)
     results = dict(zip(output_names(fusion.op), edit.insert_results(before, call), strict=True))
     old_nodes = {"value": [producer.output], "residual": list(producer.residuals), **_outputs_of(fusion.consumers)}
     return _pair(old_nodes, results, before, position)
@@ -52,7 +52,7 @@ def _insert_attention(
         op = dataclasses.replace(op, producer=dataclasses.replace(op.producer, mask=widened_masks[mask]))
     copies = edit.insert_copies(before, fusion.recomputed)
     target, arguments = attention.encode(op)
-    call = edit.insert(before, target, *(copies.get(argument, argument) for argument in arguments))
+    call = edit.insert(before, target, *edit.substituted(arguments, copies))
     results = dict(zip(output_names(op), edit.insert_results(before, call), strict=True))
     old_nodes, replacements = _outputs_of(fusion.consumers), {}
     if not producer.is_pytorchs:

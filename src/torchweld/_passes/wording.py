@@ -3,9 +3,22 @@
 import torch
 from torch.fx import Node
 
-from torchweld._graph import walk
+from torchweld._graph import facts, walk
 from torchweld._recognize.records import Attended
-from torchweld._specs import FP8, FP8_FNUZ, Activation, AttentionOp, Norm, Pad, Producer, Quantize, RowOp
+from torchweld._specs import (
+    FP8,
+    FP8_FNUZ,
+    Activation,
+    AttentionOp,
+    Matmul,
+    MatmulOp,
+    Norm,
+    Pad,
+    Producer,
+    Quantize,
+    RopeOp,
+    RowOp,
+)
 
 _FORMATS = {FP8: "FP8", FP8_FNUZ: "FP8 (fnuz)", torch.int8: "INT8"}
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "relu2": "squared ReLU"}
@@ -24,13 +37,38 @@ def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
     if isinstance(op.producer, Norm):
         parts.append(type(op.producer).__name__)
     if isinstance(op.producer, Activation):
-        parts.append(("" if op.producer.up is None else "gated ") + _ACTIVATIONS[op.producer.function])
-    if isinstance(quant := op.epilogue, Quantize):
-        scales = {"static": "static", "group": f"group-{quant.group_size}"}.get(quant.granularity)
-        parts.append(f"{scales or 'per-' + quant.granularity} {_FORMATS[quant.code_dtype]}")
+        parts.append(_activation(op.producer.function, op.producer.up is not None))
+    if isinstance(op.epilogue, Quantize):
+        parts.append(_quantization(op.epilogue))
     if isinstance(op.epilogue, Pad):
         parts.append(f"pad by {op.epilogue.count}")
     return " + ".join(parts) + (f", once for {readers} readers" if readers > 1 else "")
+
+
+def _activation(function: str, is_gated: bool) -> str:
+    return "gated " * is_gated + _ACTIVATIONS[function]
+
+
+def _quantization(quant: Quantize[Node]) -> str:
+    scales = {"static": "static", "group": f"group-{quant.group_size}"}.get(quant.granularity)
+    return f"{scales or 'per-' + quant.granularity} {_FORMATS[quant.code_dtype]}"
+
+
+def describe_matmul(spec: Matmul[Node]) -> str:
+    scales = " with block scales" if spec.block else " into int32" if spec.scale is None else ""
+    return f"{_FORMATS[facts.dtype(spec.codes)]} matmul{scales}"
+
+
+def describe_matmul_act(op: MatmulOp[Node]) -> str:
+    assert op.activation is not None
+    assert op.epilogue is not None
+    activation = _activation(op.activation.function, len(op.producer.weights) > 1)
+    return f"matmul + {activation} + {_quantization(op.epilogue)}"
+
+
+def describe_rope(op: RopeOp[Node]) -> str:
+    norm = ["RMSNorm of each head"] if isinstance(op.keys, Norm) else []
+    return " + ".join([*norm, "RoPE", *([_quantization(op.key_quant)] if op.key_quant else []), "cache write"])
 
 
 def describe_replacement(attention: Attended) -> str:

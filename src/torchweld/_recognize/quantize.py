@@ -27,7 +27,7 @@ def own_op(node: Node) -> Iterator[Consumed]:
             yield Consumed(op.epilogue, node, op.producer.x, outputs, frozenset({node}), frozenset({node}))
 
 
-def plain_pytorch(node: Node) -> Iterator[Consumed]:
+def plain_pytorch(node: Node, in_any_layout: bool = False) -> Iterator[Consumed]:
     if not (walk.is_cast(node) and facts.dtype(node) in CODE_RANGES and idioms.is_float(walk.operand(node))):
         return
     if idioms.constant(node) is not None:
@@ -36,7 +36,7 @@ def plain_pytorch(node: Node) -> Iterator[Consumed]:
     scale, steps, nodes = _by_tensor(after) or _by_constant(after)
     spec = Quantize(facts.dtype(node), code_steps=unparse(steps), **scale.fields)
     _check_range(spec)
-    if not facts.is_dense(node):
+    if not (in_any_layout or facts.is_dense(node)):
         raise Declined("the codes are not laid out row by row")
     members = frozenset({node, *nodes, *scale.members} - set(walk.lineage(scale.input, walk.keeps_order)))
     outputs = {"codes": [node], "scales": scale.stored}

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchweld._specs import Matmul
+
 
 def _decode(codes: Tensor) -> Tensor:
     if not (codes.is_cpu and codes.is_floating_point()):
@@ -24,22 +26,18 @@ def scale_of_each_weight(weight: Tensor, weight_scale: Tensor, block: Sequence[i
     return weight_scale.repeat_interleave(block[0], 0)[:channels].repeat_interleave(block[1], 1)[:, :depth].t()
 
 
-def scaled_mm(
-    codes: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    block: Sequence[int] | None,
-) -> Tensor:
+def product(spec: Matmul[Tensor], weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    """For one of the weights of `spec`."""
+    codes, scale, block = spec.codes, spec.scale, spec.block
+    if scale is None or weight_scale is None:
+        return (codes.double() @ weight.double()).int()
     left, right = _decode(codes), _decode(weight)
-    scale = scale if scale.dim() == 2 else scale.reshape(-1, 1)
+    scale = scale if block and scale.dim() == 2 else scale.reshape(-1, 1)
     weight_scale = scale_of_each_weight(weight, weight_scale, block)
     with torch.autocast(codes.device.type, enabled=False):
         if block is None:
-            product = (left @ right) * scale * weight_scale
+            result = (left @ right) * scale * weight_scale
         else:
             scale = scale if scale.shape[1] == 1 else scale.repeat_interleave(block[1], 1)[:, : codes.shape[1]]
-            product = (left * scale) @ (right * weight_scale)
-    return (product if bias is None else product + bias).to(dtype)
+            result = (left * scale) @ (right * weight_scale)
+    return (result if bias is None else result + bias).to(spec.product_dtype)

@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld import _source
 from torchweld._kernels import epilogues
 from torchweld._kernels.attention import masks, tiling
-from torchweld._kernels.attention.heads import Heads, as_heads, distinct_rows, with_plain_rows
 from torchweld._kernels.attention.merge import merge_kernel
 from torchweld._kernels.attention.sweep import attention_kernel
+from torchweld._kernels.heads import Heads, as_heads, distinct_rows, with_plain_rows
+from torchweld._kernels.launching import Launch, identity, launch_options, run
 from torchweld._kernels.operands import constexprs
 from torchweld._kernels.target import Target, target_of
 from torchweld._specs import FP8, Attention, AttentionOp, Quantize, fits_in_a_head
@@ -73,13 +73,6 @@ class _MergeShape(NamedTuple):
     needs_amax: tl.constexpr
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-
-
 def _is_masked(spec: Attention[Tensor]) -> bool:
     return spec.mask is not None and spec.mask.dtype == torch.bool
 
@@ -110,8 +103,7 @@ def plan(op: AttentionOp[Tensor], outputs: dict[str, Tensor], target: Target) ->
     """The launches that fill `outputs`."""
     spec, tiles = op.producer, tiling_of(op.producer, target)
     (batch, heads, queries, head_size), (_, key_heads, slots, _) = spec.queries.shape, spec.keys.shape
-    # A fused multiply-add would skip a rounding that the eager quantizer makes.
-    options = {"enable_fp_fusion": False} | ({"launch_pdl": True} if target.dependent_launch else {})
+    options = launch_options(target)
     spans = words = bias = None
     if spec.mask is not None and _is_masked(spec):
         spans, words, digest = _plan_digest(distinct_rows(spec.mask, slots), tiles.step, options, target)
@@ -145,7 +137,7 @@ def plan(op: AttentionOp[Tensor], outputs: dict[str, Tensor], target: Target) ->
     yield Launch(
         attention_kernel,
         (batch * key_heads * triton.cdiv(queries * heads // key_heads, tiles.rows), tiles.splits),
-        (given, epilogue.sink, value, partials, *counts, epilogue.finish, shape, *_identity(name, target)),
+        (given, epilogue.sink, value, partials, *counts, epilogue.finish, shape, *identity(name, target)),
         {"num_warps": tiles.warps, "num_stages": tiles.stages, **options}
         | ({"maxnreg": tiles.registers} if tiles.registers else {}),
     )
@@ -199,7 +191,7 @@ def _plan_merge(
     return partials, Launch(
         merge_kernel,
         (tokens, triton.cdiv(width, tiles.block)),
-        (*arguments, *_identity(f"{_name(op)}_merge", target)),
+        (*arguments, *identity(f"{_name(op)}_merge", target)),
         {"num_warps": tiles.warps, **options},
     )
 
@@ -208,13 +200,6 @@ def _name(op: AttentionOp[Tensor]) -> str:
     return "torchweld_attention" if op.epilogue is None else "torchweld_attention_quant"
 
 
-def _identity(name: str, target: Target) -> tuple[str, str, bool]:
-    return name, _source.digest("_kernels"), target.dependent_launch
-
-
 def launch(op: AttentionOp[Tensor], outputs: dict[str, Tensor]) -> None:
     """For operands on a GPU that are not empty, and an epilogue that the kernels take."""
-    device = op.producer.queries.device
-    with torch.cuda.device(device.index):  # Triton launches on the current device, not the tensors'
-        for kernel, grid, arguments, options in plan(op, outputs, target_of(device)):
-            kernel[grid](*arguments, **options)
+    run(plan(op, outputs, target_of(op.producer.queries.device)))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchweld._kernels.attention.heads import row_of
 from torchweld._kernels.attention.masks import PAST_ALL, bit_of_each_slot
+from torchweld._kernels.heads import row_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))

@@ -13,7 +13,7 @@ from torchweld import ops
 from torchweld._models.checkpoint.scales import Scales
 from torchweld._models.checkpoint.schemes import Scheme
 from torchweld._models.checkpoint.shards import Shards
-from torchweld._ops.matmul import native_fp8
+from torchweld._ops.products import native_fp8
 from torchweld._specs import FP8, FP8_FNUZ
 from torchweld.nn import QuantLinear
 

@@ -45,13 +45,11 @@ def quantize(
     empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device
 ) -> PreTrainedModel:
     """An unquantized checkpoint, with the decoder's linear layers quantized as they are read."""
-    _check_dense(empty)
-    if not _decoder_linears(empty):
-        raise ValueError(f"{type(empty).__name__} has no torch.nn.Linear layers to quantize")
+    linears_to_quantize(empty)  # raises before anything is read
     built = skeleton.build(empty, shards, dtype)
     model, unread = built.model, {name: key for key, name in built.places.items()}
     rows_together = scheme.block[0] if scheme.block else 1
-    for name in tqdm(_decoder_linears(model), desc="Quantizing layers"):
+    for name in tqdm(linears_to_quantize(model), desc="Quantizing layers"):
         linear, key = model.get_submodule(name), unread.pop(f"{name}.weight", None)
         weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
         if is_transposed:
@@ -63,9 +61,12 @@ def quantize(
     return _unsaveable(model)
 
 
-def _decoder_linears(model: PreTrainedModel) -> list[str]:
+def linears_to_quantize(model: PreTrainedModel) -> list[str]:
+    _check_dense(model)
     chosen = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     chosen = {layer for layer in chosen if linears.is_linear(layer) or linears.is_transposed_linear(layer)}
+    if not chosen:
+        raise ValueError(f"{type(model).__name__} has no torch.nn.Linear layers to quantize")
     return [name for name, layer in model.named_modules() if layer in chosen]
 
 

@@ -1,0 +1,1 @@
+"""Matmuls of 8-bit codes, with one or several weights."""

@@ -1,0 +1,173 @@
+"""The matmul kernel. A program takes a tile of channels and tokens through the whole depth.
+
+Channels take the tile's first axis, since tensor cores need 64 there and tokens may be few. Where that leaves too
+few programs, a tile is folded: its rows hold fewer channels, each at several depths, and so do its columns with the
+tokens. Only the blocks on the diagonal count, and their sum needs no second kernel and no atomics.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from torchweld._kernels.operands import Tile, store_rows
+from torchweld._kernels.prefetch import prefetch_runs
+from torchweld._kernels.producers import activate
+from torchweld._kernels.steps import round_to
+
+
+class _Weight(NamedTuple):
+    """Where each row of a tile finds its first codes and, with blocks, its first scale."""
+
+    codes: tl.tensor
+    scale: tl.tensor
+    group_stride: tl.tensor
+
+
+@triton.jit
+def _pick(choices: tl.tuple, which: tl.tensor) -> tl.tensor:
+    picked = choices[0]
+    for index in tl.static_range(1, len(choices)):
+        picked = tl.where(which == index, choices[index], picked)
+    return picked
+
+
+@triton.jit
+def _channels(weights: tl.tuple, which: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, shape: tl.tuple) -> tl.tensor:
+    """Past a weight's end, the last channel repeats, which needs no mask."""
+    channels = start + tl.arange(0, COUNT) % shape.channels
+    return tl.minimum(channels, _pick(weights.widths, which) - 1) if shape.ragged else channels
+
+
+@triton.jit
+def _own_weight(weights: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    channels = _channels(weights, which, start, shape.folds * shape.channels, shape)
+    fold = tl.arange(0, shape.folds * shape.channels) // shape.channels
+    scale, group_stride = 0, 0
+    if shape.blocked:
+        group_stride = _pick(weights.group_strides, which)
+        offsets = channels // shape.block_channels * _pick(weights.row_strides, which) + fold * group_stride
+        scale = _pick(weights.scales, which) + offsets
+    codes = _pick(weights.codes, which) + channels.to(tl.int64) * shape.depth + fold * shape.step
+    return _Weight(codes, scale, group_stride)
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, weight: tl.tuple, right: tl.tensor, of_token: tl.tensor, step: tl.tensor, shape: tl.tuple
+) -> tl.tensor:
+    columns = step * shape.step + tl.arange(0, shape.step)[None, :]
+    if shape.depth % shape.step == 0:
+        left = tl.load(weight.codes[:, None] + columns)
+    else:
+        left = tl.load(weight.codes[:, None] + columns, columns < shape.depth, 0.0)
+    if shape.blocked:
+        of_channel = tl.load(weight.scale + step * weight.group_stride)
+        total = tl.fma(tl.dot(left, right).to(tl.float32), of_token[None, :] * of_channel[:, None], total)
+    elif total.dtype == tl.int32:
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
+    else:
+        # Tensor cores keep about 14 bits of a sum of FP8 products. cuBLAS, too, adds runs of 128 in fp32.
+        total = tl.dot(left, right, total, max_num_imprecise_acc=shape.step)
+    return total
+
+
+@triton.jit
+def _fetch_scale_and_bias(weights: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    channels, scale, bias = _channels(weights, which, start, shape.channels, shape)[:, None], 1.0, 0.0
+    if shape.scaled:
+        scale = tl.load(_pick(weights.scales, which) + channels * _pick(weights.row_strides, which))
+    if shape.biased:
+        bias = tl.load(_pick(weights.biases, which) + channels)
+    return scale, bias
+
+
+@triton.jit
+def _product(total: tl.tensor, of_token: tl.tensor, fetched: tl.tuple, shape: tl.tuple) -> tl.tensor:
+    if shape.folds > 1:
+        row_fold = tl.arange(0, total.shape[0])[:, None] // shape.channels
+        column_fold = tl.arange(0, total.shape[1])[None, :] // shape.tokens
+        diagonal = tl.where(row_fold == column_fold, total, 0)
+        total = tl.sum(tl.sum(tl.reshape(diagonal, [shape.folds, shape.channels, shape.folds, shape.tokens]), 2), 0)
+    if shape.scaled:
+        total = total.to(tl.float32) * of_token[None, :] * fetched[0]
+    return total + fetched[1].to(tl.float32) if shape.biased else total
+
+
+@triton.jit(repr=lambda kernel: kernel.constants["NAME"], do_not_specialize=["token_count", "scale_group_stride"])
+def matmul_kernel(
+    codes: tl.tensor,
+    scale: "tl.tensor | None",
+    weights: tl.tuple,
+    products: "tl.tuple | None",  # with an activation, the one place for its value
+    activation: tl.tuple,
+    sink: tl.tuple,
+    token_count: tl.int32,
+    scale_group_stride: tl.int32,
+    finish: tl.constexpr,
+    shape: tl.tuple,
+    NAME: tl.constexpr,
+    SOURCE_DIGEST: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    # Neighbouring programs share their channels, so that a weight is read from memory once.
+    token_tiles = tl.cdiv(token_count, shape.tokens)
+    first_token = tl.program_id(0) % token_tiles * shape.tokens
+    start, which = tl.program_id(0) // token_tiles * shape.channels, tl.full([], 0, tl.int32)
+    if not shape.activated:
+        for index in tl.static_range(len(weights.codes) - 1):
+            is_past = (which == index) & (start >= weights.widths[index])
+            start -= tl.where(is_past, tl.cdiv(weights.widths[index], shape.channels) * shape.channels, 0)
+            which += is_past.to(tl.int32)
+    own = _own_weight(weights, which, start, shape)
+    up = _own_weight(weights, which + 1, start, shape) if shape.gated else own
+
+    if DEPENDENT_LAUNCH:
+        if shape.early_bytes > 0:
+            for index in tl.static_range(2 if shape.gated else 1):
+                rows = _channels(weights, which + index, start, shape.channels, shape).to(tl.int64)
+                prefetch_runs(_pick(weights.codes, which + index) + rows * shape.depth, shape.early_bytes)
+        gdc_wait()
+        gdc_launch_dependents()
+
+    tokens = first_token + tl.arange(0, shape.tokens)
+    is_token = tokens < token_count
+    # Loaded here, so that their latency hides behind the weights'.
+    scalar = None if sink.given is None else tl.load(sink.given).to(tl.float32)
+    of_token = tl.load(scale + tokens * shape.scale_token_stride, is_token, 0.0) if shape.scaled else 1.0
+    fetched = _fetch_scale_and_bias(weights, which, start, shape)
+    fetched_up = _fetch_scale_and_bias(weights, which + 1, start, shape) if shape.gated else fetched
+
+    folded = tl.arange(0, shape.folds * shape.tokens)
+    fold, token = folded // shape.tokens, first_token + folded % shape.tokens
+    exists = token < token_count
+    codes += (token.to(tl.int64) * shape.depth + fold * shape.step)[None, :]
+    total = tl.zeros([shape.folds * shape.channels, shape.folds * shape.tokens], shape.total_dtype)
+    total_up = total
+    for step in tl.range(0, tl.cdiv(shape.depth, shape.step), shape.folds, num_stages=shape.stages):
+        columns = step * shape.step + tl.arange(0, shape.step)[:, None]
+        inside = exists[None, :] if shape.depth % shape.step == 0 else exists[None, :] & (columns < shape.depth)
+        right, of_group = tl.load(codes + columns, inside, 0.0), 1.0
+        if shape.blocked:
+            of_group = tl.load(scale + token * shape.scale_token_stride + (step + fold) * scale_group_stride, exists)
+        total = _accumulate(total, own, right, of_group, step, shape)
+        if shape.gated:
+            total_up = _accumulate(total_up, up, right, of_group, step, shape)
+
+    value, width = _product(total, of_token, fetched, shape), _pick(weights.widths, which)
+    rows, columns = tokens.to(tl.int64)[:, None], start + tl.arange(0, shape.channels)[None, :]
+    stored = is_token[:, None] & (columns < width) if shape.ragged else is_token[:, None]
+    if shape.activated:
+        WIDTH: tl.constexpr = weights.widths[0]
+        factor = round_to(_product(total_up, of_token, fetched_up, shape), shape.dtype) if shape.gated else 1.0
+        value = tl.trans(activate(activation, round_to(value, shape.dtype), factor, (), WIDTH))
+        value = tl.where(stored, value, 0.0) if shape.ragged else value
+        # A token that does not exist starts past the row's end, and so stores no scales.
+        tile = Tile(rows, columns, tl.where(is_token, start, WIDTH + shape.channels)[:, None], stored, token_count)
+        if products is not None:
+            store_rows(products[0], value, tile, WIDTH)
+        finish(sink, scalar, value, None, tile, WIDTH)
+    else:
+        product = _pick(products, which)
+        tl.store(product + rows * width + columns, tl.trans(value.to(product.dtype.element_ty)), stored)

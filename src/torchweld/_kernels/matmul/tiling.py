@@ -1,0 +1,64 @@
+"""How a matmul is split among programs. The numbers were measured on an H100."""
+
+from typing import NamedTuple
+
+import triton
+
+from torchweld._kernels.target import Target
+
+_ROWS = 64  # of a tensor core's tile
+_FEWEST_COLUMNS = 16
+_EARLY_BYTES = 6_000_000  # of all programs; much more, and the kernel before waits behind them
+_SHARED_BYTES = {True: 216_000, False: 60_000}  # for a multiprocessor's pipelines, by whether it has much
+_MOST_STAGES = 10
+
+
+class Problem(NamedTuple):
+    tokens: int
+    channels: int  # that programs share out: of all weights, or of one if it gates the other
+    depth: int
+    step: int  # of the depth
+    is_gated: bool
+    group_size: int  # of the epilogue, which a tile must hold whole
+    is_exact: bool  # integer sums need no second set of registers
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    channels: int
+    folds: int
+    warps: int
+    stages: int
+    early_bytes: int = 0  # of each channel, prefetched while the kernel before is finishing
+
+
+def choose(problem: Problem, target: Target) -> Tiling:
+    if problem.tokens > 128:
+        return _many_tokens(problem, target)
+    channels, folds = max(_ROWS, problem.group_size), 1
+    tokens = min(max(triton.next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64)
+
+    def programs() -> int:
+        return triton.cdiv(problem.tokens, tokens) * triton.cdiv(problem.channels, channels)
+
+    # One program cannot draw twice its share of memory's speed, so no more than half the multiprocessors may idle.
+    if 2 * programs() <= target.multiprocessors:
+        if tokens <= 32 and problem.depth % (2 * problem.step) == 0 and problem.group_size < _ROWS:
+            channels, folds = _ROWS // 2, 2
+            tokens = _FEWEST_COLUMNS // 2 if problem.tokens <= _FEWEST_COLUMNS // 2 else tokens
+        elif tokens > _FEWEST_COLUMNS:
+            tokens //= 2
+    rows = folds * channels * (1 + problem.is_gated)
+    resident = min(triton.cdiv(programs(), target.multiprocessors), 2)
+    room = _SHARED_BYTES[target.large_shared_memory] // resident
+    stages = min(max(room // ((rows + folds * tokens) * problem.step), 2), _MOST_STAGES)
+    early = min(_EARLY_BYTES // (programs() * rows // folds), problem.depth) // 256 * 256
+    return Tiling(tokens, channels, folds, 4 * folds * channels // _ROWS, stages, early)
+
+
+def _many_tokens(problem: Problem, target: Target) -> Tiling:
+    stages = 4 if target.large_shared_memory else 2
+    tiles = triton.cdiv(problem.tokens, 256) * triton.cdiv(problem.channels, 128)
+    if problem.is_exact and target.large_shared_memory and tiles >= target.multiprocessors:
+        return Tiling(256, 128, 1, 8, stages)
+    return Tiling(128, _ROWS, 1, 4, stages)

@@ -1,0 +1,30 @@
+"""Operands for the op between the projections and attention."""
+
+import torch
+
+from support.cases import norm_weight
+from torchweld import _conventions, ops
+from torchweld._ops.quant import epilogue_of
+from torchweld._specs import CacheWrite, Producer, RopeOp, Rotation
+
+
+def make_rope(batch=3, tokens=1, heads=(6, 2), size=32, rotated=None, dtype=torch.bfloat16, device="cpu", **flags):
+    """One token for each sequence goes to a row and a slot of its own. The `flags` are `normed`, `fp8` and `wide`."""
+    q, k, v = (
+        torch.randn(batch, tokens, count, size, dtype=dtype, device=device).transpose(1, 2)
+        for count in (*heads, heads[1])
+    )
+    inner = torch.float32 if flags.get("wide") else dtype
+    angles = 100 * torch.rand(batch, 1, tokens, rotated or size, device=device)
+    rotation = Rotation(angles.cos().to(inner), angles.sin().to(inner), inner, dtype)
+    rows = torch.randperm(batch + 2, device=device)[:batch] if tokens == 1 else None
+    slots = torch.randperm(tokens + 8, device=device)[: batch if tokens == 1 else tokens]
+    shape = (batch + 2 * (tokens == 1), heads[1], tokens + 8, size)
+    caches = [torch.full(shape, 7, dtype=torch.uint8 if flags.get("fp8") else dtype, device=device) for _ in "kv"]
+    rows_of = [
+        _conventions.rms_norm(x, norm_weight(size, dtype, device), 1e-6) if flags.get("normed") else Producer(x)
+        for x in (q, k)
+    ]
+    scales = [torch.tensor([scale], device=device) for scale in (0.031, 0.017) if flags.get("fp8")]
+    quants = [epilogue_of(ops.Quant(scale=scale), k) for scale in scales] or [None, None]
+    return RopeOp(*rows_of, rotation, CacheWrite(v, *caches, slots, rows), *quants, store_value=tokens > 1)
