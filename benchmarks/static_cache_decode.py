@@ -1,4 +1,4 @@
-"""One decode step of a plain transformers Llama with FP8 linears, under stock `torch.compile` and under torchweld.
+"""One decode step of a plain transformers Llama with FP8 linears, under `torch.compile`.
 
 The model has Llama-3.1-8B's shape, random weights, its own attention and a static cache. Nothing in it comes from
 torchweld. The step is replayed from a CUDA graph.
@@ -7,41 +7,57 @@ torchweld. The step is replayed from a CUDA graph.
 import argparse
 import statistics
 import time
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
 POSITION, SLOTS, REPLAYS = 1024, 1280, 30
+CONFIG = Path(__file__).parent / "configs" / "llama-3.1-8b.json"
+SCALES = {
+    "token": "for each token and channel",
+    "static": "for whole tensors, with one input scale for q, k and v, and one for gate and up",
+    "separate": "the same, with an input scale of its own for each linear",
+}
+SAME_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+STATIC_RANGE = 32
 
 
-def quantized(x: Tensor) -> tuple[Tensor, Tensor]:
-    scale = (x.float().abs().amax(-1, keepdim=True) / 448).clamp(min=1e-12)
-    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+def row_scales(x: Tensor) -> Tensor:
+    return (x.float().abs().amax(-1, keepdim=True) / 448).clamp(min=1e-12)
+
+
+def codes(x: Tensor, scale: Tensor) -> Tensor:
+    return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 class FP8Linear(torch.nn.Module):
-    def __init__(self, linear: torch.nn.Linear) -> None:
+    def __init__(self, weight: Tensor, input_scale: Tensor | None) -> None:
         super().__init__()
-        codes, scale = quantized(linear.weight)
-        self.register_buffer("weight", codes)
+        scale = row_scales(weight) if input_scale is None else row_scales(weight).max()
+        self.register_buffer("weight", codes(weight, scale))
         self.register_buffer("weight_scale", scale.view(1, -1))
+        self.register_buffer("input_scale", input_scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        codes, scale = quantized(x.flatten(0, -2))
-        product = torch._scaled_mm(codes, self.weight.t(), scale, self.weight_scale, out_dtype=x.dtype)
+        rows = x.flatten(0, -2)
+        scale = row_scales(rows) if self.input_scale is None else self.input_scale
+        product = torch._scaled_mm(codes(rows, scale), self.weight.t(), scale, self.weight_scale, out_dtype=x.dtype)
         return product.unflatten(0, x.shape[:-1])
 
 
-def build_model(layers: int) -> LlamaForCausalLM:
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = LlamaConfig(num_hidden_layers=layers, vocab_size=128256, **sizes)
+def build_model(layers: int, scales: str) -> LlamaForCausalLM:
+    config = LlamaConfig.from_pretrained(CONFIG, num_hidden_layers=layers)
     with torch.device("cuda"):
         model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
     for parent in list(model.model.layers.modules()):
         for name, child in parent.named_children():
             if isinstance(child, torch.nn.Linear):
-                setattr(parent, name, FP8Linear(child))
+                scale = None if scales == "token" else torch.full((1, 1), STATIC_RANGE / 448, device="cuda")
+                if scales == "static" and name in SAME_INPUT:
+                    scale = getattr(parent, SAME_INPUT[name]).input_scale
+                setattr(parent, name, FP8Linear(child.weight, scale))
     return model
 
 
@@ -76,18 +92,20 @@ def milliseconds(decoder: Decoder, model: torch.nn.Module) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
+    parser.add_argument("--scales", choices=SCALES, default="token", help="; ".join(map(": ".join, SCALES.items())))
+    parser.add_argument("--backend", default="torchweld", help="or inductor")
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    model = build_model(arguments.layers)
-    decoder = Decoder(model, arguments.batch)
-    expected = decoder.step(model).float()
-    for backend in ("inductor", "torchweld"):
-        compiled, start = torch.compile(model, backend=backend, fullgraph=True, dynamic=False), time.perf_counter()
+    model = build_model(arguments.layers, arguments.scales)
+    compiled = torch.compile(model, backend=arguments.backend, fullgraph=True, dynamic=False)
+    for batch in arguments.batch:
+        decoder = Decoder(model, batch)
+        expected, start = decoder.step(model).float(), time.perf_counter()
         error = float((decoder.step(compiled) - expected).norm() / expected.norm())
         compiling = time.perf_counter() - start
         step = milliseconds(decoder, compiled)
-        print(f"{backend}: {step:.2f} ms a step, logits {error:.1%} from eager's, compiled in {compiling:.0f} s")
+        print(f"batch {batch}: {step:.2f} ms a step, logits {error:.1%} from eager's, compiled in {compiling:.0f} s")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from torchweld._bench import markdown
 from torchweld._bench.attention import PYTORCH, AttentionRow
 from torchweld._bench.contenders import COPY, EAGER, OURS, PEERS
 
@@ -57,7 +58,7 @@ def table(rows: Sequence[Row], machine: str) -> str:
         speedup = f"{row.speedup:.2f}" if row.speedup else ""
         lines.append([row.case, str(row.tokens), *times, speedup, f"{row.share_of_copy_speed:.0%}"])
     figures = (f"- {name}: {figure:.3f}" for name, figure in summary(rows).items())
-    return "\n".join([f"Microseconds a call on {machine}.", "", *_markdown(lines), "", *figures]) + "\n"
+    return "\n".join([f"Microseconds a call on {machine}.", "", *markdown.table(*lines), "", *figures]) + "\n"
 
 
 def attention_table(rows: Sequence[AttentionRow], machine: str) -> str:
@@ -68,14 +69,9 @@ def attention_table(rows: Sequence[AttentionRow], machine: str) -> str:
         read = [f"{row.cache_bytes / 1e6:.1f}", f"{row.cache_bytes / times[OURS] / 1e6:.2f}"]
         lines.append([row.case, *cells, *([*read, f"{times[COPY] / times[OURS]:.0%}"] if COPY in times else [""] * 3)])
     return (
-        "\n".join([f"Attention with quantization, in microseconds a call on {machine}.", "", *_markdown(lines)]) + "\n"
+        "\n".join([f"Attention with quantization, in microseconds a call on {machine}.", "", *markdown.table(*lines)])
+        + "\n"
     )
-
-
-def _markdown(lines: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    return [f"| {' | '.join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])])} |" for line in lines]
 
 
 def plot(rows: Sequence[Row], machine: str, path: Path) -> None:

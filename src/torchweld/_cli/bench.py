@@ -10,7 +10,15 @@ import typer
 from torchweld._bench.cases import CASES, TOKENS
 from torchweld._cli.common import errors_as_messages, messages
 
+_BATCHES = (1, 16, 64)
+
 app = typer.Typer(help="Measure torchweld against its peers on this machine's GPU.", no_args_is_help=True)
+
+
+def _machine() -> str:
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
+        raise ValueError("this benchmark needs a GPU with FP8, and PyTorch sees none")
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"
 
 
 @app.command()
@@ -37,8 +45,7 @@ def kernels(
         if not (count := len(cases) + len(attention_cases)):
             names = ", ".join(case.name for case in CASES)
             raise ValueError(f"no case matches {only!r}; the cases are: {names}, attention decode, attention prefill")
-        if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
-            raise ValueError("this benchmark needs a GPU with FP8, and PyTorch sees none")
+        machine = _machine()
         chosen = [contenders.EAGER, contenders.INDUCTOR, contenders.TUNED] if peers else []
         if vllm_library:
             torch.ops.load_library(str(vllm_library))
@@ -46,9 +53,6 @@ def kernels(
                 raise ValueError(f"{vllm_library} does not hold the fused kernels of vLLM 0.35")
             chosen.append(contenders.VLLM)
         output.mkdir(parents=True, exist_ok=True)
-        machine = (
-            f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"
-        )
         torch.manual_seed(0)
         rows: list[results.Row] = []
         attention_rows: list[attention.AttentionRow] = []
@@ -62,4 +66,42 @@ def kernels(
         finally:
             if rows or attention_rows:  # an interrupted run keeps what it measured
                 print(results.write(rows, attention_rows, machine, output))
+                messages.print(f"Wrote the results to {output}")
+
+
+@app.command()
+def model(
+    name: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A model's folder or Hub name, or a config file for random weights.")
+    ],
+    quant: Annotated[
+        str | None, typer.Option(help="fp8, fp8-static, fp8-block or int8.", show_default="the checkpoint's, or fp8")
+    ] = None,
+    random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
+    layers: Annotated[int | None, typer.Option(min=1, help="With random weights, the number of layers.")] = None,
+    batch: Annotated[
+        list[int] | None,
+        typer.Option(min=1, max=256, help="A batch size for decode; repeat for more.", show_default=str(_BATCHES)),
+    ] = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompts before decode.")] = 1024,
+    prefill_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt for prefill.")] = 2048,
+    peers: Annotated[bool, typer.Option(help="Time stock torch.compile too, in 16 bits and in FP8.")] = True,
+    fusions: Annotated[bool, typer.Option(help="Time the first batch size without each fusion in turn.")] = True,
+    output: Annotated[Path, typer.Option(help="The folder for model.md, .json and .png.")] = Path("bench-results"),
+) -> None:
+    """Time decode and prefill through LLM.generate, beside stock torch.compile, and what each fusion is worth."""
+    from torchweld._bench import model_results
+    from torchweld._bench.model import Subject, copy_bandwidth, runs
+
+    with errors_as_messages():
+        subject = Subject(name, quant, random_weights or Path(name).is_file(), layers, torch.device("cuda"))
+        workload = model_results.Workload(list(dict.fromkeys(batch or _BATCHES)), prompt_tokens, prefill_tokens)
+        results = model_results.Results(subject.title, _machine(), copy_bandwidth(subject.device), workload, [])
+        output.mkdir(parents=True, exist_ok=True)
+        try:
+            for run in runs(subject, workload, fusions, peers, lambda what: messages.print(what, style="dim")):
+                results.runs.append(run)
+        finally:
+            if results.runs:  # an interrupted run keeps what it measured
+                print(model_results.write(results, output))
                 messages.print(f"Wrote the results to {output}")
