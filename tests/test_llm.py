@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import gc
 import weakref
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import torchweld
 from torchweld import LLM, SamplingParams
 from torchweld._backend import entry
-from torchweld._models import limits, runner
+from torchweld._models import cuda_graph, engine, limits, runner
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10)
 PROMPTS = [[5], [7, 200, 31], list(range(10, 26)), list(range(1, 251)), [9, 9], list(range(60, 49, -1))]
@@ -81,6 +82,37 @@ def test_no_length_or_batch_size_recompiles(device, tmp_path):
         for lengths in ([1], [2, 16], [64, 4, 11], [500, 3], [1020], [3] * 16, [5] * 70):
             answers = token_ids(llm, [[7] * length for length in lengths], dataclasses.replace(GREEDY, max_tokens=3))
             assert list(map(len, answers)) == [3] * len(lengths)
+
+
+class Rerun(NamedTuple):
+    """Stands in for a CUDA graph."""
+
+    replay: object
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"kind": "mistral", "sliding_window": 8},
+        {"max_position_embeddings": 260, "rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+    ids=["sliding", "short context"],
+)
+def test_rounded_and_replayed_prompts_give_the_same_tokens(config, device, tmp_path, monkeypatch):
+    save(tmp_path, tiny_decoder(**config))
+    expected, recorded, record = from_transformers(tmp_path, device), [], cuda_graph.record
+
+    def noting(step, *arguments, **keywords):
+        recorded.extend(keywords)
+        return record(step, *arguments, **keywords) if device == "cuda" else Rerun(step)
+
+    monkeypatch.setattr(cuda_graph, "record", noting)
+    monkeypatch.setattr(engine, "_PADDING_DEVICES", (device,))
+    llm = LLM(tmp_path, device=device)
+    llm._engine._runner._wants_recording = True
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert [token_ids(llm) for _ in range(4)] == [expected] * 4
+    assert len(recorded) == 3  # of 16 tokens, of 256, and of 16 again in the larger one's memory
 
 
 @pytest.fixture
@@ -165,7 +197,7 @@ def test_decode_replays_the_fused_kernels_and_a_cached_start_still_reports(llama
     assert {name: kernels[f"torchweld_{name}"] for name in counts} == counts
     with torch.profiler.profile() as profile:
         token_ids(replayed, [[1, 2, 3]])
-    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 9
+    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 1 + 9
 
 
 @pytest.mark.gpu
@@ -181,7 +213,7 @@ def test_decode_does_not_wait_for_the_host_and_deleting_frees_the_gpu(tmp_path):
             with torch.profiler.profile() as profile:
                 token_ids(llm, PROMPTS[:3], SamplingParams(max_tokens=10 * count, top_p=0.9))
             calls = collections.Counter(event.name for event in profile.events())
-            assert calls["cudaGraphLaunch"] == 10 * count - 1
+            assert calls["cudaGraphLaunch"] == 3 + 10 * count - 1
             waits.append(calls["cudaStreamSynchronize"] + calls["cudaDeviceSynchronize"])
         assert waits[0] == waits[1]
         return torch.cuda.memory_allocated()

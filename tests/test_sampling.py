@@ -77,3 +77,12 @@ def test_streamed_text_splits_no_character_and_shows_nothing_of_a_stop_string(st
         assert text.startswith(request.text)
         request.accept(answer[len(request.tokens)])
     assert (request.text, len(request.tokens), request.finish_reason) == (text, tokens, reason)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 260, 128256])
+def test_greedy_takes_the_first_of_the_likeliest_and_no_token_where_logits_are_not_finite(vocabulary, device):
+    logits = torch.randint(-99, 99, (6, vocabulary), device=device).bfloat16()
+    expected = [row.index(max(row)) for row in logits.tolist()[:3]]
+    logits[3, 5], logits[4, -1], logits[5] = torch.nan, torch.inf, -torch.inf
+    sampler = Sampler([SamplingParams(temperature=0)] * 6, 1, logits.device)
+    assert sampler(logits, 0).tolist() == [*expected, NO_TOKEN, NO_TOKEN, NO_TOKEN]

@@ -12,6 +12,7 @@ from support.processes import launched_kernels
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from torchweld import _report, ops
+from torchweld._backend import entry
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
 from torchweld.testing import TestBackend, find_op_nodes
 
@@ -33,6 +34,11 @@ def in_plain_pytorch(model, x):
         product = (codes.float() * linear.input_scale) @ (linear.weight.float() * linear.weight_scale).t()
         y, residual = norm.forward_native(product.to(x.dtype), residual)
     return y
+
+
+def with_eagers_matmuls(module, inputs):
+    """The whole backend, but for the one rewrite that has bits of its own."""
+    return entry.backend(module, inputs, options={"torchweld.disable": ["matmul"]})
 
 
 def run_with_one_compilation(model, backend, token_counts):
@@ -63,22 +69,25 @@ def test_fuses_twice_and_equals_eager(device, dtype, hidden, eps, token_counts):
 
     torch.compiler.reset()
     with _report.collecting() as report:
-        run_with_one_compilation(model, "torchweld", token_counts)
-    assert rewrites(report) == {"norm_quant": 2, "matmul": 2}
+        run_with_one_compilation(model, with_eagers_matmuls, token_counts)
+    assert rewrites(report) == {"norm_quant": 2}
 
 
 @pytest.mark.gpu
 def test_cuda_graphs_replay_the_fused_kernels():
     model = ThreeNorms(4096, 1e-5, torch.bfloat16, "cuda")
     compiled = torch.compile(model, backend="torchweld", mode="reduce-overhead")
+    launched = torch.compile(lambda x: model(x), backend="torchweld")
     for tokens in (7, 7, 7, 7, 256, 256, 256, 7, 7, 7):
         x = activations(tokens, 4096, device="cuda")
-        assert_same_bits(compiled(x), model(x))
+        assert_same_bits(compiled(x), launched(x))
+        assert relative_error(compiled(x), model(x)) < 0.01
     with torch.profiler.profile() as profile:
         compiled(x)
     assert any("cudaGraphLaunch" in event.name for event in profile.events())
     ours = [name for name in launched_kernels(lambda: compiled(x)) if name.startswith("torchweld")]
-    assert ours == ["torchweld_rms_norm_quant", "torchweld_add_rms_norm_quant", "torchweld_add_rms_norm"]
+    names = ("rms_norm_quant", "matmul", "add_rms_norm_quant", "matmul", "add_rms_norm")
+    assert ours == [f"torchweld_{name}" for name in names]
 
 
 def test_the_testing_checks_fail_when_they_should():

@@ -111,6 +111,12 @@ def accepts(model: PreTrainedModel, keyword: str) -> bool:
     return keyword in inspect.signature(model.forward).parameters
 
 
+def takes_logit_indices(model: PreTrainedModel) -> bool:
+    """Some models take only a count for `logits_to_keep`."""
+    parameter = inspect.signature(model.forward).parameters.get("logits_to_keep")
+    return parameter is not None and "Tensor" in str(parameter.annotation)
+
+
 def _unsupported(model: PreTrainedModel, reason: str) -> ValueError:
     return ValueError(
         f"LLM cannot run {type(model).__name__}: {reason}. Use torchweld.load() and the model's own generate()"

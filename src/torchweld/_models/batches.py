@@ -20,6 +20,7 @@ class Step(NamedTuple):
     positions: Tensor
     is_token: Tensor
     cache: BatchCache
+    last: Tensor | None = None  # the index of the token whose logits count, if padding follows it
 
 
 Forward = Callable[[Step], Tensor]
@@ -62,16 +63,19 @@ class RaggedBatch(Batch):
         self._lengths = torch.ones_like(self._rows)
 
     def start(self, prompts: Prompts, forward: Forward) -> Tensor:
-        self._lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
-        logits = []
-        for row, prompt in enumerate(prompts):
-            step = self._prefill(prompt, self._row(row))
+        def prefill(prompt: Sequence[int], layers: Sequence[LayerCache]) -> Tensor:
+            step = self._prefill(prompt, list(layers))
             if len(prompt) == 1:  # shares the graph that decodes one row
                 step.cache.aim(rows=self._rows[:1].clone(), lengths=torch.ones_like(self._rows[:1]))
-            logits.append(forward(step).clone())
-        return torch.cat(logits)
+            return forward(step).clone()
 
-    def _row(self, row: int) -> list[LayerCache]:
+        return self.start_by(prompts, prefill)
+
+    def start_by(self, prompts: Prompts, prefill: Callable[[Sequence[int], list[RaggedLayerCache]], Tensor]) -> Tensor:
+        self._lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
+        return torch.cat([prefill(prompt, self._row(row)) for row, prompt in enumerate(prompts)])
+
+    def _row(self, row: int) -> list[RaggedLayerCache]:
         # Detached, the row hides its batch from Dynamo, so one graph serves every batch.
         return [
             RaggedLayerCache(layer.keys[row : row + 1].detach(), layer.values[row : row + 1].detach(), layer.window)

@@ -17,15 +17,18 @@ class Recording(NamedTuple):
         return self.output
 
 
-def record(step: Callable[[], Tensor], device: torch.device) -> Recording | None:
-    """`step` runs a few times. If it depends on the host, there is a warning and no recording."""
+def record(step: Callable[[], Tensor], device: torch.device, beside: Recording | None = None) -> Recording | None:
+    """`step` runs a few times. If it depends on the host, there is a warning and no recording.
+
+    It shares the memory of `beside`, so a replay of either may overwrite the output of the other.
+    """
     with torch.cuda.device(device):
         step()  # compiling and tuning must not be recorded
         if _waits_for_gpu(step):
             warnings.warn("this model reads GPU values on the host, so it runs without CUDA graphs", stacklevel=2)
             return None
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, pool=None if beside is None else beside.graph.pool()):
             output = step()
     return Recording(graph, output)
 

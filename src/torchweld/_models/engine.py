@@ -21,6 +21,8 @@ from torchweld._models.sampling import NO_TOKEN, Sampler, SamplingParams
 from torchweld._models.text import Codec
 from torchweld._report import Report
 
+_PADDING_DEVICES = ("cuda",)  # elsewhere no CUDA graph would make up for the padding
+
 
 def choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
     if backend is None:
@@ -61,7 +63,8 @@ class Engine:
         self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization)
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._windows = verdict.windows or (None,) * len(parts.layers)
-        self._runner = Runner(model, parts, verdict.windows, backend, cuda_graphs)
+        may_pad = self._device.type in _PADDING_DEVICES and self._limits.shared_length > 0
+        self._runner = Runner(model, parts, verdict.windows, backend, cuda_graphs, may_pad)
 
     def compile(self, batches: bool = True) -> None:
         """Without `batches`, the graph for several rows waits until it is needed."""

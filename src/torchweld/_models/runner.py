@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from torchweld._models import anatomy, cuda_graph
 from torchweld._models.batches import Batch, PaddedBatch, Prompts, RaggedBatch, Step
 from torchweld._models.layers import Backend, CompiledLayers
+from torchweld._models.prefill import RoundedPrefill
 from torchweld._models.turns import SLOT_ALIGNMENT, round_up
 from torchweld._report import Report
 
@@ -31,8 +32,12 @@ class Runner:
         windows: Sequence[int | None],
         backend: Backend | None,
         cuda_graphs: bool,
+        may_pad: bool,
     ) -> None:
-        """`windows` has one entry for each layer, or none if the model keeps its own attention."""
+        """`windows` has one entry for each layer, or none if the model keeps its own attention.
+
+        `may_pad` says that more tokens after a prompt would not change its numbers.
+        """
         self._model = model
         self._device = model.device
         samples = parts.cache_samples
@@ -44,7 +49,8 @@ class Runner:
         self._has_masks = not windows
         self._layers = None if backend is None else CompiledLayers(parts, backend)
         self._cache_keyword = anatomy.cache_keyword(model)
-        self._last_logits_only = {"logits_to_keep": 1} if anatomy.accepts(model, "logits_to_keep") else {}
+        self._chooses_logits = anatomy.accepts(model, "logits_to_keep")
+        self._rounded_prefill = RoundedPrefill() if may_pad and anatomy.takes_logit_indices(model) else None
         self._wants_recording = cuda_graphs and self._device.type == "cuda"
         self._batch: Batch = self._new_batch(0, 0)
 
@@ -73,7 +79,10 @@ class Runner:
     @torch.inference_mode(False)
     def start(self, prompts: Prompts, capacity: int) -> Tensor:
         """Begins sequences of up to `capacity` tokens, and returns the logits after each prompt."""
-        return self._reserve(len(prompts), capacity).start(prompts, self._forward)
+        batch = self._reserve(len(prompts), capacity)
+        if self._rounded_prefill is None or not isinstance(batch, RaggedBatch):
+            return batch.start(prompts, self._forward)
+        return batch.start_by(prompts, functools.partial(self._rounded_prefill, self._forward, self._wants_recording))
 
     @torch.inference_mode(False)
     def decode(self, tokens: Tensor) -> Tensor:
@@ -95,6 +104,7 @@ class Runner:
 
     @torch.no_grad()
     def _forward(self, step: Step, varying: Sequence[int] = ()) -> Tensor:
+        kept = {"logits_to_keep": 1 if step.last is None else step.last} if self._chooses_logits else {}
         with self._layers.in_use(step.cache, varying) if self._layers else contextlib.nullcontext():
             output = self._model(
                 input_ids=step.tokens,
@@ -102,6 +112,6 @@ class Runner:
                 attention_mask=step.is_token,
                 use_cache=True,
                 **{self._cache_keyword: step.cache},
-                **self._last_logits_only,
+                **kept,
             )
         return output.logits[:, -1]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 NO_TOKEN = -1  # stands for logits that are not finite
 BYTES_PER_LOGIT = 64  # for the sort and the fp64 sums
+_LONGEST_RUN = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,14 @@ def _draw(params: SamplingParams, count: int) -> Tensor:
     return torch.rand(count, dtype=torch.float64, generator=generator, device="cpu")
 
 
+def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """As `logits.max(-1)`, but in two steps, since on a GPU that leaves a whole row to one multiprocessor."""
+    run = math.gcd(logits.shape[1], _LONGEST_RUN)
+    best_of_runs, places = logits.unflatten(1, (-1, run)).max(-1)
+    best, which = best_of_runs.max(-1)
+    return best, places.gather(1, which[:, None])[:, 0].add(which, alpha=run)
+
+
 class Sampler:
     def __init__(self, params: Sequence[SamplingParams], steps: int, device: torch.device) -> None:
         def column(values: list[float]) -> Tensor:
@@ -81,10 +90,10 @@ class Sampler:
 
     def __call__(self, logits: Tensor, step: int) -> Tensor:
         """A token, or NO_TOKEN, for each row of `logits`."""
-        best, tokens = logits.max(-1)
+        best, tokens = _likeliest(logits)
         if not self._is_greedy:
             tokens = self._sample(logits, self._draws[step, :, None])
-        return tokens.where(best.isfinite(), NO_TOKEN)
+        return tokens.masked_fill_((best - best).isnan(), NO_TOKEN)  # half the launches of isfinite
 
     def _sample(self, logits: Tensor, draws: Tensor) -> Tensor:
         """Inverts the cumulative distribution, likeliest first. So a draw of zero is greedy."""
