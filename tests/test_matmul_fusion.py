@@ -213,6 +213,7 @@ def test_through_inductor(disable, device):
 @pytest.mark.parametrize("kind", ["rows", "static", "v2", "int8"])
 @torch.no_grad()
 def test_the_kernels_of_an_mlp_on_a_gpu(kind):
+    torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
     model, x = MLP(kind).cuda(), rows(device="cuda")
     compiled = torch.compile(model, backend="torchweld", fullgraph=True)
     for _ in range(3):
@@ -226,6 +227,7 @@ def test_the_kernels_of_an_mlp_on_a_gpu(kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("version", [1, 2])
 def test_pytorchs_block_scales(version):
+    torch.compiler.allow_in_graph(torch._scaled_mm_v2)
     codes, weight = (torch.randn(count, 1024, device="cuda").to(FP8) for count in (8, 256))
     scales = torch.rand(8, 8, device="cuda").t(), torch.rand(2, 8, device="cuda").t()
 

@@ -43,7 +43,7 @@ def test_attention_quant_fuses_every_layer_and_changes_no_token(device, tmp_path
     modules = [remark.module for remark in fused.report.fused if remark.fusion == "attention_quant"]
     assert modules == [f"model.layers.{index}.self_attn" for index in range(3)]
 
-    unfused = LLM(tmp_path, dtype=dtype, device=device, disable=["attention_quant"])
+    unfused = LLM(tmp_path, dtype=dtype, device=device, disable=["attention_quant", "matmul"])
     assert unfused.report.counts["attention_quant"] == 0
     with torch._dynamo.config.patch(error_on_recompile=True):
         expected = answers(unfused)
@@ -72,7 +72,7 @@ def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
         tmp_path, transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), STATIC_KV, calibration=text
     )
     fused = LLM(tmp_path, dtype="bfloat16", backend=TestBackend(FusionPass()))
-    unfused = LLM(tmp_path, dtype="bfloat16", disable=["attention_quant"])
+    unfused = LLM(tmp_path, dtype="bfloat16", disable=["attention_quant", "matmul"])
     assert [llm.report.counts["attention_quant"] for llm in (fused, unfused)] == [30, 0]
     results = fused.generate(prompts, GREEDY)
     assert results == unfused.generate(prompts, GREEDY)

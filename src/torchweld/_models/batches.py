@@ -61,10 +61,12 @@ class RaggedBatch(Batch):
         self.cache = BatchCache(layers=[RaggedLayerCache(keys, values, window) for (keys, values), window in layers])
         self._rows = torch.arange(rows, device=self.tokens.device)
         self._lengths = torch.ones_like(self._rows)
+        self._layers_of_rows = [self._row(row) for row in range(rows)]
 
     def start(self, prompts: Prompts, forward: Forward) -> Tensor:
         def prefill(prompt: Sequence[int], layers: Sequence[LayerCache]) -> Tensor:
             step = self._prefill(prompt, list(layers))
+            step.cache.aim(rows=None, lengths=None)
             if len(prompt) == 1:  # shares the graph that decodes one row
                 step.cache.aim(rows=self._rows[:1].clone(), lengths=torch.ones_like(self._rows[:1]))
             return forward(step).clone()
@@ -73,7 +75,7 @@ class RaggedBatch(Batch):
 
     def start_by(self, prompts: Prompts, prefill: Callable[[Sequence[int], list[RaggedLayerCache]], Tensor]) -> Tensor:
         self._lengths.copy_(torch.tensor([len(prompt) for prompt in prompts]))
-        return torch.cat([prefill(prompt, self._row(row)) for row, prompt in enumerate(prompts)])
+        return torch.cat([prefill(*pair) for pair in zip(prompts, self._layers_of_rows, strict=True)])
 
     def _row(self, row: int) -> list[RaggedLayerCache]:
         # Detached, the row hides its batch from Dynamo, so one graph serves every batch.

@@ -45,12 +45,11 @@ class LayerCache(CacheLayerMixin):
 class RaggedLayerCache(LayerCache):
     """For torchweld's attention. Each row starts at its first slot, and has a length of its own."""
 
-    rows: Tensor | None = None  # at decode, their indices; `slots` then has one for each
-    lengths: Tensor | None = None
-
     def __init__(self, keys: Tensor, values: Tensor, window: int | None) -> None:
         super().__init__(keys, values)
         self.window = window
+        self.rows: Tensor | None = None  # at decode, their indices; `slots` then has one for each
+        self.lengths: Tensor | None = None
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if self.rows is None:  # a prompt, which attends only to itself
@@ -62,7 +61,7 @@ class RaggedLayerCache(LayerCache):
 
 
 class BatchCache(Cache):
-    def aim(self, **fields: Tensor | int) -> "BatchCache":
+    def aim(self, **fields: Tensor | int | None) -> "BatchCache":
         """Tells each layer where the next forward writes."""
         for layer in self.layers:
             vars(layer).update(fields)

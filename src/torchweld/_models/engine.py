@@ -90,7 +90,7 @@ class Engine:
             tokens = self.codec.encode(prompt, add_special_tokens=not is_rendered_chat) if prompt else []
         else:
             try:
-                tokens = [operator.index(token) for token in prompt]
+                tokens = list(map(operator.index, prompt))
             except TypeError:
                 raise TypeError(f"a prompt is a string or a list of token ids, not {prompt!r:.80}") from None
         limit = self._limits.length
@@ -98,7 +98,7 @@ class Engine:
             raise ValueError(f"the prompt is empty; it needs 1 to {limit - 1} tokens")
         if len(tokens) >= limit:
             raise ValueError(f"the prompt is too long: {len(tokens)} tokens, but the limit is {limit} with the answer")
-        for token in (*tokens, *(params.stop_token_ids or ())):
+        for token in (min(tokens), max(tokens), *(params.stop_token_ids or ())):
             if not 0 <= token < self._vocabulary:
                 raise ValueError(f"token id {token} is outside the model's vocabulary of {self._vocabulary}")
         if params.stop:

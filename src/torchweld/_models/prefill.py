@@ -16,6 +16,7 @@ from torchweld._models.turns import SLOT_ALIGNMENT, round_up
 
 _LENGTH_STEP = 128  # a matmul's tile
 _LONGEST_RECORDED = 4096
+_WIDEST = torch.int64
 
 
 def _rounded(length: int) -> int:
@@ -35,6 +36,12 @@ def _step(given: Tensor, length: int, layers: Sequence[RaggedLayerCache]) -> Ste
     is_token = torch.ones(1, layers[0].get_max_length(), dtype=torch.bool, device=given.device)
     cache = BatchCache(layers=list[LayerCache](layers)).aim(slots=slots, start=0)
     return Step(given[1:][positions][None], positions[None], is_token, cache, last)
+
+
+def _first_slots(cached: Tensor, count: int) -> Tensor:
+    """PyTorch copies strided tensors element by element, so wide elements are faster."""
+    slots = cached[:, :, :count]
+    return slots if slots.shape[3] * slots.itemsize % _WIDEST.itemsize else slots.view(_WIDEST)
 
 
 class _Stage:
@@ -64,8 +71,8 @@ class _Stage:
             return None
         logits = recording.replay().clone()
         for own, staged in zip(layers, self._layers, strict=True):
-            own.keys[:, :, : len(prompt)] = staged.keys[:, :, : len(prompt)]
-            own.values[:, :, : len(prompt)] = staged.values[:, :, : len(prompt)]
+            _first_slots(own.keys, len(prompt)).copy_(_first_slots(staged.keys, len(prompt)))
+            _first_slots(own.values, len(prompt)).copy_(_first_slots(staged.values, len(prompt)))
         return logits
 
 

@@ -83,6 +83,8 @@ class Sampler:
             return torch.tensor(values, dtype=torch.float64, device=device)[:, None]
 
         self._is_greedy = all(each.temperature == 0 for each in params)
+        if self._is_greedy:
+            return
         self._temperature = column([each.temperature or 1.0 for each in params])
         self._top_p = column([each.top_p for each in params])
         self._top_k = column([each.top_k if each.top_k > 0 else math.inf for each in params])

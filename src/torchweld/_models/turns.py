@@ -8,6 +8,7 @@ from torchweld._models.requests import Request
 MOST_ROWS = 256
 SLOT_ALIGNMENT = 16  # attention kernels compile anew for a cache that is not a multiple of this
 _CAPACITY_STEP = 256  # so that requests of about one length reuse a CUDA graph
+_SKEW = SLOT_ALIGNMENT  # heads that lie a round number of bytes apart are slower to read side by side
 _SHORT = 1024  # padding up to this length costs little
 
 
@@ -45,7 +46,7 @@ class Limits:
     slots: int
 
     def capacity(self, turn: Turn) -> int:
-        return min(round_up(turn.length, _CAPACITY_STEP), round_up(self.length, SLOT_ALIGNMENT))
+        return min(round_up(turn.length, _CAPACITY_STEP) + _SKEW, round_up(self.length, SLOT_ALIGNMENT))
 
     def admit(self, turn: Turn) -> bool:
         rows, capacity = len(turn.requests), self.capacity(turn)

@@ -10,7 +10,7 @@ _ROWS = 64  # of a tensor core's tile
 _FEWEST_COLUMNS = 16
 _EARLY_BYTES = 6_000_000  # of all programs; much more, and the kernel before waits behind them
 _SHARED_BYTES = {True: 216_000, False: 60_000}  # for a multiprocessor's pipelines, by whether it has much
-_MOST_STAGES = 10
+_MOST_STAGES = 12  # they fill over half of shared memory, so programs that start early cannot crowd together
 
 
 class Problem(NamedTuple):
