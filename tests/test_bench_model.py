@@ -90,6 +90,13 @@ def test_the_command_explains_what_it_lacks(monkeypatch, llama_folder, arguments
     assert (result.exit_code, message in result.stderr) == (1, True)
 
 
+@pytest.mark.parametrize("field", [{"num_key_value_heads": 0}, {"intermediate_size": -1}])
+def test_an_impossible_config_is_an_error(field, tmp_path):
+    (tmp_path / "bad.json").write_text(json.dumps({"model_type": "llama", **field}))
+    with pytest.raises(ValueError, match=r"bad\.json"):
+        Subject(str(tmp_path / "bad.json"), None, True, 1, CPU).as_stored()
+
+
 def test_a_mistyped_config_file_is_not_looked_up_on_the_hub(tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         Subject(str(tmp_path / "none.json"), None, True, None, CPU).as_stored()

@@ -192,6 +192,13 @@ def test_what_the_kernel_cannot_do_or_does_not_win_is_left_alone(call, reason):
     assert (result.fused, reason in result.missed) == ([], True)
 
 
+@pytest.mark.parametrize("kind", ["static", "int8"])
+def test_a_token_count_that_depends_on_data(kind):
+    x = rows()[0]
+    torch._dynamo.decorators.mark_unbacked(x, 0)
+    assert matmul_counts(fuse(Linear(DEPTH, 32, kind), x)) == (1, 0, 0)
+
+
 def test_dependent_launch_is_reported_and_can_be_disabled(monkeypatch):
     monkeypatch.setattr(launching, "launches_early", lambda device: True)
     assert fuse(MLP(), rows(), tolerance=0.01).report.counts["dependent_launch"] == 1

@@ -154,6 +154,26 @@ def test_values_in_other_places_and_a_cache_that_is_read_first():
     assert "rope_cache is disabled" in fuse(layer(), *inputs(), disable=["rope_cache"]).missed
 
 
+@pytest.mark.parametrize("source", ["keys", "values"])
+def test_tokens_that_move_within_a_cache_are_left_alone(source):
+    def function(qkv, cos, sin, caches, slots):
+        q, k, v = qkv.unflatten(-1, (-1, SIZE)).transpose(1, 2).split([HEADS, KEY_HEADS, KEY_HEADS], 1)
+        k, v = (caches[0][:, :, :5], v) if source == "keys" else (k, caches[1][:, :, :5].clone() * 1)
+        return rotated(q, cos, sin), at_slots(caches[0], rotated(k, cos, sin), slots), at_slots(caches[1], v, slots)
+
+    result = fuse(function, *inputs())
+    assert (result.fused, "comes from the cache itself" in result.missed) == ([], True)
+
+
+def test_norms_of_one_tensor_in_two_layouts():
+    def function(qkv, cos, sin, caches, slots):
+        x = qkv[..., : KEY_HEADS * SIZE].unflatten(-1, (KEY_HEADS, SIZE)).contiguous()
+        q, k = F.rms_norm(x, [SIZE]).transpose(1, 2), F.rms_norm(x, [SIZE])
+        return rotated(q, cos, sin), at_slots(caches[0], rotated(k, cos, sin), slots), at_slots(caches[1], x, slots)
+
+    assert fuse(function, *inputs(tokens=KEY_HEADS)).fused == ["RMSNorm of each head + RoPE + cache write"]
+
+
 @pytest.mark.parametrize(("write", "tokens"), [(at_slots, 5), (at_rows, 1)])
 def test_inductor_lets_the_op_write_in_place(write, tokens, device):
     def function(qkv, cos, sin, caches, slots):

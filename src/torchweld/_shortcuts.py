@@ -7,6 +7,7 @@ depends only on the tensors' layouts and on the other arguments, so the calls th
 import contextlib
 import contextvars
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class _Call(NamedTuple):
 
 
 _recording: contextvars.ContextVar[list[_Call] | None] = contextvars.ContextVar("torchweld_recording", default=None)
+_one_recorder = threading.RLock()  # PyTorch's modes save and restore flags that all threads share
 
 
 def note_launch(launcher: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -161,7 +163,7 @@ class Shortcuts:
             self._known.setdefault(signature, True)
             return outputs
         self._known[signature] = False
-        with _Recorder() as recorder:
+        with _one_recorder, _Recorder() as recorder:
             token = _recording.set(recorder.calls)
             try:
                 outputs = self._run(*arguments)

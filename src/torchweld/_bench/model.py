@@ -108,6 +108,8 @@ def _measure(name: str, model: Any, workload: Workload, backend: str, without: s
     decodes, launches = [], 0
     for batch in workload.batches:
         given = prompts(batch, workload.prompt_tokens)
+        if not llm._engine.runs_together(given, SamplingParams(max_tokens=_MANY_TOKENS)):
+            raise ValueError(f"{batch} prompts of this length cannot run as one batch; choose a smaller --batch")
         _milliseconds(llm, given, _FEW_TOKENS)
         cached = batch * llm._engine.cache_bytes(workload.prompt_tokens + (_FEW_TOKENS + _MANY_TOKENS) // 2)
         decodes.append(Decode(batch, _step_milliseconds(llm, given), _weight_bytes(model) + cached))

@@ -1,7 +1,7 @@
 """Moving through a graph: calls, casts, views, and where a value's memory ends up."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -24,6 +24,7 @@ _COPIES = (
     aten.expand.default,
     aten.slice.Tensor,
 )
+_MATMULS = (aten.mm, aten.addmm, aten.bmm, aten._int_mm, aten._scaled_mm, aten._scaled_mm_v2)
 _INPUT_WRITES = ("aten::copy_", "aten::set_", "inductor::resize_storage_bytes_")
 
 
@@ -159,6 +160,26 @@ def first_unsafe_write(graph: Graph) -> Node | None:
         elif first_write and node.op != "output" and not is_view(node):
             return first_write
     return None
+
+
+def _makes_new_memory(node: Node) -> bool:
+    """For certain. Inductor may drop a copy or a product with 1, and may run an indexed write in place."""
+    target = node.target
+    return isinstance(target, OpOverload) and (target.namespace == "torchweld" or target.overloadpacket in _MATMULS)
+
+
+def may_read_memory_of(nodes: Iterable[Node], written: Node) -> bool:
+    """Whether any of `nodes` could end up as a view of the memory that `written` lies in."""
+    while written.args and isinstance(written.args[0], Node) and not _makes_new_memory(written):
+        written = operand(written)
+    pending, seen = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) is written:
+            return True
+        if node not in seen and not _makes_new_memory(node) and not isinstance(facts.value(node), torch.SymInt):
+            seen.add(node)
+            pending += node.all_input_nodes
+    return False
 
 
 def is_training_graph(graph: Graph) -> bool:

@@ -84,6 +84,9 @@ class Engine:
         layers = zip(self._slot_bytes, self._windows, strict=True)
         return sum(size * min(length, window or length) for size, window in layers)
 
+    def runs_together(self, prompts: Iterable[Sequence[int]], params: SamplingParams) -> bool:
+        return len(list(turns.plan([self.request(prompt, params) for prompt in prompts], self._limits))) == 1
+
     def request(self, prompt: str | Sequence[int], params: SamplingParams, is_rendered_chat: bool = False) -> Request:
         """Raises unless the model can continue `prompt`."""
         if isinstance(prompt, str):

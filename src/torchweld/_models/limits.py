@@ -5,6 +5,7 @@ from transformers import PreTrainedModel
 
 from torchweld._models import sampling
 from torchweld._models.anatomy import Anatomy
+from torchweld._models.prefill import LONGEST_RECORDED
 from torchweld._models.turns import SLOT_ALIGNMENT, Limits
 from torchweld.nn import QuantLinear
 
@@ -43,7 +44,8 @@ def measure(
     rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
     # LongRoPE chooses its frequencies by the longest row of a batch.
     shared_length = 0 if parts.counts_slots or _has_scale_for_whole_batch(model) else rope_switch or length
-    return Limits(length, shared_length, rope_switch, memory, slot_bytes, row_bytes, _INDEXABLE // widest)
+    slots = _INDEXABLE // widest, min(length, LONGEST_RECORDED) if is_ragged and model.device.type == "cuda" else 0
+    return Limits(length, shared_length, rope_switch, memory, slot_bytes, row_bytes, *slots)
 
 
 def _gpu_memory(device: torch.device, utilization: float) -> int:

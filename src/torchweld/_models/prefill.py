@@ -15,7 +15,7 @@ from torchweld._models.cache import BatchCache, LayerCache, RaggedLayerCache
 from torchweld._models.turns import SLOT_ALIGNMENT, round_up
 
 _LENGTH_STEP = 128  # a matmul's tile
-_LONGEST_RECORDED = 4096
+LONGEST_RECORDED = 4096
 _WIDEST = torch.int64
 
 
@@ -89,7 +89,7 @@ class RoundedPrefill:
         """Fills `layers`, and returns the logits after the prompt. A length is recorded when it comes again."""
         length = min(_rounded(len(prompt)), layers[0].get_max_length())
         self._seen[length] += 1
-        if may_record and self._seen[length] > 1 and length <= _LONGEST_RECORDED:
+        if may_record and self._seen[length] > 1 and length <= LONGEST_RECORDED:
             if self._stage is None or self._stage.length < length:
                 self._stage = None  # frees the old one first
                 self._stage = _Stage(length, layers)

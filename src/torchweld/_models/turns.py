@@ -44,6 +44,7 @@ class Limits:
     slot_bytes: int
     row_bytes: int
     slots: int
+    prefill_slots: int  # that its recordings may hold, whatever the batch
 
     def capacity(self, turn: Turn) -> int:
         return min(round_up(turn.length, _CAPACITY_STEP) + _SKEW, round_up(self.length, SLOT_ALIGNMENT))
@@ -56,7 +57,8 @@ class Limits:
             and turn.length <= min(self.length, self.shared_length, max(2 * shortest, _SHORT))
             and rows * capacity <= self.slots
             # Prefill may need a row of its own.
-            and (rows + 1) * capacity * self.slot_bytes + rows * self.row_bytes <= self.memory
+            and (rows * capacity + max(capacity, self.prefill_slots)) * self.slot_bytes + rows * self.row_bytes
+            <= self.memory
         )
 
 

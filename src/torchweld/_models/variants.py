@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from torchweld import ops
 from torchweld._models import files, loading
@@ -23,18 +23,25 @@ _CALIBRATION_TOKENS = 64
 _HEADROOM = 2  # of a static scale, over the largest input that calibration saw
 
 
-def with_random_weights(name: str, layers: int | None, device: torch.device) -> PreTrainedModel:
-    """In bf16 and unquantized, whatever the config says. `name` may be that of a JSON file."""
-    if not os.path.isfile(name):
-        files.check_folder(name)
-    config = loading.read_config(name, trust_remote_code=False)
-    vars(config).pop("quantization_config", None)
+def _with_depth(config: PreTrainedConfig, layers: int | None) -> PreTrainedConfig:
     if layers is not None:
         text = config.get_text_config()
         text.num_hidden_layers = layers
         if kinds := getattr(text, "layer_types", None):
             text.layer_types = (kinds * layers)[:layers]
-    weightless = skeleton.empty_model(config, trust_remote_code=False)
+    return config
+
+
+def with_random_weights(name: str, layers: int | None, device: torch.device) -> PreTrainedModel:
+    """In bf16 and unquantized, whatever the config says. `name` may be that of a JSON file."""
+    if not os.path.isfile(name):
+        files.check_folder(name)
+    try:
+        config = _with_depth(loading.read_config(name, trust_remote_code=False), layers)
+        vars(config).pop("quantization_config", None)
+        weightless = skeleton.empty_model(config, trust_remote_code=False)
+    except (ArithmeticError, RuntimeError) as error:
+        raise ValueError(f"no model can be built from the config of {name}: {error}") from error
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     survey.adopt(model, weightless)

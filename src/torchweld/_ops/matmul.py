@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torchweld._ops import products, rows, schemas
-from torchweld._ops.library import define, runs_kernels
+from torchweld._ops.library import define, is_measured, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs
 from torchweld._specs import Activate, Matmul, MatmulOp, Producer, Quantize, RowOp, T, output_names
@@ -48,14 +48,21 @@ def _decode(kinds: Sequence[type], arguments: Sequence[Any]) -> MatmulOp[Any]:
     return MatmulOp(*schemas.unflatten(kinds, arguments))
 
 
+def _prefers_ours(spec: Matmul[Tensor]) -> bool:
+    """On a GPU where the two were not timed, PyTorch keeps the matmuls that it has a kernel for."""
+    codes = spec.codes
+    pytorch_has_it = codes.is_cuda and codes.is_floating_point() and spec.block is None
+    return len(codes) <= MOST_TOKENS and (not pytorch_has_it or is_measured(codes.device))
+
+
 def _run(kinds: Sequence[type], *arguments: Any) -> list[Tensor]:
     op = _decode(kinds, arguments)
     spec, stand_ins = op.producer, _stand_ins(op)
-    is_few = len(spec.codes) <= MOST_TOKENS
+    prefers_ours = _prefers_ours(spec)
     if op.activation is None:
-        return products.compute(spec, prefers_ours=is_few)
+        return products.compute(spec, prefers_ours)
     like = _row_op(op, stand_ins)
-    if is_few and products.runs_on_gpu(spec):
+    if prefers_ours and products.runs_on_gpu(spec):
         outputs = _activated_in_the_kernel(op, like)
     else:
         outputs = rows.call(_row_op(op, products.compute(spec, prefers_ours=False)))

@@ -68,12 +68,13 @@ def check(spec: Matmul[Tensor]) -> None:
     check_operand("scale", scale, (torch.float32,), codes)
     check_dtype("dtype", spec.product_dtype, ACTIVATION_DTYPES)
     tokens, groups = codes.shape[0], -(-codes.shape[1] // spec.block[1]) if spec.block else 1
-    if spec.block and scale.dim() == 2:
-        fits = all(have == want or have == 1 for have, want in zip(scale.shape, (tokens, groups), strict=True))
-    else:
-        fits = scale.numel() == tokens or scale.numel() == 1
-    if not fits:
-        raise ValueError(f"scale must broadcast to {[tokens, groups]}, but has shape {list(scale.shape)}")
+    has_groups = spec.block and scale.dim() == 2
+    for have, want in zip(scale.shape, (tokens, groups), strict=True) if has_groups else [(scale.numel(), tokens)]:
+        # An `or` would ask for the value of a size that may depend on data.
+        torch._check_value(
+            (have == want) | (have == 1),
+            lambda: f"scale must broadcast to {[tokens, groups]}, but has shape {list(scale.shape)}",
+        )
 
 
 def _layers(spec: Matmul[Tensor]) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:

@@ -23,7 +23,7 @@ _LARGEST_HEAD = 1024
 
 class _Fusion(NamedTuple):
     op: RopeOp[Node]
-    token_major: list[Node]  # operands whose tokens come before their heads
+    token_major: list[bool]  # for the queries and the keys: their tokens come before their heads
     outputs: list[list[Node]]  # the old node for each result, and views of it
     writes: tuple[rope.Write, rope.Write]
     before: Node
@@ -116,23 +116,28 @@ def _plan(
     before = min(
         [*readers, max(key_write.root, value_write.root, key=position.__getitem__).next], key=position.__getitem__
     )
-    stages = filter(None, (op.queries, op.keys, op.rotation, op.write, op.key_quant, op.value_quant))
+    stages = list(filter(None, (op.queries, op.keys, op.rotation, op.write, op.key_quant, op.value_quant)))
+    fields = [each for stage in stages for name, each in vars(stage).items() if not name.endswith("_cache")]
+    read = [each for each in fields if isinstance(each, Node)]
+    if any(walk.may_read_memory_of(read, each.cache) for each in writes):
+        raise Declined("what it writes comes from the cache itself")
     recomputed = late_operands(stages, position[before], position, None)
     if not {key_write.cache, value_write.cache}.isdisjoint(recomputed):
         raise Declined("a cache is made after other code has read the queries or the keys")
-    return _Fusion(op, [norm.spec.x for norm in taken if norm.is_token_major], outputs, writes, before, recomputed)
+    return _Fusion(op, [norm.is_token_major for norm in taken] or [False, False], outputs, writes, before, recomputed)
 
 
 def _insert(fusion: _Fusion, position: dict[Node, int]) -> dict[Node, Node]:
     op, before = fusion.op, fusion.before
     copies = edit.insert_copies(before, fusion.recomputed)
 
-    def by_head(rows: Producer[Node]) -> Producer[Node]:
-        if rows.x not in fusion.token_major:
+    def by_head(rows: Producer[Node], is_by_token: bool) -> Producer[Node]:
+        if not is_by_token:
             return rows
         return replace(rows, x=edit.insert(before, aten.permute.default, copies.get(rows.x, rows.x), TOKEN_MAJOR))
 
-    target, arguments = ops.encode(replace(op, queries=by_head(op.queries), keys=by_head(op.keys)))
+    queries, keys = map(by_head, (op.queries, op.keys), fusion.token_major)
+    target, arguments = ops.encode(replace(op, queries=queries, keys=keys))
     call = edit.insert_writing(before, target, edit.substituted(arguments, copies), fusion.outputs[0][0])
     results = edit.insert_results(before, call)
     replacements = {write.root: cache for write, cache in zip(fusion.writes, results[len(ops.OUTPUTS) :], strict=True)}

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from torchweld._specs import Matmul
 
+_FEW_TOKENS = 16
+
 
 def _decode(codes: Tensor) -> Tensor:
     if not (codes.is_cpu and codes.is_floating_point()):
@@ -26,18 +28,27 @@ def scale_of_each_weight(weight: Tensor, weight_scale: Tensor, block: Sequence[i
     return weight_scale.repeat_interleave(block[0], 0)[:channels].repeat_interleave(block[1], 1)[:, :depth].t()
 
 
+def _integer_sums(codes: Tensor, weight: Tensor) -> Tensor | None:
+    """Where PyTorch's own kernel is faster than widening the weight."""
+    is_fast = len(codes) <= _FEW_TOKENS or torch.backends.cpu.get_cpu_capability() == "AVX512"
+    is_plain = codes.is_contiguous() and weight.t().is_contiguous() and codes.stride(0) == len(weight)
+    if codes.is_cpu and codes.dtype == torch.int8 and is_fast and is_plain and len(codes) and min(weight.shape) > 1:
+        return torch._int_mm(codes, weight)
+    return None
+
+
 def product(spec: Matmul[Tensor], weight: Tensor, weight_scale: Tensor | None, bias: Tensor | None) -> Tensor:
     """For one of the weights of `spec`."""
     codes, scale, block = spec.codes, spec.scale, spec.block
+    sums = None if block else _integer_sums(codes, weight)
     if scale is None or weight_scale is None:
-        return (codes.double() @ weight.double()).int()
-    left, right = _decode(codes), _decode(weight)
+        return (codes.double() @ weight.double()).int() if sums is None else sums
     scale = scale if block and scale.dim() == 2 else scale.reshape(-1, 1)
     weight_scale = scale_of_each_weight(weight, weight_scale, block)
     with torch.autocast(codes.device.type, enabled=False):
         if block is None:
-            result = (left @ right) * scale * weight_scale
+            result = (_decode(codes) @ _decode(weight) if sums is None else sums.float()) * scale * weight_scale
         else:
             scale = scale if scale.shape[1] == 1 else scale.repeat_interleave(block[1], 1)[:, : codes.shape[1]]
-            result = (left * scale) @ (right * weight_scale)
+            result = (_decode(codes) * scale) @ (_decode(weight) * weight_scale)
     return (result if bias is None else result + bias).to(spec.product_dtype)
