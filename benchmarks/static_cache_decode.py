@@ -15,12 +15,6 @@ from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 
 POSITION, SLOTS, REPLAYS = 1024, 1280, 30
 CONFIG = Path(__file__).parent / "configs" / "llama-3.1-8b.json"
-SCALES = {
-    "token": "for each token and channel",
-    "static": "for whole tensors, with one input scale for q, k and v, and one for gate and up",
-    "separate": "the same, with an input scale of its own for each linear",
-}
-SAME_INPUT = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 STATIC_RANGE = 32
 
 
@@ -47,16 +41,14 @@ class FP8Linear(torch.nn.Module):
         return product.unflatten(0, x.shape[:-1])
 
 
-def build_model(layers: int, scales: str) -> LlamaForCausalLM:
+def build_model(layers: int, static: bool) -> LlamaForCausalLM:
     config = LlamaConfig.from_pretrained(CONFIG, num_hidden_layers=layers)
     with torch.device("cuda"):
         model = LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).eval()
     for parent in list(model.model.layers.modules()):
         for name, child in parent.named_children():
             if isinstance(child, torch.nn.Linear):
-                scale = None if scales == "token" else torch.full((1, 1), STATIC_RANGE / 448, device="cuda")
-                if scales == "static" and name in SAME_INPUT:
-                    scale = getattr(parent, SAME_INPUT[name]).input_scale
+                scale = torch.full((1, 1), STATIC_RANGE / 448, device="cuda") if static else None
                 setattr(parent, name, FP8Linear(child.weight, scale))
     return model
 
@@ -93,11 +85,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--scales", choices=SCALES, default="token", help="; ".join(map(": ".join, SCALES.items())))
+    parser.add_argument("--static", action="store_true", help="scales for whole tensors, each linear with its own")
     parser.add_argument("--backend", default="torchweld", help="or inductor")
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    model = build_model(arguments.layers, arguments.scales)
+    model = build_model(arguments.layers, arguments.static)
     compiled = torch.compile(model, backend=arguments.backend, fullgraph=True, dynamic=False)
     for batch in arguments.batch:
         decoder = Decoder(model, batch)

@@ -8,7 +8,7 @@ from torchweld._models.requests import Request
 MOST_ROWS = 256
 SLOT_ALIGNMENT = 16  # attention kernels compile anew for a cache that is not a multiple of this
 _CAPACITY_STEP = 256  # so that requests of about one length reuse a CUDA graph
-_SKEW = SLOT_ALIGNMENT  # heads that lie a round number of bytes apart are slower to read side by side
+_SKEW = 3 * SLOT_ALIGNMENT  # heads that lie a round number of bytes apart are slower to read side by side
 _SHORT = 1024  # padding up to this length costs little
 
 

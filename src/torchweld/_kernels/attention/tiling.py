@@ -47,12 +47,14 @@ def choose(problem: Problem, target: Target) -> Tiling:
 def _few_queries(problem: Problem, target: Target) -> Tiling:
     """One program on each multiprocessor is enough to keep memory busy, and does so best with much in flight."""
     programs = problem.key_heads * triton.cdiv(problem.rows, FEW_ROWS)
-    is_brief = programs > target.multiprocessors and problem.slots < _LONG_PAST  # such programs should overlap
-    is_alone = target.large_shared_memory and problem.itemsize == 2 and not (problem.is_fp8 or is_brief)
+    is_one_wave = programs <= target.multiprocessors
     step = min(16384 // (problem.block * problem.itemsize), 64 if problem.is_masked else 128)
-    stages = 5 if is_alone else 4 if problem.is_fp8 and programs <= target.multiprocessors else 3
-    if is_alone and 2 * programs > target.multiprocessors and not problem.is_masked and step <= 64:
-        step, stages = 2 * step, 3
+    stages = 4 if problem.is_fp8 and is_one_wave else 3
+    if target.large_shared_memory and problem.itemsize == 2 and not problem.is_fp8:
+        if 2 * programs > target.multiprocessors and not problem.is_masked and step <= 64:
+            step, stages = 2 * step, 3 if is_one_wave else 2
+        elif is_one_wave:
+            stages = 5
     wanted = min(max(round(target.multiprocessors / programs), 1), _MOST_SPLITS)
     spares = min(triton.cdiv(problem.slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
     splits = max(min(max(wanted, spares), triton.cdiv(problem.slots, step)), 1)

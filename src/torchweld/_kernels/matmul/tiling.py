@@ -8,9 +8,10 @@ from torchweld._kernels.target import Target
 
 _ROWS = 64  # of a tensor core's tile
 _FEWEST_COLUMNS = 16
-_EARLY_BYTES = 6_000_000  # of all programs; much more, and the kernel before waits behind them
+_EARLY_BYTES = 9_000_000  # of all programs; much more, and the kernel before waits behind them
 _SHARED_BYTES = {True: 216_000, False: 60_000}  # for a multiprocessor's pipelines, by whether it has much
-_MOST_STAGES = 12  # they fill over half of shared memory, so programs that start early cannot crowd together
+_MOST_STAGES = 10
+_MOST_NARROW_STAGES = 12  # these fill over half of shared memory, so programs that start early cannot crowd together
 
 
 class Problem(NamedTuple):
@@ -51,7 +52,8 @@ def choose(problem: Problem, target: Target) -> Tiling:
     rows = folds * channels * (1 + problem.is_gated)
     resident = min(triton.cdiv(programs(), target.multiprocessors), 2)
     room = _SHARED_BYTES[target.large_shared_memory] // resident
-    stages = min(max(room // ((rows + folds * tokens) * problem.step), 2), _MOST_STAGES)
+    most_stages = _MOST_NARROW_STAGES if tokens < _FEWEST_COLUMNS else _MOST_STAGES
+    stages = min(max(room // ((rows + folds * tokens) * problem.step), 2), most_stages)
     early = min(_EARLY_BYTES // (programs() * rows // folds), problem.depth) // 256 * 256
     return Tiling(tokens, channels, folds, 4 * folds * channels // _ROWS, stages, early)
 
