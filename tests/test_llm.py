@@ -124,7 +124,7 @@ def batch_sizes(monkeypatch):
 
 def test_prompts_that_do_not_fit_together_run_in_turns(llama_folder, batch_sizes, monkeypatch):
     together = token_ids(LLM(llama_folder, device="cpu", backend=None))
-    monkeypatch.setattr(limits, "_CPU_MEMORY", 900_000)
+    monkeypatch.setattr(limits, "_CPU_MEMORY", 1_050_000)
     assert token_ids(LLM(llama_folder, device="cpu", backend=None)) == together
     assert batch_sizes == [6, 3, 2, 1]
 
