@@ -154,8 +154,7 @@ def test_fp8_by_integer_arithmetic_equals_the_cast(kernel_device):
     op = static_quantize(x.to(kernel_device).view(1, -1), 1.0)
     outputs = empty_outputs(op)
     if kernel_device == "cuda":
-        for programs, arguments, options in plan("test", op, outputs, Target(casts_to_fp8=False)):
-            row_kernel[(programs,)](*arguments, **options)
+        launching.run(plan("test", op, outputs, Target(casts_to_fp8=False)))
     else:
         interpret(op, outputs, casts_to_fp8=False)
     torch.testing.assert_close(outputs["codes"].float(), reference(op)["codes"].float(), rtol=0, atol=0, equal_nan=True)
