@@ -60,3 +60,8 @@ def test_attention_builds_and_fits_in_shared_memory(arch):
     names = {"attention", "attention_quant", "attention_split", "attention_quant_merge", "digest_mask"}
     assert {kernel["name"].removeprefix("torchweld_") for kernel in kernels} == names
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
+
+
+@pytest.mark.parametrize("arch", [arch for arch in SHARED_KB if arch.startswith("sm")])
+def test_the_all_reduce_builds_with_ordered_flags_and_a_bounded_wait(arch):
+    assert built(arch, "all_reduce") == [{"orders_memory": True, "gives_up": True, "vector_loads": True}] * 4

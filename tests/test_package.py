@@ -51,4 +51,4 @@ def test_the_backend_is_found_without_an_import():
 
 def test_only_the_documented_modules_are_public():
     modules = {module.name for module in pkgutil.iter_modules(torchweld.__path__)}
-    assert {name for name in modules if not name.startswith("_")} == {"nn", "ops", "passes", "testing"}
+    assert {name for name in modules if not name.startswith("_")} == {"distributed", "nn", "ops", "passes", "testing"}

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchweld import nn, ops
+from torchweld import distributed, nn, ops
 
 if TYPE_CHECKING:
     from torchweld import passes, testing
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchweld._models.loading import load
     from torchweld._models.sampling import SamplingParams
 
-__all__ = ["LLM", "SamplingParams", "explain", "load", "nn", "ops", "passes", "testing"]
+__all__ = ["LLM", "SamplingParams", "distributed", "explain", "load", "nn", "ops", "passes", "testing"]
 
 # Loaded on first use, because transformers and the compiler take seconds to import.
 _LAZY_MODULES = ("passes", "testing")

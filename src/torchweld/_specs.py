@@ -19,6 +19,8 @@ FP8 = torch.float8_e4m3fn
 FP8_FNUZ = torch.float8_e4m3fnuz
 CODE_RANGES = {FP8: (-448.0, 448.0), FP8_FNUZ: (-240.0, 240.0), torch.int8: (-128.0, 127.0)}
 GROUP_SIZES = (32, 64, 128)
+ALL_REDUCE_PATHS = ("auto", "kernel", "collective")
+MOST_RANKS = 8  # of the all-reduce kernel
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,22 @@ class RowOp(Generic[T]):
     epilogue: Quantize[T] | Pad | None = None
     add: Add[T] | None = None
     store_value: bool = False  # the producer's own result is wanted beside the epilogue's
+
+
+@dataclass(frozen=True)
+class AllReduce(Generic[T]):
+    """Turns the producer's x into its sum over the ranks of a process group, rounded to its dtype."""
+
+    group: str  # its name
+    path: str = "collective"  # one of ALL_REDUCE_PATHS
+    after: T | None = None  # unread; the result of a collective that must run first
+    store_reduced: bool = True
+
+
+@dataclass(frozen=True)
+class AllReduceOp(Generic[T]):
+    all_reduce: AllReduce[T]
+    rows: RowOp[T]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Helpers for testing what a pass does to a graph."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torchweld._backend import lowering as _lowering
 from torchweld._backend.options import parse as _parse
 from torchweld._graph.walk import op_of as _op_of
+from torchweld._passes.all_reduce import force_path as _force_path
 
 __all__ = ["TestBackend", "find_op_nodes"]
 
@@ -46,7 +48,8 @@ class TestBackend:
         chosen = _parse(mode, options)
         if chosen.disabled:
             raise ValueError("TestBackend runs only the passes it was given; use FusionPass(disable=...)")
-        return _lowering.through_inductor(module, inputs, [self._run_passes], None, chosen.inductor)
+        passes = (self._run_passes, functools.partial(_force_path, chosen.all_reduce))
+        return _lowering.through_inductor(module, inputs, passes, None, chosen.inductor)
 
     def _run_passes(self, graph: Graph) -> None:
         before = copy.deepcopy(graph)

@@ -1,7 +1,7 @@
 """Builds kernels for a GPU that need not be present. Run without TRITON_INTERPRET.
 
 Usage: python -m support.compile_kernels ARCH CASES, with CASES as JSON: [[producer, epilogue, width], ...].
-CASES may also be "matmul", "rope" or "attention". Prints a JSON object for each kernel.
+CASES may also be "matmul", "rope", "attention" or "all_reduce". Prints a JSON object for each kernel.
 """
 
 import json
@@ -19,6 +19,7 @@ from support.attention import make_attention
 from support.cases import EPILOGUES, activations, dtype_of, make_op
 from support.matmul import make_matmul
 from support.rope import make_rope
+from torchweld._kernels import all_reduce
 from torchweld._kernels import rope as rope_launch
 from torchweld._kernels.attention import launch as attention_launch
 from torchweld._kernels.launch import plan
@@ -120,11 +121,34 @@ def build_attention(arch):
             print(json.dumps({"name": built.name, "shared_bytes": built.metadata.shared}))
 
 
+def build_all_reduces(arch):
+    target = use_absent_gpu(arch)
+    token = "int8_token" if arch == "sm_80" else "token"
+    for ranks, producer, epilogue, width, dtype in [
+        (2, "norm", "none", 4096, torch.float16),
+        (8, "add_norm", token, 8192, torch.bfloat16),
+        (4, "scaled_rounded_add_norm", "pad", 2880, torch.bfloat16),
+        (3, "add_norm", "int8_group32", 64, torch.float32),
+    ]:
+        op = make_op(producer, epilogue, activations(2, width, dtype=dtype))
+        outputs = empty_outputs(op) | ({"reduced": torch.empty_like(op.producer.x)} if ranks == 2 else {})
+        meeting = all_reduce.meeting([torch.empty(all_reduce.BUFFER_BYTES, dtype=torch.uint8)] * ranks, 1, dtype)
+        (kernel,) = build([all_reduce.plan("test", op, outputs, meeting, 1, 600.0, target)])
+        ptx = kernel.asm["ptx"]
+        facts = {
+            "orders_memory": all(re.search(rf"atom\.global\.sys\.{order}", ptx) for order in ("release", "acquire")),
+            "gives_up": "globaltimer" in ptx and "__assertfail" in ptx,
+            "vector_loads": bool(re.search(r"ld\.volatile\.global\S*\.v4", ptx)),
+        }
+        print(json.dumps(facts))
+
+
 def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1])
 
 
 if __name__ == "__main__":
     arch, cases = sys.argv[1:]
-    builder = {"matmul": build_matmuls, "rope": build_rope, "attention": build_attention}.get(cases)
+    builders = {"matmul": build_matmuls, "rope": build_rope, "attention": build_attention}
+    builder = (builders | {"all_reduce": build_all_reduces}).get(cases)
     builder(arch) if builder else build_rows(arch, json.loads(cases))

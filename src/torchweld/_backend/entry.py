@@ -1,5 +1,6 @@
 """The backends that Dynamo calls."""
 
+import functools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from torch.fx import GraphModule
 
 from torchweld._backend import hooks, lowering
 from torchweld._backend.options import parse
+from torchweld._passes.all_reduce import force_path
 from torchweld._passes.launching import DependentLaunchPass
 from torchweld._passes.matmul import MatmulPass
 from torchweld._passes.rope import RopePass
@@ -34,8 +36,9 @@ class _Backend:
         chosen = parse(mode, options)
         if lowering.declines_for_gradients(module):
             return lowering.as_stock(module, inputs, chosen.inductor)
-        key = repr(sorted(chosen.disabled))
-        return lowering.through_inductor(module, inputs, _pipeline(chosen.disabled), key, chosen.inductor)
+        passes: list[hooks.Pass] = [*_pipeline(chosen.disabled), functools.partial(force_path, chosen.all_reduce)]
+        key = repr((sorted(chosen.disabled), chosen.all_reduce))
+        return lowering.through_inductor(module, inputs, passes, key, chosen.inductor)
 
     def reset(self) -> None:
         """Frees recorded CUDA graphs on `torch.compiler.reset()`, as the stock backend does."""

@@ -8,19 +8,24 @@ from typing import Any, NamedTuple
 from torch._inductor import config, list_mode_options
 
 from torchweld._report import fusion_names
+from torchweld._specs import ALL_REDUCE_PATHS
 
 _DISABLE = "torchweld.disable"
-_OWN_OPTIONS = (_DISABLE,)
+_ALL_REDUCE = "torchweld.all_reduce"
+_OWN_OPTIONS = (_DISABLE, _ALL_REDUCE)
 
 
 class Options(NamedTuple):
     disabled: frozenset[str]
+    all_reduce: str | None
     inductor: dict[str, Any]
 
 
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
     disabled = fusion_names(given.pop(_DISABLE, ()))
+    if (path := given.pop(_ALL_REDUCE, None)) not in (None, *ALL_REDUCE_PATHS):
+        raise ValueError(f"option {_ALL_REDUCE!r} must be one of {', '.join(ALL_REDUCE_PATHS)}, but is {path!r}")
     known = sorted(config.get_config_copy()) if given else []
     for name, value in given.items():
         if name not in known:
@@ -28,7 +33,7 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
         expected = config.get_type(name)  # type: ignore[attr-defined]
         if typing.get_origin(expected) is None and isinstance(expected, type) and not isinstance(value, expected):
             raise TypeError(f"option {name!r} must be a {expected.__name__}, but is {value!r}")
-    return Options(disabled, {**(list_mode_options(mode) if mode else {}), **given})
+    return Options(disabled, path, {**(list_mode_options(mode) if mode else {}), **given})
 
 
 def _unknown_option(name: str, inductor: list[str]) -> str:

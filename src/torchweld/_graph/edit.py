@@ -99,6 +99,17 @@ def set_keyword(node: Node, name: str, value: Any) -> None:
     node.update_kwarg(name, value)
 
 
+def set_argument(node: Node, name: str, value: Any) -> None:
+    """For one that is given by position."""
+    node.update_arg(list(walk.arguments(node)).index(name), value)
+
+
+def drop_last_result(node: Node, flag: str) -> None:
+    """For an op that returns it only if its argument `flag` is set."""
+    set_argument(node, flag, False)
+    node.meta["val"] = facts.value(node)[:-1]
+
+
 def set_operand(node: Node, new: Node) -> None:
     old = walk.operand(node)
     node.update_arg(0, new)

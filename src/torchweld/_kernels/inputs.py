@@ -30,7 +30,11 @@ def bind(x: Tensor, add: Add[Tensor] | None, outputs: dict[str, Tensor]) -> Inpu
 
 @triton.jit
 def read(given: tl.tuple, tile: tl.tuple) -> tl.tensor:
-    v = load_rows(given.x, tile)
+    return add_residual(given, load_rows(given.x, tile), tile)
+
+
+@triton.jit
+def add_residual(given: tl.tuple, v: tl.tensor, tile: tl.tuple) -> tl.tensor:
     if given.sum_out is not None:
         if given.branch_scale != 1:
             v = round_to(v * given.branch_scale, given.x.pointer.dtype.element_ty)

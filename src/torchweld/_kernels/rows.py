@@ -23,7 +23,7 @@ def _tile(place: tl.tuple, shape: tl.tuple, index: tl.tensor, FULL: tl.constexpr
 
 
 @triton.jit
-def _chunk(place: tl.tuple, shape: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
+def chunk(place: tl.tuple, shape: tl.tuple, INDEX: tl.constexpr) -> tl.tuple:
     return _tile(place, shape, INDEX, shape.full_chunks > INDEX)
 
 
@@ -41,21 +41,38 @@ def _in_registers(
     # All loads come before the first store, which the compiler would not move them across.
     inputs, fetched = (), ()
     for i in tl.static_range(shape.chunks):
-        inputs += (read(given, _chunk(place, shape, i)),)
-        fetched += (parts.fetch(source, _chunk(place, shape, i)),)
+        inputs += (read(given, chunk(place, shape, i)),)
+        fetched += (parts.fetch(source, chunk(place, shape, i)),)
+    finish_rows(given, inputs, fetched, source, sink, value_out, scalar, place, parts, shape)
+
+
+@triton.jit
+def finish_rows(
+    given: tl.tuple,
+    inputs: tl.tuple,
+    fetched: tl.tuple,
+    source: tl.tuple,
+    sink: tl.tuple,
+    value_out: "tl.tensor | None",
+    scalar: "tl.tensor | None",
+    place: tl.tuple,
+    parts: tl.tuple,
+    shape: tl.tuple,
+) -> None:
+    """All that follows the loads, for rows whose chunks are in registers."""
     for i in tl.static_range(shape.chunks):
-        store_sum(given, inputs[i], _chunk(place, shape, i), shape.width)
+        store_sum(given, inputs[i], chunk(place, shape, i), shape.width)
 
     sums = ()
     for _ in tl.static_range(parts.sums):
-        terms = parts.term(source, inputs[0], sums, _chunk(place, shape, 0), shape.width)
+        terms = parts.term(source, inputs[0], sums, chunk(place, shape, 0), shape.width)
         for i in tl.static_range(1, shape.chunks):
-            terms += parts.term(source, inputs[i], sums, _chunk(place, shape, i), shape.width)
+            terms += parts.term(source, inputs[i], sums, chunk(place, shape, i), shape.width)
         sums += (tl.sum(terms) if shape.rows == 1 else tl.sum(terms, 1, keep_dims=True),)
 
     values = ()
     for i in tl.static_range(shape.chunks):
-        tile = _chunk(place, shape, i)
+        tile = chunk(place, shape, i)
         values += (tl.where(tile.inside, parts.apply(source, inputs[i], fetched[i], sums, shape.width), 0.0),)
         if value_out is not None:
             store_rows(value_out, values[i], tile, shape.width)
@@ -69,7 +86,7 @@ def _in_registers(
         largest = tl.max(largest) if shape.rows == 1 else tl.max(largest, 1, keep_dims=True)
         amax = largest.to(tl.float32, bitcast=True)
     for i in tl.static_range(shape.chunks):
-        parts.finish(sink, scalar, values[i], amax, _chunk(place, shape, i), shape.width)
+        parts.finish(sink, scalar, values[i], amax, chunk(place, shape, i), shape.width)
 
 
 @triton.jit

@@ -19,9 +19,11 @@ _LIBRARY = torch.library.Library("torchweld", "DEF")
 LAUNCH_FLAG = "dependent_launch"  # every op takes it, as a keyword
 
 
-def define(name: str, parameters: str, results: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+def define(
+    name: str, parameters: str, results: str, run: Callable[..., Any], fake: Callable[..., Any], *, replays: bool = True
+) -> OpOverload:
     """Registers an op that has no derivative. Its first argument is a tensor on the device where it runs."""
-    shortcuts = Shortcuts(run)
+    shortcuts = Shortcuts(run) if replays else lambda arguments, _: run(*arguments)
 
     def on_any_device(*arguments: Any, dependent_launch: bool = True) -> Any:
         if not arguments[0].is_cuda:

@@ -66,6 +66,10 @@ _TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}
 _KINDS = {target: kinds for kinds, target in _TARGETS.items()}
 
 
+def name_of(kinds: _Kinds) -> str:
+    return _TARGETS[kinds].overloadpacket.__name__
+
+
 def encode(op: RowOp[T]) -> tuple[OpOverload, list[Any]]:
     """The registered op that computes `op`, and its arguments."""
     arguments = schemas.flatten((op.producer, op.epilogue, op.add), op.store_value)
@@ -75,6 +79,12 @@ def encode(op: RowOp[T]) -> tuple[OpOverload, list[Any]]:
 def decode(target: object, arguments: Sequence[Any]) -> RowOp[Any] | None:
     """The inverse of `encode`; None for any other call."""
     return _decode(_KINDS[target], arguments) if target in _KINDS else None
+
+
+def run(op: RowOp[Tensor]) -> dict[str, Tensor]:
+    """Runs `op`, with no gradient."""
+    target, arguments = encode(op)
+    return dict(zip(output_names(op), target(*arguments), strict=True))
 
 
 def call(op: RowOp[Tensor]) -> dict[str, Tensor]:

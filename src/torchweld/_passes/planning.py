@@ -1,7 +1,7 @@
 """Chooses which producers and epilogues to join. Edits nothing."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from torch._ops import OpOverload
@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from torchweld import _recognize
 from torchweld._graph import facts, walk
-from torchweld._passes import attention, wording
+from torchweld._passes import all_reduce, attention, wording
 from torchweld._passes.placement import Fusion, Group, place
 from torchweld._passes.reporting import in_order
 from torchweld._recognize import Note, norm, residual
@@ -25,6 +25,7 @@ _MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "sca
 class Plan:
     fusions: list[Fusion] = field(default_factory=list)
     attentions: list[attention.AttentionFusion] = field(default_factory=list)
+    all_reduces: list[all_reduce.AllReduceFusion] = field(default_factory=list)
     report: Report = field(default_factory=Report)
     count: int = 0  # of producers fused
 
@@ -67,6 +68,8 @@ class _Planner:
         for each in self.findings.attentions:
             if each.outputs:
                 self.attend(each, quantizations[each.root])
+        if self.findings.reductions:
+            self.reduce_first(last_stages.values())
         self.plan.count = len({note.node for note in self.fused})
         self.plan.report = Report(in_order(self.fused, self.position), in_order(self.missed, self.position))
         return self.plan
@@ -135,6 +138,15 @@ class _Planner:
         is_taken = fusion is not None and bool(fusion.consumers)
         for reader in readers[is_taken:]:
             self.alone(reader.group, "its attention is fused with another quantization" if is_taken else None)
+
+    def reduce_first(self, producers: Iterable[Produced]) -> None:
+        self.plan.all_reduces, fused, missed = all_reduce.decide(
+            self.findings.reductions, self.plan.fusions, producers, self.position, all_reduce.NAME in self.disabled
+        )
+        superseded = {id(each.superseded) for each in self.plan.all_reduces}
+        self.plan.fusions = [each for each in self.plan.fusions if id(each) not in superseded]
+        self.fused += fused
+        self.missed += missed
 
     def alone(self, group: Group, why_alone: str | None, is_stored: bool = False) -> None:
         """For an epilogue that no producer takes. A hand-written quantizer may still be worth a kernel.

@@ -4,21 +4,26 @@ import dataclasses
 
 from torch.fx import Graph, Node
 
-from torchweld._graph import edit, walk
+from torchweld._graph import edit, facts, walk
 from torchweld._graph.walk import aten
-from torchweld._ops import attention, rows
+from torchweld._ops import all_reduce, attention, rows
+from torchweld._passes.all_reduce import AllReduceFusion
 from torchweld._passes.attention import AttentionFusion
 from torchweld._passes.placement import Fusion
 from torchweld._passes.planning import Plan
+from torchweld._recognize import collective
 from torchweld._recognize.attention import TOKEN_MAJOR, is_token_major
 from torchweld._recognize.records import Consumed
-from torchweld._specs import output_names
+from torchweld._specs import AllReduce, AllReduceOp, output_names
 
 
 def rewrite(graph: Graph, chosen: Plan) -> None:
     # New nodes read the old ones until all are in, so the order of these edits does not matter.
     position = walk.positions(graph)
     replacements: dict[Node, Node] = {}
+    first_results: dict[Node, Node] = {}
+    # These come first, since another op at the same place may read the sum.
+    calls = [_insert_all_reduce(each, position, replacements, first_results) for each in chosen.all_reduces]
     for fusion in chosen.fusions:
         replacements.update(_insert_rows(fusion, position))
     widened_masks: dict[Node, Node] = {}
@@ -27,6 +32,8 @@ def rewrite(graph: Graph, chosen: Plan) -> None:
     old_attentions = {each.producer.root for each in chosen.attentions}
     edit.replace_all(graph, replacements)
     edit.erase_unread([node for root in old_attentions for node in (root, *root.users)], pure=old_attentions)
+    for reduction, call in zip(chosen.all_reduces, calls, strict=True):
+        _erase_all_reduce(reduction, call)
 
 
 def _insert_rows(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
@@ -36,8 +43,55 @@ def _insert_rows(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
     target, arguments = rows.encode(fusion.op)
     call = edit.insert(before, target, *edit.substituted(arguments, copies), like=producer.root)
     results = dict(zip(output_names(fusion.op), edit.insert_results(before, call), strict=True))
-    old_nodes = {"value": [producer.output], "residual": list(producer.residuals), **_outputs_of(fusion.consumers)}
-    return _pair(old_nodes, results, before, position)
+    return _pair(_outputs_of_rows(fusion), results, before, position)
+
+
+def _outputs_of_rows(fusion: Fusion) -> dict[str, list[Node]]:
+    producer = fusion.producer
+    return {"value": [producer.output], "residual": list(producer.residuals), **_outputs_of(fusion.consumers)}
+
+
+def _insert_all_reduce(
+    fusion: AllReduceFusion, position: dict[Node, int], replacements: dict[Node, Node], first_results: dict[Node, Node]
+) -> Node:
+    """Adds the fused op, with the sum as its last result. `first_results` has one for each old wait so far."""
+    row_op, before, reduced = fusion.rows.op, fusion.rows.before, fusion.reduced
+    copies = edit.insert_copies(before, fusion.rows.recomputed)
+    like = None if row_op.add is None else copies.get(row_op.add.residual, row_op.add.residual)
+    x = _as_rows(before, reduced.input, row_op.producer.x, like)
+    stage = AllReduce(reduced.group, after=fusion.after and first_results.get(fusion.after, fusion.after))
+    op = AllReduceOp(stage, dataclasses.replace(row_op, producer=dataclasses.replace(row_op.producer, x=x)))
+    target, arguments = all_reduce.encode(op)
+    call = edit.insert(before, target, *edit.substituted(arguments, copies), like=fusion.rows.producer.root)
+    *results, total = edit.insert_results(before, call)
+    named = dict(zip(output_names(row_op), results, strict=True))
+    replacements.update(_pair(_outputs_of_rows(fusion.rows), named, before, position))
+
+    holders = {reduced.root: edit.insert_view(before, total, reduced.input, reduced.input)}
+    for holder in sorted(reduced.holders, key=position.__getitem__):
+        if collective.is_wait(holder) and walk.operand(holder) in holders:
+            holders[holder], first_results[holder] = holders[walk.operand(holder)], results[0]
+        elif position[holder] < position[before]:
+            holders = edit.insert_copies(before, [holder], holders)
+    replacements.update(holders)
+    return call
+
+
+def _as_rows(before: Node, x: Node, rows: Node, residual: Node | None) -> Node:
+    """`x` with the width of `rows`, or with the shape of a `residual`."""
+    if facts.same_rows(x, rows) if residual is None else facts.same_shape(x, residual):
+        return x
+    dense = x if facts.is_dense(x) else edit.insert_dense_copy(before, x)
+    if residual is None:
+        return edit.insert(before, aten.view.default, dense, [-1, facts.fixed(facts.width(rows))])
+    return edit.insert_view(before, dense, residual, residual)
+
+
+def _erase_all_reduce(fusion: AllReduceFusion, call: Node) -> None:
+    old = {fusion.reduced.root, *fusion.reduced.holders}
+    edit.erase_unread(old, pure=old)
+    if not walk.results(call, len(facts.value(call)) - 1):
+        edit.drop_last_result(call, "store_reduced")
 
 
 def _insert_attention(

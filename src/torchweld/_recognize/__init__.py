@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchweld._recognize import activation, attention, norm, pad, quantize
-from torchweld._recognize.records import Attended, Consumed, Declined, Produced
+from torchweld._recognize import activation, attention, collective, norm, pad, quantize
+from torchweld._recognize.records import Attended, Consumed, Declined, Produced, Reduced
 
 # With the fusion that a near miss of each is reported under.
-_RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consumed]], str], ...] = (
+_RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consumed | Reduced]], str], ...] = (
     (norm.own_op, "norm_quant"),
     (norm.plain_pytorch, "norm_quant"),
     (activation.plain_pytorch, "act_quant"),
@@ -21,6 +21,7 @@ _RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consum
     (quantize.own_op, "quant"),
     (quantize.plain_pytorch, "quant"),
     (pad.plain_pytorch, "norm_pad"),
+    (collective.plain_pytorch, "all_reduce_norm"),
 )
 
 
@@ -36,11 +37,12 @@ class Findings(NamedTuple):
     producers: dict[Node, Produced]  # by the node that holds the result
     attentions: list[Attended]
     consumers: list[Consumed]
+    reductions: list[Reduced]
     near_misses: list[Note]
 
 
 def scan(graph: Graph) -> Findings:
-    findings = Findings({}, [], [], [])
+    findings = Findings({}, [], [], [], [])
     for node in graph.nodes:
         if node.op != "call_function" or "val" not in node.meta:
             continue
@@ -55,6 +57,8 @@ def scan(graph: Graph) -> Findings:
                     findings.consumers.append(record)
                 elif isinstance(record, Attended):
                     findings.attentions.append(record)
+                elif isinstance(record, Reduced):
+                    findings.reductions.append(record)
                 else:
                     findings.producers.setdefault(record.output, record)
     return findings

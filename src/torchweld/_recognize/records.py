@@ -49,6 +49,16 @@ class Attended:
     blind_queries_see_all: bool = False  # a query that the mask shows nothing does not give zeros
 
 
+@dataclass(frozen=True)
+class Reduced:
+    """`holders` hold the sum of `input` over the ranks of `group`, in row-major order."""
+
+    root: Node
+    input: Node
+    group: str
+    holders: frozenset[Node]  # waits, views, copies and exact casts
+
+
 def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
     """For a call of one of torchweld's row ops: its spec, and the nodes that pick each output."""
     if getattr(node.target, "namespace", None) != "torchweld":

@@ -1,0 +1,166 @@
+"""Chooses between the kernel and the group's own all-reduce. Every rank comes to the same choice.
+
+What can differ between ranks is exchanged once, at a group's first call. After that only the op's arguments count.
+"""
+
+import itertools
+import logging
+import socket
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchweld._ops.all_reduce import groups, trials, workspace
+from torchweld._ops.all_reduce.workspace import Workspace
+from torchweld._ops.library import runs_kernels
+from torchweld._specs import MOST_RANKS, AllReduceOp, Quantize
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_Result = TypeVar("_Result")
+
+_log = logging.getLogger("torchweld")
+
+
+class _NoKernel(Exception):
+    """Raised on every rank. The message is for the user."""
+
+
+@dataclass
+class _SetUp:
+    workspace: Workspace | None = None
+    obstacle: str = ""
+    most_bytes: int | None = None  # that the kernel is faster for; None until it has been timed
+
+
+_set_ups: "weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, _SetUp]]" = weakref.WeakKeyDictionary()
+
+
+def workspace_for(op: AllReduceOp[Tensor]) -> Workspace | None:
+    """None if the op is to use the group's own all-reduce."""
+    if op.all_reduce.path == "collective":
+        return None
+    try:
+        return _workspace(op)
+    except _NoKernel as obstacle:
+        if op.all_reduce.path == "kernel":
+            raise ValueError(f"the option torchweld.all_reduce asks for the kernel, but {obstacle}") from None
+        return None
+
+
+def _workspace(op: AllReduceOp[Tensor]) -> Workspace:
+    x, quant = op.rows.producer.x, op.rows.epilogue
+    group, needs_timing = groups.by_name(op.all_reduce.group), op.all_reduce.path == "auto"
+    if not 2 <= group.size() <= MOST_RANKS:
+        raise _NoKernel(f"that takes 2 to {MOST_RANKS} ranks, and the group has {group.size()}")
+    if not _is_nvidia(x.device):
+        raise _NoKernel(f"that needs NVIDIA GPUs, and the input is on {x.device}")
+    known = _set_ups.setdefault(group, {})
+    if x.device not in known:
+        _check_not_recording(x.device)
+        known[x.device] = _set_up(group, x.device)
+    set_up = known[x.device]
+    if set_up.workspace is None:
+        raise _NoKernel(set_up.obstacle)
+
+    from torchweld._kernels.all_reduce import widest_row  # only now is Triton known to be there
+
+    if x.shape[-1] > widest_row(x.dtype):
+        raise _NoKernel(f"that takes rows of up to {widest_row(x.dtype)} values, and these have {x.shape[-1]}")
+    if isinstance(quant, Quantize) and not runs_kernels(x.device, quant.code_dtype.is_floating_point):
+        raise _NoKernel("the GPU has no FP8")
+    if needs_timing:
+        if set_up.most_bytes is None:
+            _check_not_recording(x.device)
+            set_up.most_bytes = _most_bytes(set_up.workspace, group, x.device)
+        if x.nbytes > set_up.most_bytes:
+            raise _NoKernel("the group's own all-reduce is faster at this size")
+    return set_up.workspace
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+def _check_not_recording(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise _NoKernel("it cannot be set up while a CUDA graph is recorded; run the function once before")
+
+
+def _set_up(group: "ProcessGroup", device: torch.device) -> _SetUp:
+    def on_every_rank(step: Callable[[], _Result]) -> _Result:
+        try:
+            result, failure = step(), None
+        except dist.DistError:
+            raise
+        except Exception as error:  # the group's own all-reduce still works
+            failure = str(error) if isinstance(error, _NoKernel) else f"its set-up failed with {error!r:.300}"
+        for rank, reason in enumerate(groups.exchange(group, device, failure)):
+            if reason is not None:
+                raise _NoKernel(f"on rank {rank}, {reason}")
+        return result
+
+    def checked(made: Workspace) -> Workspace:
+        if not trials.kernel_is_right(made, group.group_name, group.rank(), device):
+            message = "the kernel's results differ from those of the group's own all-reduce"
+            warnings.warn(f"torchweld will not use its all-reduce kernel on {device}: {message}", stacklevel=2)
+            raise _NoKernel(message)
+        return made
+
+    seconds = groups.timeout_of(group, device).total_seconds()
+    seats = [_Seat(*each) for each in groups.exchange(group, device, _seat(device))]
+    try:
+        on_every_rank(lambda: _check_reach(seats, device))
+        share = on_every_rank(lambda: workspace.allocate(device))
+        made = on_every_rank(lambda: Workspace(share(group.group_name), group.rank(), seconds))
+        return _SetUp(on_every_rank(lambda: checked(made)))
+    except _NoKernel as obstacle:
+        _log.info("process group %s uses its own all-reduce: %s", group.group_name, obstacle)
+        return _SetUp(obstacle=str(obstacle))
+
+
+class _Seat(NamedTuple):
+    node: str
+    model: str
+    gpu: str
+
+
+def _seat(device: torch.device) -> _Seat:
+    gpu = torch.cuda.get_device_properties(device)
+    node = f"{socket.gethostname()} {_BOOT_ID.read_text() if _BOOT_ID.exists() else ''}"
+    return _Seat(node, f"{gpu.name} {gpu.multi_processor_count}", str(gpu.uuid))
+
+
+def _check_reach(seats: list[_Seat], device: torch.device) -> None:
+    if len({seat.node for seat in seats}) > 1:
+        raise _NoKernel("not all ranks are on this node")
+    if len({seat.model for seat in seats}) > 1:  # they might build different kernels, and so get different bits
+        raise _NoKernel("the ranks' GPUs are of different models")
+    if not runs_kernels(device, False):
+        raise _NoKernel("no kernel runs on this GPU")
+    if not _reachable_gpus(device).issuperset(seat.gpu for seat in seats):
+        raise _NoKernel("the GPU has no access to the memory of all others")
+
+
+def _reachable_gpus(device: torch.device) -> set[str]:
+    visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return {_seat(each).gpu for each in visible if each == device or torch.cuda.can_device_access_peer(device, each)}
+
+
+def _most_bytes(made: Workspace, group: "ProcessGroup", device: torch.device) -> int:
+    """The last size before the kernel first loses. A path takes as long as on its slowest rank."""
+    everyones: list[Any] = groups.exchange(group, device, trials.times(made, group.group_name, device))
+    slowest = [[max(path) for path in zip(*size, strict=True)] for size in zip(*everyones, strict=True)]
+    wins = itertools.takewhile(lambda times: times[0] < times[1], slowest)
+    most = [0, *trials.TIMED_BYTES][len(list(wins))]
+    _log.info("process group %s uses torchweld's all-reduce kernel for up to %d bytes", group.group_name, most)
+    return most

@@ -1,0 +1,61 @@
+"""Runs the kernel beside the group's own all-reduce, to check it and to find the sizes at which it is faster."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchweld import _conventions
+from torchweld._ops.all_reduce import collective
+from torchweld._ops.all_reduce.workspace import Workspace
+from torchweld._specs import AllReduce, AllReduceOp, RowOp
+
+_NAME = "all_reduce_add_rms_norm"
+_WIDTH, _DTYPE = 4096, torch.bfloat16
+_CHECKED_ROWS = (1, 3, 300, 2)  # both sets of slots, each more than once
+_TIMED_ROWS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048)
+TIMED_BYTES = [count * _WIDTH * _DTYPE.itemsize for count in _TIMED_ROWS]
+_CALLS, _REPEATS = 10, 3
+_HEAD_START_CYCLES = 20_000_000
+
+
+def _sample(count: int, group: str, device: torch.device, seed: int) -> AllReduceOp[Tensor]:
+    """Small whole numbers, whose sum is exact in any order."""
+    generator = torch.Generator("cpu").manual_seed(seed)
+    x, residual = torch.randint(-15, 16, (2, count, _WIDTH), generator=generator, device="cpu").to(device, _DTYPE)
+    row_op = RowOp(_conventions.rms_norm(x, x.new_ones(_WIDTH), 1e-5), add=_conventions.add(x, residual))
+    return AllReduceOp(AllReduce(group), row_op)
+
+
+def kernel_is_right(workspace: Workspace, group: str, rank: int, device: torch.device) -> bool:
+    verdicts = []
+    for count in _CHECKED_ROWS:  # all of them, since the other ranks will not stop early
+        op = _sample(count, group, device, seed=rank << 16 | count)
+        actual, expected = workspace.run(_NAME, op), collective.run(op)
+        verdicts += [torch.equal(actual[name], expected[name]) for name in ("reduced", "residual")]
+        verdicts.append(torch.allclose(actual["value"], expected["value"], rtol=torch.finfo(_DTYPE).eps, atol=0))
+    return all(verdicts)
+
+
+def times(workspace: Workspace, group: str, device: torch.device) -> list[tuple[float, float]]:
+    """Of the kernel and of the collective, for each of TIMED_BYTES."""
+    paths = functools.partial(workspace.run, _NAME), collective.run
+    samples = (_sample(count, group, device, 0) for count in _TIMED_ROWS)
+    return [(_milliseconds(paths[0], op), _milliseconds(paths[1], op)) for op in samples]
+
+
+def _milliseconds(path: Callable[[AllReduceOp[Tensor]], object], op: AllReduceOp[Tensor]) -> float:
+    """The GPU's time, as in a CUDA graph. None is recorded here, since one may be warming up around this call."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    results = []
+    for _ in range(_REPEATS):
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # so that the host queues all calls before the first runs
+        path(op)  # brings the ranks into step
+        start.record()
+        for _ in range(_CALLS):
+            path(op)
+        end.record()
+        end.synchronize()
+        results.append(start.elapsed_time(end) / _CALLS)
+    return min(results)

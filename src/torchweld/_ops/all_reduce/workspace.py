@@ -1,0 +1,63 @@
+"""The memory that a group's ranks share, and the path that runs the all-reduce kernel over it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweld._kernels.target import target_of
+from torchweld._ops import rows
+from torchweld._ops.shapes import empty_outputs
+from torchweld._specs import ACTIVATION_DTYPES, AllReduceOp, Producer, Quantize, RowOp
+
+
+def allocate(device: torch.device) -> Callable[[Any], list[Tensor]]:
+    """This rank's buffer. The result takes a group's name, waits for its ranks, and gives the buffers of all."""
+    from torch._C._distributed_c10d import _SymmetricMemory
+
+    from torchweld._kernels.all_reduce import BUFFER_BYTES
+
+    # Not from the caching allocator, which may be filling the pool of a CUDA graph.
+    own = _SymmetricMemory.empty_strided_p2p([BUFFER_BYTES], [1], torch.uint8, device).zero_()
+    torch.cuda.synchronize(device)
+
+    def share(group_name: Any) -> list[Tensor]:
+        shared = _SymmetricMemory.rendezvous(own, group_name)
+        ranks = range(shared.world_size)
+        # The peers' buffers stay mapped for as long as `own` lives.
+        return [own if rank == shared.rank else shared.get_buffer(rank, [BUFFER_BYTES], torch.uint8) for rank in ranks]
+
+    return share
+
+
+class Workspace:
+    def __init__(self, buffers: Sequence[Tensor], rank: int, timeout_seconds: float) -> None:
+        from torchweld._kernels import all_reduce  # a CPU needs no Triton
+
+        self._meetings = {dtype: all_reduce.meeting(buffers, rank, dtype) for dtype in ACTIVATION_DTYPES}
+        self._rank, self._timeout_seconds = rank, timeout_seconds
+        self._stream: torch.cuda.Stream | None = None
+
+    def run(self, name: str, op: AllReduceOp[Tensor]) -> dict[str, Tensor]:
+        from torchweld._kernels import all_reduce, launching
+
+        row_op, x = op.rows, op.rows.producer.x
+        if isinstance(quant := row_op.epilogue, Quantize) and quant.granularity == "tensor":  # it takes two passes
+            outputs = self.run(name, replace(op, rows=replace(row_op, epilogue=None)))
+            return outputs | rows.run(RowOp(Producer(outputs["value"]), quant))
+        outputs = empty_outputs(row_op) | ({"reduced": x.new_empty(x.shape)} if op.all_reduce.store_reduced else {})
+        if x.numel():
+            self._follow_last_launch(x.device)
+            meets = self._meetings[x.dtype], self._rank, self._timeout_seconds
+            launching.run([all_reduce.plan(name, row_op, outputs, *meets, target_of(x.device))])
+        return outputs
+
+    def _follow_last_launch(self, device: torch.device) -> None:
+        """Launches take turns, whatever their streams. For a CUDA graph's, the kernel can only check that."""
+        if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+            stream = torch.cuda.current_stream(device)
+            if self._stream is not None and self._stream != stream:
+                stream.wait_stream(self._stream)
+            self._stream = stream
