@@ -321,7 +321,7 @@ def test_bad_prompts(prompts, message, llm):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"tensor_parallel_size": 2}, "must be 1"),
+        ({"tensor_parallel_size": 0}, "whole number of 1 or more"),
         ({"gpu_memory_utilization": 1.5}, "at most 1"),
         ({"max_model_len": 0}, "2 or more"),
         ({"max_model_len": 5000}, "more than the model's 1024 positions"),

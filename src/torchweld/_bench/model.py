@@ -15,6 +15,7 @@ from torchweld._bench.contenders import OURS
 from torchweld._bench.model_results import STOCK_8, STOCK_16, Decode, Run, Workload
 from torchweld._models import loading, variants
 from torchweld._models.attention import survey
+from torchweld._models.engine import Engine
 from torchweld._models.llm import LLM
 from torchweld._models.sampling import SamplingParams
 
@@ -99,6 +100,8 @@ def _measure(name: str, model: Any, workload: Workload, backend: str, without: s
     started = time.perf_counter()
     llm = LLM._around(model, backend, [without] if without else [], compile_batches=max(workload.batches) > 1)
     compile_seconds = time.perf_counter() - started
+    engine = llm._engine
+    assert isinstance(engine, Engine)
 
     def prompts(count: int, length: int) -> list[list[int]]:
         return torch.randint(model.get_input_embeddings().num_embeddings, (count, length)).tolist()
@@ -108,10 +111,10 @@ def _measure(name: str, model: Any, workload: Workload, backend: str, without: s
     decodes, launches = [], 0
     for batch in workload.batches:
         given = prompts(batch, workload.prompt_tokens)
-        if not llm._engine.runs_together(given, SamplingParams(max_tokens=_MANY_TOKENS)):
+        if not engine.runs_together(given, SamplingParams(max_tokens=_MANY_TOKENS)):
             raise ValueError(f"{batch} prompts of this length cannot run as one batch; choose a smaller --batch")
         _milliseconds(llm, given, _FEW_TOKENS)
-        cached = batch * llm._engine.cache_bytes(workload.prompt_tokens + (_FEW_TOKENS + _MANY_TOKENS) // 2)
+        cached = batch * engine.cache_bytes(workload.prompt_tokens + (_FEW_TOKENS + _MANY_TOKENS) // 2)
         decodes.append(Decode(batch, _step_milliseconds(llm, given), _weight_bytes(model) + cached))
         launches = launches or _launches(llm, given, 3) - _launches(llm, given, 2)
     peak, fused = torch.cuda.max_memory_allocated(), dict(llm.report.counts)

@@ -9,10 +9,12 @@ import typer
 
 from torchweld._bench.cases import CASES, TOKENS
 from torchweld._cli.common import errors_as_messages, messages
+from torchweld._specs import MOST_RANKS
 
 _BATCHES = (1, 16, 64)
+_MESSAGE_TOKENS = (1, 16, 64, 256, 1024, 4096)
 
-app = typer.Typer(help="Measure torchweld against its peers on this machine's GPU.", no_args_is_help=True)
+app = typer.Typer(help="Measure torchweld against its peers on this machine's GPUs.", no_args_is_help=True)
 
 
 def _machine() -> str:
@@ -105,3 +107,25 @@ def model(
             if results.runs:  # an interrupted run keeps what it measured
                 print(model_results.write(results, output))
                 messages.print(f"Wrote the results to {output}")
+
+
+@app.command("all-reduce")
+def all_reduce(
+    ranks: Annotated[int | None, typer.Option(min=2, help="The GPUs to use.", show_default="all, up to 8")] = None,
+    tokens: Annotated[
+        list[int] | None, typer.Option(min=1, help="A token count; repeat for more.", show_default=str(_MESSAGE_TOKENS))
+    ] = None,
+    width: Annotated[int, typer.Option(min=1, help="The length of a row.")] = 4096,
+    output: Annotated[Path, typer.Option(help="The folder for all-reduce.md and .json.")] = Path("bench-results"),
+) -> None:
+    """Time the fused all-reduce, add, norm and quantization beside NCCL and a separate norm. Needs several GPUs."""
+    from torchweld._bench import all_reduce
+
+    with errors_as_messages():
+        count = torch.cuda.device_count()
+        if count < (ranks := ranks or max(min(count, MOST_RANKS), 2)):
+            raise ValueError(f"this benchmark needs {ranks} GPUs, and PyTorch sees {count}")
+        machine = _machine()
+        output.mkdir(parents=True, exist_ok=True)
+        print(all_reduce.write(all_reduce.on_gpus(ranks, tokens or _MESSAGE_TOKENS, width), machine, output))
+        messages.print(f"Wrote the results to {output}")

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 
 if TYPE_CHECKING:
-    from torchweld._models.engine import Engine
+    from torchweld._models.parallel.launch import AnyEngine
 
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
 Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8, fp8-block or int8.")]
@@ -30,6 +30,7 @@ def errors_as_messages() -> Iterator[None]:
     except BrokenPipeError:
         raise  # Typer ends quietly when the reader has gone
     except (ValueError, OSError, FloatingPointError) as error:
+        messages.quiet = False
         messages.print(f"error: {error}", style="red")
         raise typer.Exit(1) from error
 
@@ -41,18 +42,17 @@ def load_engine(
     device: str | None,
     trust_remote_code: bool,
     max_model_len: int | None,
-) -> "Engine":
+    ranks: int = 1,
+) -> "AnyEngine":
     messages.print(f"Loading {name}", style="dim")
     # Imported here so that --help does not wait for transformers.
-    from torchweld._models.engine import Engine, choose_backend
-    from torchweld._models.loading import load
-    from torchweld._models.text import Codec
+    from torchweld._models.parallel import launch
+    from torchweld._models.settings import Settings
 
-    model = load(name, quant, dtype, device, trust_remote_code=trust_remote_code)
-    return Engine(model, Codec(name, trust_remote_code), choose_backend("torchweld", (), model.device), max_model_len)
+    return launch.start(Settings(name, quant, dtype, device, trust_remote_code, max_model_len), ranks)
 
 
-def compile_engine(engine: "Engine", batches: bool) -> None:
+def compile_engine(engine: "AnyEngine", batches: bool) -> None:
     messages.print(f"Compiling for {engine.device}", style="dim")
     started = time.perf_counter()
     with messages.status("Tracing one layer, for prefill and for decode"):

@@ -24,8 +24,7 @@ from torchweld._cli.common import (
 from torchweld._report import summary
 
 if TYPE_CHECKING:
-    from torchweld._models.engine import Engine
-    from torchweld._models.requests import Request
+    from torchweld._models.requests import Intake, Request
     from torchweld._models.sampling import SamplingParams
 
 
@@ -48,8 +47,10 @@ def generate(
     device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if any")] = None,
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
+    tp: Annotated[int, typer.Option(help="Split the model among this many processes, one for each GPU.")] = 1,
 ) -> None:
     """Generate text, and stream it to standard output."""
+    from torchweld._models.parallel import team
     from torchweld._models.sampling import SamplingParams
 
     with errors_as_messages():
@@ -62,14 +63,18 @@ def generate(
             stop=stop,
             ignore_eos=ignore_eos,
         )
-        given = _gather(prompt, file, encoding)
-        engine = load_engine(model, quant, dtype, device, trust_remote_code, max_model_len)
-        if not (raw or engine.codec.has_chat_template):
+        is_launched = tp > 1 and team.is_launched()
+        messages.quiet = is_silent = is_launched and not team.is_first_process()
+        given = [] if is_silent else _gather(prompt, file, encoding)
+        if is_launched:  # only the first may have the file, or the pipe
+            given = team.from_first_process(given)
+        engine = load_engine(model, quant, dtype, device, trust_remote_code, max_model_len, tp)
+        if not (raw or engine.intake.codec.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
-        requests = [_request(engine, each, params, raw) for each in given]
+        requests = [_request(engine.intake, each, params, raw) for each in given]
         compile_engine(engine, batches=len(requests) > 1)
         times = [time.perf_counter()]
-        streams = len(requests) == 1 and not as_json
+        streams = len(requests) == 1 and not (as_json or is_silent)
         steps = _timed(engine.run(requests, show_progress=len(requests) > 1), times)
         try:
             if streams:
@@ -77,7 +82,7 @@ def generate(
             for _ in steps:
                 pass
         finally:  # an interrupted run keeps the answers that it has
-            for index, request in enumerate(() if streams else requests):
+            for index, request in enumerate(() if streams or is_silent else requests):
                 if request.finish_reason:
                     _write_answer(index, given[index], request, as_json)
 
@@ -94,17 +99,17 @@ def _gather(prompt: str | None, file: Path | None, encoding: str | None) -> list
     return prompts.read(file, encoding) if prompt in (None, "-") else [prompts.Prompt("", prompt)]
 
 
-def _request(engine: "Engine", prompt: prompts.Prompt, params: "SamplingParams", raw: bool) -> "Request":
+def _request(intake: "Intake", prompt: prompts.Prompt, params: "SamplingParams", raw: bool) -> "Request":
     value, is_chat = prompt.value, prompt.is_chat
-    if isinstance(value, str) and value and engine.codec.has_chat_template and not raw:
+    if isinstance(value, str) and value and intake.codec.has_chat_template and not raw:
         value, is_chat = [{"role": "user", "content": value}], True
     try:
-        return engine.request(engine.codec.render(value) if is_chat else value, params, is_rendered_chat=is_chat)
+        return intake.request(intake.codec.render(value) if is_chat else value, params, is_rendered_chat=is_chat)
     except ValueError as error:
         raise ValueError(f"{prompt.place}: {error}".removeprefix(": ")) from None
 
 
-def _timed(steps: Iterator[None], times: list[float]) -> Iterator[None]:
+def _timed(steps: Iterator[object], times: list[float]) -> Iterator[None]:
     for _ in steps:
         times.append(time.perf_counter())
         yield

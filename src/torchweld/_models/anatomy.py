@@ -26,10 +26,11 @@ class Anatomy:
 class Sealed:
     """A layer's output on its way to the next layer. It is of no use as a tensor, so a model that peeks fails."""
 
-    __slots__ = ("terms",)
+    __slots__ = ("is_partial", "terms")
 
-    def __init__(self, *terms: Tensor) -> None:
+    def __init__(self, *terms: Tensor, is_partial: bool = False) -> None:
         self.terms = terms
+        self.is_partial = is_partial  # the last term is yet to be summed over the ranks
 
 
 @contextlib.contextmanager

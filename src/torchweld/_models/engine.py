@@ -1,7 +1,7 @@
 """Generates tokens for batches of prompts. `LLM` and the command line are faces of this."""
 
 import functools
-import operator
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch._dynamo import lookup_backend
 from transformers import PreTrainedModel
-from transformers.utils.logging import tqdm
 
 from torchweld._backend import entry
 from torchweld._models import anatomy, kv_rounding, limits, readback, turns
 from torchweld._models.attention import interface, survey
-from torchweld._models.layers import Backend
-from torchweld._models.requests import Request
+from torchweld._models.layers import Backend, CompiledLayers
+from torchweld._models.parallel.team import Team
+from torchweld._models.requests import Intake, Request, progress_bar
 from torchweld._models.runner import Runner
 from torchweld._models.sampling import NO_TOKEN, Sampler, SamplingParams
 from torchweld._models.text import Codec
@@ -24,7 +24,7 @@ from torchweld._report import Report
 _PADDING_DEVICES = ("cuda",)  # elsewhere no CUDA graph would make up for the padding
 
 
-def choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
+def _choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
     if backend is None:
         return None
     if backend != "torchweld":
@@ -41,30 +41,37 @@ class Engine:
         self,
         model: PreTrainedModel,
         codec: Codec,
-        backend: Backend | None,
+        backend: Any,
+        disabled: frozenset[str],
         max_model_len: int | None = None,
         gpu_memory_utilization: float = 0.9,
         cuda_graphs: bool = True,
+        team: Team | None = None,
     ) -> None:
+        """With a `team`, `model` is this rank's part, and all ranks must make the same calls."""
         if max_model_len is not None and (not isinstance(max_model_len, int) or max_model_len < 2):
             raise ValueError(f"max_model_len must be a whole number of 2 or more, but is {max_model_len!r}")
-        self.codec = codec
-        self._device, self._dtype = model.device, model.dtype
-        self._vocabulary = model.get_input_embeddings().num_embeddings
-        configured = model.generation_config.eos_token_id
-        end_tokens = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
-        self._end_tokens = {token for token in end_tokens if token is not None}
+        self._device, self._dtype, self._team = model.device, model.dtype, team
+        backend = _choose_backend(backend, disabled, self._device)
+        if "attention" in disabled:
+            survey.keep_own(model, "attention is disabled")
         verdict = survey.verdict_on(model)
         self._remarks = [] if verdict.windows else list(verdict.remarks)
         if verdict.windows:
             survey.use(model, interface.WITH_LENGTHS)
             kv_rounding.cache_codes(model)
         parts = anatomy.examine(model)
-        self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization)
+        self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization, team)
+        configured = model.generation_config.eos_token_id
+        ends = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
+        end_tokens = {token for token in ends if token is not None}
+        self.intake = Intake(codec, model.get_input_embeddings().num_embeddings, end_tokens, self._limits.length)
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._windows = verdict.windows or (None,) * len(parts.layers)
         may_pad = self._device.type in _PADDING_DEVICES and self._limits.shared_length > 0
-        self._runner = Runner(model, parts, verdict.windows, backend, cuda_graphs, may_pad)
+        layers = None if backend is None else CompiledLayers(parts, backend, team and team.group)
+        records = cuda_graphs and (team is None or team.can_record)
+        self._runner = Runner(model, parts, verdict.windows, layers, records, may_pad)
 
     def compile(self, batches: bool = True) -> None:
         """Without `batches`, the graph for several rows waits until it is needed."""
@@ -85,45 +92,25 @@ class Engine:
         return sum(size * min(length, window or length) for size, window in layers)
 
     def runs_together(self, prompts: Iterable[Sequence[int]], params: SamplingParams) -> bool:
-        return len(list(turns.plan([self.request(prompt, params) for prompt in prompts], self._limits))) == 1
+        return len(list(turns.plan([self.intake.request(prompt, params) for prompt in prompts], self._limits))) == 1
 
-    def request(self, prompt: str | Sequence[int], params: SamplingParams, is_rendered_chat: bool = False) -> Request:
-        """Raises unless the model can continue `prompt`."""
-        if isinstance(prompt, str):
-            tokens = self.codec.encode(prompt, add_special_tokens=not is_rendered_chat) if prompt else []
-        else:
-            try:
-                tokens = list(map(operator.index, prompt))
-            except TypeError:
-                raise TypeError(f"a prompt is a string or a list of token ids, not {prompt!r:.80}") from None
-        limit = self._limits.length
-        if not tokens:
-            raise ValueError(f"the prompt is empty; it needs 1 to {limit - 1} tokens")
-        if len(tokens) >= limit:
-            raise ValueError(f"the prompt is too long: {len(tokens)} tokens, but the limit is {limit} with the answer")
-        for token in (min(tokens), max(tokens), *(params.stop_token_ids or ())):
-            if not 0 <= token < self._vocabulary:
-                raise ValueError(f"token id {token} is outside the model's vocabulary of {self._vocabulary}")
-        if params.stop:
-            self.codec.require("stop strings")
-        return Request(tokens, params, limit - len(tokens), self._end_tokens, self.codec)
-
-    def run(self, requests: Sequence[Request], show_progress: bool = False) -> Iterator[None]:
-        """Finishes `requests`, and yields after each step. A new call ends the sequences of the last."""
-        total = sum(request.most_tokens for request in requests)
-        with tqdm(total=total, desc="Generating", unit="token", disable=not (show_progress and requests)) as bar:
+    def run(self, requests: Sequence[Request], show_progress: bool = False) -> Iterator[list[Request]]:
+        """Finishes `requests`, and yields those that each step advanced. A new call ends the sequences of the last."""
+        if self._team is not None:
+            _check_alike(requests, self._team)
+        with progress_bar(requests, show_progress and not (self._team and self._team.rank)) as bar:
             for turn in turns.plan(requests, self._limits):
-                for tokens in readback.as_lists(self._steps(turn)):
-                    pairs = zip(turn.requests, tokens, strict=True)
-                    bar.update(sum(self._advance(*pair) for pair in pairs if pair[0].finish_reason is None))
-                    yield
+                for tokens in readback.as_lists(self._steps(turn), in_step=self._team is not None):
+                    pairs = [pair for pair in zip(turn.requests, tokens, strict=True) if not pair[0].finish_reason]
+                    bar.update(sum(self._advance(*pair) for pair in pairs))
+                    yield [request for request, _ in pairs]
                     if all(request.finish_reason for request in turn.requests):
                         break
 
     def _steps(self, turn: turns.Turn) -> Iterator[Tensor]:
         sampler = Sampler([each.params for each in turn.requests], turn.steps, self._device)
         prompts, capacity = [each.prompt for each in turn.requests], self._limits.capacity(turn)
-        chosen = [sampler(self._runner.start(prompts, capacity), 0)]
+        chosen = [self._agreed(sampler(self._runner.start(prompts, capacity), 0))]
         yield chosen[-1]
         longest_prompt = turn.longest_prompt
         for step in range(1, turn.steps):
@@ -132,8 +119,12 @@ class Engine:
                 logits = self._runner.start([prompt + torch.cat(chosen).clamp(min=0).tolist()], capacity)
             else:
                 logits = self._runner.decode(chosen[-1])
-            chosen.append(sampler(logits, step))
+            chosen.append(self._agreed(sampler(logits, step)))
             yield chosen[-1]
+
+    def _agreed(self, tokens: Tensor) -> Tensor:
+        """Each rank has random numbers of its own."""
+        return tokens if self._team is None else self._team.first_ranks(tokens)
 
     def _advance(self, request: Request, token: int) -> int:
         """Returns how many of the request's tokens this settles."""
@@ -141,5 +132,12 @@ class Engine:
             raise FloatingPointError(
                 f"the model's logits are not finite: its weights are damaged, or {self._dtype} overflowed"
             )
-        request.accept(token)
-        return 1 if request.finish_reason is None else 1 + request.most_tokens - len(request.tokens)
+        return request.accept(token)
+
+
+def _check_alike(requests: Sequence[Request], team: Team) -> None:
+    """Or the ranks would add up the activations of different prompts."""
+    # Only the first rank's sampling counts, but any rank's stops would end its own part.
+    asked = [(each.prompt, each.most_tokens, each.stops) for each in requests]
+    if len(set(team.everyones(hashlib.sha256(repr(asked).encode()).digest()))) > 1:
+        raise ValueError("the tensor-parallel ranks must all be given the same prompts and sampling parameters")

@@ -5,6 +5,7 @@ from transformers import PreTrainedModel
 
 from torchweld._models import sampling
 from torchweld._models.anatomy import Anatomy
+from torchweld._models.parallel.team import Team
 from torchweld._models.prefill import LONGEST_RECORDED
 from torchweld._models.turns import SLOT_ALIGNMENT, Limits
 from torchweld.nn import QuantLinear
@@ -16,7 +17,12 @@ _ATTENTION_COPIES = 4
 
 
 def measure(
-    model: PreTrainedModel, parts: Anatomy, is_ragged: bool, max_model_len: int | None, utilization: float
+    model: PreTrainedModel,
+    parts: Anatomy,
+    is_ragged: bool,
+    max_model_len: int | None,
+    utilization: float,
+    team: Team | None,
 ) -> Limits:
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None)
@@ -33,6 +39,8 @@ def measure(
     memory = _CPU_MEMORY
     if model.device.type == "cuda":
         memory = _gpu_memory(model.device, utilization)
+        if team is not None:  # all ranks must form the same turns
+            memory = min(team.everyones(memory))
         fitting = max(memory - row_bytes, 0) // slot_bytes
         if fitting < (max_model_len or SLOT_ALIGNMENT):
             raise ValueError(

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import torch
 
-from torchweld._models.attention import survey
-from torchweld._models.engine import Engine, choose_backend
-from torchweld._models.loading import load
+from torchweld._models.engine import Engine
+from torchweld._models.parallel import launch
 from torchweld._models.requests import Request
 from torchweld._models.sampling import SamplingParams
+from torchweld._models.settings import Settings
 from torchweld._models.text import Codec, Conversation
 from torchweld._report import Report, fusion_names
 
@@ -42,6 +42,9 @@ class LLM:
     `backend` is any `torch.compile` backend, or None to run eagerly; `disable` names fusions to leave
     out. `max_model_len` caps a prompt with its answer. It defaults to the model's context, or to what
     fits beside the weights in `gpu_memory_utilization` of the GPU's memory.
+
+    `tensor_parallel_size` splits the model among that many processes, one for each GPU. It starts them
+    itself, unless this process is one of several that a launcher such as torchrun has started.
     """
 
     def __init__(
@@ -59,28 +62,25 @@ class LLM:
         *,
         trust_remote_code: bool = False,
     ) -> None:
-        if tensor_parallel_size != 1:
-            raise ValueError(f"tensor_parallel_size={tensor_parallel_size} is not supported; it must be 1")
         if not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
-        disabled = fusion_names(disable)
-        model = load(folder_or_hub_id, quant, dtype, device, trust_remote_code=trust_remote_code)
-        codec = Codec(os.fspath(folder_or_hub_id), trust_remote_code)
-        self._engine = _engine(model, codec, backend, disabled, max_model_len, gpu_memory_utilization, cuda_graphs)
+        model = (os.fspath(folder_or_hub_id), quant, dtype, device, trust_remote_code)
+        settings = Settings(*model, max_model_len, gpu_memory_utilization, backend, fusion_names(disable), cuda_graphs)
+        self._engine: launch.AnyEngine = launch.start(settings, tensor_parallel_size)
         self._engine.compile()
 
     @classmethod
     def _around(cls, model: Any, backend: str, disable: Iterable[str], compile_batches: bool) -> Self:
         """For a model that is in memory already. It takes token ids."""
         llm = cls.__new__(cls)
-        llm._engine = _engine(model, Codec(None), backend, fusion_names(disable))
+        llm._engine = Engine(model, Codec(None), backend, fusion_names(disable))
         llm._engine.compile(compile_batches)
         return llm
 
     def __del__(self) -> None:
         """PyTorch's allocator would keep the memory from other processes."""
         engine = vars(self).pop("_engine", None)
-        if engine is not None and engine.device.type == "cuda" and not sys.is_finalizing():
+        if isinstance(engine, Engine) and engine.device.type == "cuda" and not sys.is_finalizing():
             del engine
             gc.collect()
             if not torch.cuda.is_current_stream_capturing():
@@ -111,7 +111,7 @@ class LLM:
         """Answers one list of {"role": ..., "content": ...} messages, or several, by the model's chat template."""
         is_one = isinstance(messages, str | Mapping) or (bool(messages) and isinstance(messages[0], Mapping))
         chats = [messages] if is_one else list(messages)
-        codec = self._engine.codec
+        codec = self._engine.intake.codec
         return self._complete(chats, sampling_params, use_tqdm, lambda chat: codec.render(chat, chat_template_kwargs))
 
     def _complete(
@@ -122,18 +122,12 @@ class LLM:
         for index, (each, own_params) in enumerate(zip(given, _one_for_each(params, len(given)), strict=True)):
             try:
                 prompts.append(render(each) if render else each)
-                requests.append(self._engine.request(prompts[-1], own_params, is_rendered_chat=render is not None))
+                requests.append(self._engine.intake.request(prompts[-1], own_params, render is not None))
             except ValueError as error:
                 raise ValueError(f"prompt {index}: {error}") from None
         for _ in self._engine.run(requests, use_tqdm):
             pass
         return list(map(_output, prompts, requests))
-
-
-def _engine(model: Any, codec: Codec, backend: Any, disabled: frozenset[str], *settings: Any) -> Engine:
-    if "attention" in disabled:
-        survey.keep_own(model, "attention is disabled")
-    return Engine(model, codec, choose_backend(backend, disabled, model.device), *settings)
 
 
 def _output(prompt: Prompt, request: Request) -> RequestOutput:

@@ -1,5 +1,6 @@
 """`load`: a transformers model from a checkpoint, quantized or not."""
 
+import functools
 import os
 
 import torch
@@ -12,6 +13,8 @@ from torchweld._models.checkpoint import formats, quantized, skeleton
 from torchweld._models.checkpoint.scales import is_scale
 from torchweld._models.checkpoint.schemes import ON_LOAD
 from torchweld._models.checkpoint.shards import Shards
+from torchweld._models.parallel import splitting
+from torchweld._models.parallel.team import Team
 from torchweld._specs import ACTIVATION_DTYPES
 
 
@@ -31,9 +34,27 @@ def load(
     checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
     codes by the checkpoint's KV-cache scales, and only this model can read them.
     """
+    model = read(name := os.fspath(folder_or_hub_id), quant, dtype, device, trust_remote_code)
+    if fp8_cache:
+        for remark in survey.verdict_on(model).remarks:
+            raise ValueError(f"fp8_cache needs torchweld's attention, but {remark.reason}")
+        if not kv_rounding.cache_codes(model):
+            raise ValueError(f"fp8_cache needs KV-cache scales, and {name} has none")
+    return model
+
+
+def read(
+    name: str,
+    quant: str | None,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    trust_remote_code: bool,
+    team: Team | None = None,
+) -> PreTrainedModel:
+    """With a `team`, this rank's part of the model."""
     if quant is not None and quant not in ON_LOAD:
         raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
-    name, dtype, device = os.fspath(folder_or_hub_id), _resolve_dtype(dtype), _resolve_device(device)
+    dtype, device = _resolve_dtype(dtype), resolve_device(device)
     files.check_folder(name)
     config = read_config(name, trust_remote_code)
     _check_weight_files(name, config)
@@ -42,24 +63,27 @@ def load(
         raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
     empty, shards = skeleton.empty_model(config, trust_remote_code), Shards(name)
     dtype = dtype or _stored_dtype(config, shards)
+    narrow = functools.partial(splitting.narrow, team) if team else lambda *_: None
     if recipe is not None:
-        model = quantized.read(empty, shards, recipe, dtype, device)
+        model = quantized.read(empty, shards, recipe, dtype, device, narrow)
     elif stray := [key for key, entry in shards.entries.items() if entry.holds_codes or is_scale(key)]:
         raise ValueError(f"{name} holds {min(stray)}, which is part of a quantization, but no quantization config")
     elif quant is not None:
-        model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device)
+        model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device, narrow)
+    elif team is not None:
+        model = _read_parts(empty, shards, dtype, device, narrow)
     else:
         model = _read_unquantized(name, config, dtype, trust_remote_code)
-    if recipe is not None or quant is not None:  # transformers built it from tensors, and never saw the folder
+    if (
+        recipe is not None or quant is not None or team is not None
+    ):  # transformers built it from tensors, and never saw the folder
         model.name_or_path = model.config.name_or_path = name
         if files.find(name, "generation_config.json"):
             model.generation_config = GenerationConfig.from_pretrained(name)
-    survey.adopt(model.requires_grad_(False).to(device), weightless=empty)
-    if fp8_cache:
-        for remark in survey.verdict_on(model).remarks:
-            raise ValueError(f"fp8_cache needs torchweld's attention, but {remark.reason}")
-        if not kv_rounding.cache_codes(model):
-            raise ValueError(f"fp8_cache needs KV-cache scales, and {name} has none")
+    model.requires_grad_(False).to(device)
+    if team is not None:
+        splitting.connect(team, model)
+    survey.adopt(model, weightless=empty)
     return model
 
 
@@ -72,7 +96,7 @@ def _resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return by_name[name]
 
 
-def _resolve_device(device: torch.device | str | None) -> torch.device:
+def resolve_device(device: torch.device | str | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -104,6 +128,16 @@ def _check_weight_files(name: str, config: PreTrainedConfig) -> None:
 def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:
     stored = [entry.dtype for key, entry in shards.entries.items() if len(entry.shape) == 2 and not is_scale(key)]
     return next((dtype for dtype in (config.dtype, *stored) if dtype in ACTIVATION_DTYPES), torch.float32)
+
+
+def _read_parts(
+    empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, device: torch.device, narrow: quantized.Narrow
+) -> PreTrainedModel:
+    built = skeleton.build(empty, shards, dtype)
+    narrow(built, shards)
+    for key, name in built.places.items():
+        built.model.get_parameter(name).data = shards.read(key, device, dtype)
+    return built.model
 
 
 def _read_unquantized(

@@ -1,6 +1,10 @@
 """One prompt on its way to an answer: its tokens, its text, and why it ended."""
 
-from collections.abc import Set
+import operator
+from collections.abc import Sequence, Set
+from typing import Any, NamedTuple
+
+from transformers.utils.logging import tqdm
 
 from torchweld._models.sampling import SamplingParams
 from torchweld._models.text import Codec
@@ -29,17 +33,21 @@ class Request:
         # A token that shows is at least a byte.
         self._window = max((len(text.encode()) for text in self._stop_strings), default=0) + _CONTEXT_TOKENS
 
-    def accept(self, token: int) -> None:
+    @property
+    def stops(self) -> tuple[list[int], list[str]]:
+        return sorted(map(int, self._stop_tokens)), sorted(self._stop_strings)
+
+    def accept(self, token: int) -> int:
+        """Returns how many of its `most_tokens` this settles."""
         self.tokens.append(token)
-        if token in self._stop_tokens:
-            self.finish_reason = "stop"
-            return
-        if not self._codec.is_special(token):
+        is_stop = token in self._stop_tokens
+        if not (is_stop or self._codec.is_special(token)):
             self._shown.append(token)
-        if self._stop_strings and self._has_stop_string():
+        if is_stop or (self._stop_strings and self._has_stop_string()):
             self.finish_reason = "stop"
         elif len(self.tokens) == self.most_tokens:
             self.finish_reason = "length"
+        return 1 if self.finish_reason is None else 1 + self.most_tokens - len(self.tokens)
 
     def _has_stop_string(self) -> bool:
         """Only the end is decoded, so that a step's cost does not grow with the answer."""
@@ -55,3 +63,38 @@ class Request:
             return text[: min((text.index(stop) for stop in self._stop_strings if stop in text), default=None)]
         text = text.rstrip(_UNFINISHED_CHARACTER)
         return text[: max(len(text) - max(map(len, self._stop_strings), default=1) + 1, 0)]
+
+
+class Intake(NamedTuple):
+    """Turns prompts into requests for one model."""
+
+    codec: Codec
+    vocabulary: int
+    end_tokens: Set[int]
+    length: int  # of a prompt with its answer, at most
+
+    def request(self, prompt: str | Sequence[int], params: SamplingParams, is_rendered_chat: bool = False) -> Request:
+        """Raises unless the model can continue `prompt`."""
+        if isinstance(prompt, str):
+            tokens = self.codec.encode(prompt, add_special_tokens=not is_rendered_chat) if prompt else []
+        else:
+            try:
+                tokens = list(map(operator.index, prompt))
+            except TypeError:
+                raise TypeError(f"a prompt is a string or a list of token ids, not {prompt!r:.80}") from None
+        limit = self.length
+        if not tokens:
+            raise ValueError(f"the prompt is empty; it needs 1 to {limit - 1} tokens")
+        if len(tokens) >= limit:
+            raise ValueError(f"the prompt is too long: {len(tokens)} tokens, but the limit is {limit} with the answer")
+        for token in (min(tokens), max(tokens), *(params.stop_token_ids or ())):
+            if not 0 <= token < self.vocabulary:
+                raise ValueError(f"token id {token} is outside the model's vocabulary of {self.vocabulary}")
+        if params.stop:
+            self.codec.require("stop strings")
+        return Request(tokens, params, limit - len(tokens), self.end_tokens, self.codec)
+
+
+def progress_bar(requests: Sequence[Request], is_shown: bool) -> Any:
+    total = sum(request.most_tokens for request in requests)
+    return tqdm(total=total, desc="Generating", unit="token", disable=not (is_shown and requests))

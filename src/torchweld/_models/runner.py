@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from torchweld._models import anatomy, cuda_graph
 from torchweld._models.batches import Batch, PaddedBatch, Prompts, RaggedBatch, Step
-from torchweld._models.layers import Backend, CompiledLayers
+from torchweld._models.layers import CompiledLayers
 from torchweld._models.prefill import RoundedPrefill
 from torchweld._models.turns import SLOT_ALIGNMENT, round_up
 from torchweld._report import Report
@@ -30,7 +30,7 @@ class Runner:
         model: PreTrainedModel,
         parts: anatomy.Anatomy,
         windows: Sequence[int | None],
-        backend: Backend | None,
+        layers: CompiledLayers | None,
         cuda_graphs: bool,
         may_pad: bool,
     ) -> None:
@@ -47,7 +47,7 @@ class Runner:
             else functools.partial(PaddedBatch, samples)
         )
         self._has_masks = not windows
-        self._layers = None if backend is None else CompiledLayers(parts, backend)
+        self._layers = layers
         self._cache_keyword = anatomy.cache_keyword(model)
         self._chooses_logits = anatomy.accepts(model, "logits_to_keep")
         self._rounded_prefill = RoundedPrefill() if may_pad and anatomy.takes_logit_indices(model) else None

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterable
 
 import torch
@@ -12,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from torchweld import ops
 from torchweld._models.checkpoint.scales import Scales
 from torchweld._models.checkpoint.schemes import Scheme
-from torchweld._models.checkpoint.shards import Shards
-from torchweld._ops.products import native_fp8
-from torchweld._specs import FP8, FP8_FNUZ
+from torchweld._models.checkpoint.shards import Cut, Entry, Shards
+from torchweld._ops.products import check_weight, native_fp8
+from torchweld._specs import FP8, FP8_FNUZ, GROUP_SIZES
 from torchweld.nn import QuantLinear
 
 _NEGATIVE_ZERO = -128  # of e4m3fn, as a signed byte; e4m3fnuz has its NaN there
@@ -48,12 +49,41 @@ def from_codes(
     if entry.dtype != scheme.codes:
         raise ValueError(f"{key} is stored as {entry.stored_as}, but the quantization config says {scheme.codes}")
     spellings = f"{layer}.weight_scale", f"{layer}.weight_scale_inv"  # the second multiplies too, despite its name
-    weight_scale = scales.take(*spellings).to(device)
+    weight_scale = scales.take(*spellings)
     input_scale = scales.take_one(f"{layer}.input_scale").to(device) if scheme.inputs is None else None
+    own_scheme = for_part(key, scheme, entry.cut)
     try:
-        return _layer(scheme, shards.read(key, device), weight_scale, input_scale, bias)
+        if entry.cut is not None:
+            weight_scale = _scales_of_part(weight_scale, entry, entry.cut, scheme, own_scheme)
+        return _layer(own_scheme, shards.read(key, device), weight_scale.to(device), input_scale, bias)
     except ValueError as error:
         raise ValueError(f"{scales.find(*spellings)} does not fit its weight: {error}") from None
+
+
+def for_part(key: str, scheme: Scheme, cut: Cut | None) -> Scheme:
+    """Where a cut would split blocks, they become smaller ones. So do the groups of the input."""
+    if cut is None or scheme.block is None:
+        return scheme
+    height, width = (math.gcd(size, cut.length) if axis == cut.axis else size for axis, size in enumerate(scheme.block))
+    if width not in GROUP_SIZES:
+        raise ValueError(
+            f"{key} has block scales, so each rank needs a multiple of {min(GROUP_SIZES)} of its columns, "
+            f"but gets {cut.length}; choose another tensor_parallel_size"
+        )
+    has_groups = scheme.inputs is not None and scheme.inputs.group_size is not None
+    inputs = dataclasses.replace(scheme.inputs, group_size=width) if scheme.inputs and has_groups else scheme.inputs
+    return Scheme(scheme.codes, inputs, (height, width))
+
+
+def _scales_of_part(scale: Tensor, entry: Entry, cut: Cut, whole: Scheme, part: Scheme) -> Tensor:
+    shape = [cut.whole if axis == cut.axis else size for axis, size in enumerate(entry.shape)]
+    check_weight(torch.empty(shape, dtype=whole.codes, device="meta").t(), scale.to("meta"), None, whole.block)
+    if whole.block is not None and part.block is not None:
+        size = part.block[cut.axis]
+        smaller = scale.repeat_interleave(whole.block[cut.axis] // size, cut.axis)
+        return smaller.narrow(cut.axis, cut.start // size, cut.length // size).contiguous()
+    is_per_channel = cut.axis == 0 and scale.numel() > 1
+    return scale.reshape(-1, 1)[cut.start : cut.start + cut.length].clone() if is_per_channel else scale
 
 
 def from_values(

@@ -1,5 +1,6 @@
 """Fills a model's skeleton with 8-bit linear layers, one at a time."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +12,11 @@ from torchweld._models.checkpoint.scales import Scales
 from torchweld._models.checkpoint.schemes import Recipe, Scheme
 from torchweld._models.checkpoint.shards import Shards
 
+Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
+
 
 def read(
-    empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device
+    empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """A checkpoint that holds codes and scales."""
     _check_dense(empty)
@@ -21,6 +24,7 @@ def read(
     model = built.model
     if built.unexpected:
         raise ValueError(f"{built.unexpected[0]} is unused: {type(model).__name__} has no place for it")
+    narrow(built, shards)
     for key in built.left_out:
         scales.skip(key.rpartition(".")[0])
     for key, name in tqdm(built.places.items(), desc="Reading layers"):
@@ -42,20 +46,21 @@ def read(
 
 
 def quantize(
-    empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device
+    empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """An unquantized checkpoint, with the decoder's linear layers quantized as they are read."""
     linears_to_quantize(empty)  # raises before anything is read
     built = skeleton.build(empty, shards, dtype)
     model, unread = built.model, {name: key for key, name in built.places.items()}
-    rows_together = scheme.block[0] if scheme.block else 1
+    narrow(built, shards)
     for name in tqdm(linears_to_quantize(model), desc="Quantizing layers"):
         linear, key = model.get_submodule(name), unread.pop(f"{name}.weight", None)
         weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
         if is_transposed:
             weight = (shards.read(key) if key else weight).t()
-        pieces = shards.pieces(key, rows_together) if key and not is_transposed else [(0, weight)]
-        model.set_submodule(name, linears.from_values(pieces, weight.shape, linear.bias, scheme, device))
+        own = linears.for_part(key, scheme, shards.entries[key].cut) if key else scheme
+        pieces = shards.pieces(key, own.block[0] if own.block else 1) if key and not is_transposed else [(0, weight)]
+        model.set_submodule(name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
     for name, key in unread.items():
         model.get_parameter(name).data = shards.read(key, device, dtype)
     return _unsaveable(model)

@@ -18,10 +18,20 @@ _PIECES = 2048  # quantizing one on a CPU takes some twenty times its size
 _SMALLEST_PIECE = 1 << 16
 
 
+class Cut(NamedTuple):
+    """The part of a matrix that one rank holds. It starts at a multiple of its length."""
+
+    axis: int
+    start: int
+    length: int
+    whole: int
+
+
 class Entry(NamedTuple):
     path: str
     shape: tuple[int, ...]
     stored_as: str
+    cut: Cut | None = None  # `shape` is then that of the part
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -47,6 +57,12 @@ class Shards:
         total = sum(math.prod(entry.shape) for entry in self.entries.values())
         self._piece_size = max(total // _PIECES, _SMALLEST_PIECE)
 
+    def narrow(self, key: str, cut: Cut) -> None:
+        """From now on, only this part of a matrix is read."""
+        entry = self.entries[key]
+        shape = tuple(cut.length if axis == cut.axis else size for axis, size in enumerate(entry.shape))
+        self.entries[key] = entry._replace(shape=shape, cut=cut)
+
     def read(self, key: str, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that owns its memory, so that the file may change afterwards."""
         entry = self.entries[key]
@@ -63,10 +79,11 @@ class Shards:
         entry = self.entries[key]
         rows, columns = entry.shape
         step = max(self._piece_size // max(columns, 1) // multiple, 1) * multiple
+        top, left = (entry.cut.start if entry.cut and entry.cut.axis == axis else 0 for axis in (0, 1))
         for start in range(0, rows, step):
             # Pages of a mapped file stay in the process's memory until it is closed.
             with safe_open(entry.path, "pt") as file:
-                yield start, file.get_slice(key)[start : min(start + step, rows)]
+                yield start, file.get_slice(key)[top + start : top + min(start + step, rows)][:, left : left + columns]
 
 
 def _layout(name: str) -> dict[str, set[str]]:

@@ -85,4 +85,4 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
 def _check_no_stand_in_was_changed(model: PreTrainedModel, placed: set[str]) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name not in placed and tensor.is_floating_point() and tensor.sum().isnan():
-            raise ValueError(f"transformers rearranges or casts {name} as it loads, which 8-bit weights do not survive")
+            raise ValueError(f"transformers rearranges or casts {name} as it loads, so it cannot be 8-bit or split")

@@ -1,0 +1,135 @@
+"""Gives a rank its part of each linear layer, by the plan in transformers' config, and joins the results.
+
+A "colwise" layer keeps some of its outputs. A "rowwise" one keeps some of its inputs, and the ranks add their products.
+"""
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torchweld._models.checkpoint import linears
+from torchweld._models.checkpoint.shards import Cut, Shards
+from torchweld._models.checkpoint.skeleton import Skeleton
+from torchweld._models.parallel.team import Team
+from torchweld.distributed import all_reduce
+
+_OUTPUTS, _INPUTS = 0, 1  # a weight's axes
+_AXES = {"colwise": _OUTPUTS, "colwise_gather_output": _OUTPUTS, "rowwise": _INPUTS, "rowwise_split_input": _INPUTS}
+_KEPT_WHOLE = ("replicated_with_grad_allreduce", "embedding_rowwise")  # a lookup is no faster for being split
+_KEYS_AND_VALUES = ("k_proj", "v_proj")
+
+
+def check(config: PreTrainedConfig, size: int) -> None:
+    """Raises unless the config allows `size` ranks."""
+    text, asked = config.get_text_config(), f"tensor_parallel_size={size}"
+    if not (plan := _plan(config)):
+        raise ValueError(f"{asked} needs transformers' plan for splitting the model, and {text.model_type} has none")
+    for layer, style in plan.items():
+        if style not in _AXES:
+            raise ValueError(f"{asked} works for dense decoders, but {text.model_type} splits {layer} as {style}")
+    heads, key_heads = text.num_attention_heads, _key_heads(config)
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
+    if size not in fitting:
+        what = f"{heads} attention heads" if heads % size else f"{key_heads} key-value heads"
+        raise ValueError(f"{asked} does not divide the model's {what}; choose from {', '.join(map(str, fitting))}")
+
+
+def _plan(config: PreTrainedConfig) -> dict[str, str]:
+    plan = config.get_text_config().base_model_tp_plan or {}
+    return {layer: style for layer, style in plan.items() if style not in _KEPT_WHOLE}
+
+
+def _key_heads(config: PreTrainedConfig) -> int:
+    text = config.get_text_config()
+    return getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+
+
+def _styles(model: PreTrainedModel) -> dict[str, str]:
+    """By the names of the layers to split."""
+    plan, decoder = _plan(model.config), model.get_decoder()
+    styles = {layer: plan.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name)) for name, layer in decoder.named_modules()}
+    named = {name: style for name, layer in model.named_modules() if (style := styles.get(layer))}
+    if not named:
+        raise ValueError(f"transformers' plan for splitting {type(model).__name__} names none of its layers")
+    return named
+
+
+def _check_nothing_else_goes_by_head(model: PreTrainedModel, styles: dict[str, str]) -> None:
+    """Between a split layer and its sum, a rank can only use what all heads share."""
+    text = model.config.get_text_config()
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    for parent in sorted({name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}):
+        for name, weight in model.get_submodule(parent).named_parameters(parent):
+            if name.rpartition(".")[0] not in styles and weight.numel() not in (1, head_size):
+                raise ValueError(f"{type(model).__name__} cannot be split among ranks: its plan leaves out {name}")
+
+
+def narrow(team: Team, skeleton: Skeleton, shards: Shards) -> None:
+    """Has the skeleton hold, and `shards` read, only this rank's parts."""
+    model, keys = skeleton.model, {name: key for key, name in skeleton.places.items()}
+    _check_nothing_else_goes_by_head(model, styles := _styles(model))
+    for name, style in styles.items():
+        layer, (parent, _, own_name) = model.get_submodule(name), name.rpartition(".")
+        if not linears.is_linear(layer) or f"{name}.weight" not in keys:
+            raise ValueError(f"{name} cannot be split among ranks: it is not a plain linear layer of the checkpoint")
+        parts, axis = team.size, _AXES[style]
+        if style == "colwise" and own_name in _KEYS_AND_VALUES and (key_heads := _key_heads(model.config)) < parts:
+            parts = key_heads  # each is held by several ranks
+            heads = model.config.get_text_config().num_attention_heads
+            model.get_submodule(parent).num_key_value_groups = heads // team.size
+        share, rest = divmod(whole := layer.weight.shape[axis], parts)
+        if rest:
+            raise ValueError(f"tensor_parallel_size={team.size} does not divide the {whole} features of {name}")
+        cut = Cut(axis, team.rank * parts // team.size * share, share, whole)
+        shards.narrow(keys[f"{name}.weight"], cut)
+        layer.weight.data = layer.weight.data.narrow(axis, cut.start, share)
+        layer.out_features, layer.in_features = layer.weight.shape
+        if layer.bias is not None and axis == _OUTPUTS:
+            layer.bias.data = layer.bias.data.narrow(0, cut.start, share).clone()
+        elif layer.bias is not None and team.rank:  # it counts once, and all ranks keep the same graph
+            layer.bias.data = torch.zeros_like(layer.bias)
+
+
+def connect(team: Team, model: PreTrainedModel) -> None:
+    """Adds the collectives, once the layers are read and on their device."""
+    for name, style in _styles(model).items():
+        layer = model.get_submodule(name)
+        if style == "colwise_gather_output":
+            layer.register_forward_hook(functools.partial(_gathered, team.group.group_name, team.size))
+        if style == "rowwise_split_input":
+            layer.register_forward_pre_hook(functools.partial(_own_inputs, team.rank))
+        if _AXES[style] == _INPUTS:
+            layer.register_forward_hook(functools.partial(_summed, team.group))
+    _split_head(team, model)
+
+
+def _split_head(team: Team, model: PreTrainedModel) -> None:
+    """It stays whole if it is quantized, or if the ranks do not divide the vocabulary."""
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or head.out_features % team.size:
+        return
+    is_tied = head.weight is model.get_input_embeddings().weight
+    for name, whole in list(head.named_parameters()):
+        part = whole.chunk(team.size)[team.rank]
+        setattr(head, name, Parameter(part if is_tied else part.clone(), requires_grad=False))
+    head.out_features //= team.size
+    head.register_forward_hook(functools.partial(_gathered, team.group.group_name, team.size))
+
+
+def _summed(group: Any, layer: Module, inputs: Any, output: Tensor) -> Tensor:
+    return all_reduce(output, group)
+
+
+def _gathered(group_name: str, size: int, layer: Module, inputs: Any, output: Tensor) -> Tensor:
+    collectives = torch.ops._c10d_functional
+    stacked = collectives.wait_tensor(collectives.all_gather_into_tensor(output[None].contiguous(), size, group_name))
+    return stacked.movedim(0, -2).flatten(-2)
+
+
+def _own_inputs(rank: int, layer: Any, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].narrow(-1, rank * layer.in_features, layer.in_features)
