@@ -149,8 +149,6 @@ def test_sizes_that_the_layers_do_not_allow_are_errors(two, llama_folder, origin
     assert "does not divide the 2 processes" in two.run(_on_a_refusal, llama_folder, None, 4)[1]
     odd = save(tmp_path / "odd", tiny_decoder(intermediate_size=97))
     assert "does not divide the 97 features of model.layers.0.mlp.gate_proj" in two.run(_on_a_refusal, odd, None)[1]
-    by_head = save(tmp_path / "by_head", tiny_decoder("cohere", use_qk_norm=True))
-    assert "its plan leaves out model.layers.0.self_attn.q_norm.weight" in two.run(_on_a_refusal, by_head, None)[1]
     bad = checkpoints.write(tmp_path / "bad", copy.deepcopy(original), checkpoints.LAYOUTS["ct_token"])
     key = "model.layers.0.mlp.up_proj.weight_scale"
     checkpoints.edit_tensors(bad, lambda tensors: tensors.update({key: tensors[key].repeat(2, 1)}))
@@ -162,8 +160,9 @@ def test_sizes_that_the_layers_do_not_allow_are_errors(two, llama_folder, origin
     [
         ("llama", {}, 3, "does not divide the model's 4 attention heads; choose from 1, 2, 4"),
         ("llama", {"num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 96}, 3, "4 key-value heads"),
-        ("mixtral", {}, 2, "works for dense decoders"),
-        ("gpt2", {}, 2, "gpt2 has none"),
+        ("mixtral", {}, 2, "works for plain dense decoders"),
+        ("cohere", {"use_qk_norm": True}, 2, "its plan leaves out model.layers.0.self_attn.q_norm.weight"),
+        ("gpt2", {}, 2, "GPT2LMHeadModel has none"),
         ("llama", {}, 1.5, "a whole number"),
     ],
 )

@@ -21,7 +21,7 @@ def _name(node: Node) -> str:
 
 
 def is_wait(node: Node) -> bool:
-    return _name(node).startswith("_c10d_functional::wait_tensor")
+    return _name(node) == "_c10d_functional::wait_tensor"
 
 
 def may_communicate(node: Node) -> bool:
@@ -36,7 +36,9 @@ def may_communicate(node: Node) -> bool:
 def plain_pytorch(node: Node) -> Iterator[Reduced]:
     if _name(node) != "_c10d_functional::all_reduce":
         return
-    x, reduction, group = walk.arguments(node).values()
+    x, reduction, group, *settings = walk.arguments(node).values()
+    if any(settings):
+        raise Declined("the all-reduce has settings of its own")
     if reduction != "sum":
         raise Declined(f"the all-reduce is not a sum, but {reduction}")
     if facts.dtype(x) not in ACTIVATION_DTYPES:

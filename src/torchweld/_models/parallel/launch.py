@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from torchweld._models import files, loading
+from torchweld._models.checkpoint import skeleton
 from torchweld._models.engine import Engine
 from torchweld._models.parallel import splitting, team
 from torchweld._models.parallel.workers import Workers
@@ -20,7 +21,8 @@ def start(settings: Settings, ranks: int) -> AnyEngine:
     if (ranks := int(ranks)) == 1:
         return settings.engine()
     files.check_folder(settings.name)
-    splitting.check(loading.read_config(settings.name, settings.trust_remote_code), ranks)
+    config = loading.read_config(settings.name, settings.trust_remote_code)
+    splitting.check(skeleton.empty_model(config, settings.trust_remote_code), ranks)
     device = loading.resolve_device(settings.device)
     if team.is_launched():
         device = team.own_device(device)

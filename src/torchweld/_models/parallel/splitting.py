@@ -24,15 +24,16 @@ _KEPT_WHOLE = ("replicated_with_grad_allreduce", "embedding_rowwise")  # a looku
 _KEYS_AND_VALUES = ("k_proj", "v_proj")
 
 
-def check(config: PreTrainedConfig, size: int) -> None:
-    """Raises unless the config allows `size` ranks."""
-    text, asked = config.get_text_config(), f"tensor_parallel_size={size}"
-    if not (plan := _plan(config)):
-        raise ValueError(f"{asked} needs transformers' plan for splitting the model, and {text.model_type} has none")
-    for layer, style in plan.items():
-        if style not in _AXES:
-            raise ValueError(f"{asked} works for dense decoders, but {text.model_type} splits {layer} as {style}")
-    heads, key_heads = text.num_attention_heads, _key_heads(config)
+def check(model: PreTrainedModel, size: int) -> None:
+    """Raises unless the model, which needs no weights for this, can be split among `size` ranks."""
+    config, kind, asked = model.config, type(model).__name__, f"tensor_parallel_size={size}"
+    if not (styles := _styles(model)):
+        raise ValueError(f"{asked} needs transformers' plan for splitting the model, and {kind} has none")
+    stacked = [name for name, weight in model.get_decoder().named_parameters() if weight.dim() > 2]
+    for name in (*stacked, *(name for name, style in styles.items() if style not in _AXES)):
+        raise ValueError(f"{asked} works for plain dense decoders, but {kind} has {name}")
+    _check_nothing_else_goes_by_head(model, styles)
+    heads, key_heads = config.get_text_config().num_attention_heads, _key_heads(config)
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
     if size not in fitting:
         what = f"{heads} attention heads" if heads % size else f"{key_heads} key-value heads"
@@ -53,10 +54,7 @@ def _styles(model: PreTrainedModel) -> dict[str, str]:
     """By the names of the layers to split."""
     plan, decoder = _plan(model.config), model.get_decoder()
     styles = {layer: plan.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name)) for name, layer in decoder.named_modules()}
-    named = {name: style for name, layer in model.named_modules() if (style := styles.get(layer))}
-    if not named:
-        raise ValueError(f"transformers' plan for splitting {type(model).__name__} names none of its layers")
-    return named
+    return {name: style for name, layer in model.named_modules() if (style := styles.get(layer))}
 
 
 def _check_nothing_else_goes_by_head(model: PreTrainedModel, styles: dict[str, str]) -> None:
@@ -72,8 +70,7 @@ def _check_nothing_else_goes_by_head(model: PreTrainedModel, styles: dict[str, s
 def narrow(team: Team, skeleton: Skeleton, shards: Shards) -> None:
     """Has the skeleton hold, and `shards` read, only this rank's parts."""
     model, keys = skeleton.model, {name: key for key, name in skeleton.places.items()}
-    _check_nothing_else_goes_by_head(model, styles := _styles(model))
-    for name, style in styles.items():
+    for name, style in _styles(model).items():
         layer, (parent, _, own_name) = model.get_submodule(name), name.rpartition(".")
         if not linears.is_linear(layer) or f"{name}.weight" not in keys:
             raise ValueError(f"{name} cannot be split among ranks: it is not a plain linear layer of the checkpoint")
