@@ -29,6 +29,7 @@ from torchweld.testing import TestBackend
 
 ALL_REDUCE, WAIT = torch.ops._c10d_functional.all_reduce, torch.ops._c10d_functional.wait_tensor
 WIDTH = 128
+COLUMN_MAJOR = ops.Quant(group_size=32, column_major=True)
 WEIGHT = 1 + 0.2 * part_of(0, WIDTH, seed=9)
 
 
@@ -153,6 +154,15 @@ def _with_its_statistic_returned(x, residual):
     return variance, v * torch.rsqrt(variance + 1e-6)
 
 
+def _read_early_for_another_fusion(x, residual):
+    total, y = all_reduce(x), norm(residual)
+    return y.sum(), ops.scaled_fp8_quant(y, total[0, 0, :1].float().abs())[0], norm(total)
+
+
+def _with_the_residual_updated_in_place(x, residual):
+    return ops.rms_norm_dynamic_per_token_quant(all_reduce(x), WEIGHT, 1e-6, torch.int8, residual=residual)
+
+
 def _twice_in_a_chain(x, residual):
     residual = residual + all_reduce(x)
     residual = residual + all_reduce(norm(residual) * x)
@@ -186,6 +196,9 @@ FUSING = {
     "read first by other code": (_read_first_by_other_code, {}, 0),
     "read by two norms": (_read_by_two_norms, {"norm_quant": 2}, 0),
     "with its statistic returned": (_with_its_statistic_returned, {}, 0),
+    "read early for another fusion": (_read_early_for_another_fusion, {"norm_quant": 1}, 0),
+    "own op": (lambda x, r: ops.rms_norm_quant(all_reduce(x), WEIGHT, 1e-6, COLUMN_MAJOR), {}, 0),
+    "own op in place": (_with_the_residual_updated_in_place, {}, 0),
     "two sums added": (lambda x, r: norm(all_reduce(x) + all_reduce(x * x)), {}, 1),
     "twice in a chain": (_twice_in_a_chain, {"all_reduce_norm": 2, "norm_quant": 1}, 0),
     "side by side": (_side_by_side, {"all_reduce_norm": 2}, 0),

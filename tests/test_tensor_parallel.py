@@ -1,6 +1,8 @@
 """A model that is split among ranks which are running already. Functions that start with `_on` run on each rank."""
 
 import copy
+import os
+import signal
 
 import pytest
 import torch
@@ -187,3 +189,17 @@ def test_ranks_follow_the_first_ones_random_numbers_and_refuse_different_prompts
     alone = LLM(folder, device="cpu", backend=None)
     torch.manual_seed(0)
     assert two.run(_on_sampling, folder) == [answers(alone, SamplingParams(max_tokens=12, stop="e"))] * 2
+
+
+def _on_a_death(folder):
+    llm = LLM(folder, device="cpu", tensor_parallel_size=2, backend=None)
+    answers(llm)
+    if dist.get_rank():
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistError) as error:
+        answers(llm)
+    return str(error.value)
+
+
+def test_a_dead_rank_is_a_clear_error(two, llama_folder):
+    assert "another rank has died" in two.run(_on_a_death, llama_folder, may_die=[1])[0]

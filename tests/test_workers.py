@@ -70,11 +70,18 @@ def test_deleting_it_ends_its_processes(llama_folder):
     assert None not in [process.poll() for process in processes]
 
 
-def test_a_ranks_error_is_the_callers(llama_folder):
+def in_a_script(module, inputs):
+    return module
+
+
+def test_a_ranks_error_is_the_callers(llama_folder, monkeypatch):
+    monkeypatch.setattr(in_a_script, "__module__", "__main__")
+    monkeypatch.setattr(sys.modules["__main__"], "in_a_script", in_a_script, raising=False)
     with pytest.raises(ValueError, match="quant='fp4' is not supported"):
         LLM(llama_folder, "fp4", device="cpu", tensor_parallel_size=2)
-    with pytest.raises(ValueError, match="its name or an importable function"):
-        LLM(llama_folder, device="cpu", tensor_parallel_size=2, backend=lambda module, inputs: module)
+    for backend in (in_a_script, lambda module, inputs: module):
+        with pytest.raises(ValueError, match="its name or an importable function"):
+            LLM(llama_folder, device="cpu", tensor_parallel_size=2, backend=backend)
 
 
 def test_too_few_gpus_are_an_error(llama_folder, monkeypatch):

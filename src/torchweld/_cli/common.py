@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
+import torch
 import typer
 from rich.console import Console
 
@@ -24,12 +25,12 @@ messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 
 @contextlib.contextmanager
 def errors_as_messages() -> Iterator[None]:
-    """For faults in the user's input. Any other is a bug, and keeps its traceback."""
+    """For faults in the user's input or machines. Any other is a bug, and keeps its traceback."""
     try:
         yield
     except BrokenPipeError:
         raise  # Typer ends quietly when the reader has gone
-    except (ValueError, OSError, FloatingPointError) as error:
+    except (ValueError, OSError, FloatingPointError, torch.distributed.DistError) as error:
         messages.quiet = False
         messages.print(f"error: {error}", style="red")
         raise typer.Exit(1) from error

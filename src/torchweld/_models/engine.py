@@ -1,5 +1,6 @@
 """Generates tokens for batches of prompts. `LLM` and the command line are faces of this."""
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from torchweld._backend import entry
 from torchweld._models import anatomy, kv_rounding, limits, readback, turns
 from torchweld._models.attention import interface, survey
 from torchweld._models.layers import Backend, CompiledLayers
-from torchweld._models.parallel.team import Team
+from torchweld._models.parallel.team import Team, runners
 from torchweld._models.requests import Intake, Request, progress_bar
 from torchweld._models.runner import Runner
 from torchweld._models.sampling import NO_TOKEN, Sampler, SamplingParams
@@ -70,12 +71,16 @@ class Engine:
         self._windows = verdict.windows or (None,) * len(parts.layers)
         may_pad = self._device.type in _PADDING_DEVICES and self._limits.shared_length > 0
         layers = None if backend is None else CompiledLayers(parts, backend, team and team.group)
-        records = cuda_graphs and (team is None or team.can_record)
+        records = cuda_graphs and (team is None or team.uses_nccl)
         self._runner = Runner(model, parts, verdict.windows, layers, records, may_pad)
+        self._watching = contextlib.nullcontext if team is None else team.naming_lost_ranks
+        if team is not None:
+            runners.add(self._runner)
 
     def compile(self, batches: bool = True) -> None:
         """Without `batches`, the graph for several rows waits until it is needed."""
-        self._runner.compile(self._limits.length, batches)
+        with self._watching():
+            self._runner.compile(self._limits.length, batches)
 
     @property
     def device(self) -> torch.device:
@@ -96,9 +101,9 @@ class Engine:
 
     def run(self, requests: Sequence[Request], show_progress: bool = False) -> Iterator[list[Request]]:
         """Finishes `requests`, and yields those that each step advanced. A new call ends the sequences of the last."""
-        if self._team is not None:
-            _check_alike(requests, self._team)
-        with progress_bar(requests, show_progress and not (self._team and self._team.rank)) as bar:
+        with self._watching(), progress_bar(requests, show_progress and not (self._team and self._team.rank)) as bar:
+            if self._team is not None:
+                _check_alike(requests, self._team)
             for turn in turns.plan(requests, self._limits):
                 for tokens in readback.as_lists(self._steps(turn), in_step=self._team is not None):
                     pairs = [pair for pair in zip(turn.requests, tokens, strict=True) if not pair[0].finish_reason]
@@ -140,4 +145,4 @@ def _check_alike(requests: Sequence[Request], team: Team) -> None:
     # Only the first rank's sampling counts, but any rank's stops would end its own part.
     asked = [(each.prompt, each.most_tokens, each.stops) for each in requests]
     if len(set(team.everyones(hashlib.sha256(repr(asked).encode()).digest()))) > 1:
-        raise ValueError("the tensor-parallel ranks must all be given the same prompts and sampling parameters")
+        raise ValueError("the tensor-parallel ranks must all be given the same prompts, max_tokens and stops")

@@ -92,6 +92,10 @@ class Runner:
         batch.advance()
         return batch.recording.replay() if batch.recording else self._forward(batch.step())
 
+    def drop_recordings(self) -> None:
+        self._batch.recording = None
+        self._rounded_prefill = self._rounded_prefill and RoundedPrefill()
+
     def _reserve(self, rows: int, capacity: int) -> Batch:
         if self._batch.is_token.shape != (rows, capacity):
             self._batch = self._new_batch(0, 0)  # frees the old one first

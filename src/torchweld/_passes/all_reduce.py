@@ -13,9 +13,10 @@ from torch.fx import Graph, Node
 from torchweld._graph import edit, facts, walk
 from torchweld._ops import all_reduce
 from torchweld._passes import wording
+from torchweld._passes.attention import AttentionFusion
 from torchweld._passes.placement import Fusion, late_operands
 from torchweld._recognize import Note, collective, residual
-from torchweld._recognize.records import Declined, Produced, Reduced
+from torchweld._recognize.records import Consumed, Declined, Produced, Reduced, own_row_op
 from torchweld._specs import Norm, RMSNorm, RowOp
 
 NAME = "all_reduce_norm"
@@ -32,6 +33,7 @@ class AllReduceFusion:
 def decide(
     reductions: Sequence[Reduced],
     fusions: Sequence[Fusion],
+    attentions: Sequence[AttentionFusion],
     norms: Iterable[Produced],
     position: dict[Node, int],
     is_disabled: bool,
@@ -39,10 +41,17 @@ def decide(
     """`norms` are the last stages of all producers. Gives the fusions in order, their notes, and the misses."""
     by_holder = {holder: each for each in reductions for holder in each.holders}
     readers: dict[Reduced, list[Fusion]] = {each: [] for each in reductions}
-    for reader in (*fusions, *_without_epilogue(norms, fusions)):
+    for reader in (*fusions, *_fused_already(position), *_without_epilogue(norms, fusions)):
         terms = [reader.op.producer.x, *([reader.op.add.residual] if reader.op.add else [])]
         if isinstance(reader.op.producer, Norm) and (found := [by_holder[term] for term in terms if term in by_holder]):
             readers[max(found, key=lambda each: position[each.root])].append(reader)
+
+    # Other fused ops may compute an operand early, and so read the sum sooner than the graph does.
+    early_readers: dict[Reduced, list[Node]] = {each: [] for each in reductions}
+    places = [(each.before, each.recomputed) for each in fusions]
+    for place, recomputed in places + [(each.producer.root, each.recomputed) for each in attentions]:
+        for holder in by_holder.keys() & {operand for node in recomputed for operand in node.all_input_nodes}:
+            early_readers[by_holder[holder]].append(place)
 
     order = [None, *filter(collective.may_communicate, position), None]
     neighbours = {node: (order[at], order[at + 2]) for at, node in enumerate(order[1:-1])}
@@ -58,7 +67,7 @@ def decide(
                 raise Declined("no norm reads the sum, or the sum with only a residual added")
             if not (following is None or following in chosen or _follows(following, reduced.root, position)):
                 raise Declined("the next collective does not read this one's result, so Inductor could swap the two")
-            placed = _placed(fusion, reduced, following, position)
+            placed = _placed(fusion, reduced, [*early_readers[reduced], *filter(None, [following])], position)
             after = _tie(placed, reduced, previous, position)
         except Declined as declined:
             missed.append(Note(NAME, reduced.root, str(declined)))
@@ -71,6 +80,16 @@ def decide(
 
 def _claims(fusion: Fusion) -> list[Node]:
     return [fusion.producer.root, *fusion.producer.residuals]
+
+
+def _fused_already(nodes: Iterable[Node]) -> Iterator[Fusion]:
+    """Calls of torchweld's own norms with a quantization."""
+    for node in nodes:
+        match own_row_op(node):
+            case (op, outputs) if op.epilogue is not None and not op.store_value:
+                norm = Produced(op.producer, node, node, frozenset({node}), op.add, tuple(outputs.pop("residual", ())))
+                epilogue = Consumed(op.epilogue, node, node, outputs, norm.members, frozenset())
+                yield Fusion(op, norm, [epilogue], node, [])
 
 
 def _without_epilogue(norms: Iterable[Produced], fusions: Sequence[Fusion]) -> Iterator[Fusion]:
@@ -87,8 +106,8 @@ def _follows(node: Node, earlier: Node, position: dict[Node, int]) -> bool:
     return collective.needs(node.all_input_nodes, earlier, position)
 
 
-def _placed(fusion: Fusion, reduced: Reduced, following: Node | None, position: dict[Node, int]) -> Fusion:
-    """The op goes before the first reader of the sum, and before the next collective."""
+def _placed(fusion: Fusion, reduced: Reduced, limits: list[Node], position: dict[Node, int]) -> Fusion:
+    """The op goes before the first reader of the sum, and before all `limits`."""
     op = _with_sum_as_x(fusion.op, reduced)
     x = op.producer.x
     if not isinstance(op.producer, RMSNorm):
@@ -101,7 +120,7 @@ def _placed(fusion: Fusion, reduced: Reduced, following: Node | None, position: 
         raise Declined("a view regroups the sum into rows of a symbolic width")
 
     readers = [user for holder in reduced.holders for user in holder.users if user not in reduced.holders]
-    before = min(filter(None, [*readers, following]), key=position.__getitem__)
+    before = min([*readers, *limits], key=position.__getitem__)
     stages = [each for each in (op.add, replace(op.producer, x=reduced.input), op.epilogue) if each]
     try:
         recomputed = late_operands(stages, position[before], position, None)

@@ -140,8 +140,9 @@ class _Planner:
             self.alone(reader.group, "its attention is fused with another quantization" if is_taken else None)
 
     def reduce_first(self, producers: Iterable[Produced]) -> None:
+        others, is_disabled = (self.plan.fusions, self.plan.attentions), all_reduce.NAME in self.disabled
         self.plan.all_reduces, fused, missed = all_reduce.decide(
-            self.findings.reductions, self.plan.fusions, producers, self.position, all_reduce.NAME in self.disabled
+            self.findings.reductions, *others, producers, self.position, is_disabled
         )
         superseded = {id(each.superseded) for each in self.plan.all_reduces}
         self.plan.fusions = [each for each in self.plan.fusions if id(each) not in superseded]

@@ -90,6 +90,7 @@ def _as_rows(before: Node, x: Node, rows: Node, residual: Node | None) -> Node:
 def _erase_all_reduce(fusion: AllReduceFusion, call: Node) -> None:
     old = {fusion.reduced.root, *fusion.reduced.holders}
     edit.erase_unread(old, pure=old)
+    assert not fusion.reduced.root.users, "the all-reduce would run twice"
     if not walk.results(call, len(facts.value(call)) - 1):
         edit.drop_last_result(call, "store_reduced")
 

@@ -59,10 +59,9 @@ def _styles(model: PreTrainedModel) -> dict[str, str]:
 
 def _check_nothing_else_goes_by_head(model: PreTrainedModel, styles: dict[str, str]) -> None:
     """Between a split layer and its sum, a rank can only use what all heads share."""
-    text = model.config.get_text_config()
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     for parent in sorted({name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"}):
-        for name, weight in model.get_submodule(parent).named_parameters(parent):
+        head_size = getattr(module := model.get_submodule(parent), "head_dim", None)
+        for name, weight in module.named_parameters(parent):
             if name.rpartition(".")[0] not in styles and weight.numel() not in (1, head_size):
                 raise ValueError(f"{type(model).__name__} cannot be split among ranks: its plan leaves out {name}")
 
@@ -97,7 +96,7 @@ def connect(team: Team, model: PreTrainedModel) -> None:
     for name, style in _styles(model).items():
         layer = model.get_submodule(name)
         if style == "colwise_gather_output":
-            layer.register_forward_hook(functools.partial(_gathered, team.group.group_name, team.size))
+            layer.register_forward_hook(functools.partial(_gathered, team.group.group_name, team.size, team.uses_nccl))
         if style == "rowwise_split_input":
             layer.register_forward_pre_hook(functools.partial(_own_inputs, team.rank))
         if _AXES[style] == _INPUTS:
@@ -115,17 +114,18 @@ def _split_head(team: Team, model: PreTrainedModel) -> None:
         part = whole.chunk(team.size)[team.rank]
         setattr(head, name, Parameter(part if is_tied else part.clone(), requires_grad=False))
     head.out_features //= team.size
-    head.register_forward_hook(functools.partial(_gathered, team.group.group_name, team.size))
+    head.register_forward_hook(functools.partial(_gathered, team.group.group_name, team.size, team.uses_nccl))
 
 
 def _summed(group: Any, layer: Module, inputs: Any, output: Tensor) -> Tensor:
     return all_reduce(output, group)
 
 
-def _gathered(group_name: str, size: int, layer: Module, inputs: Any, output: Tensor) -> Tensor:
+def _gathered(group_name: str, size: int, uses_nccl: bool, layer: Module, inputs: Any, output: Tensor) -> Tensor:
     collectives = torch.ops._c10d_functional
-    stacked = collectives.wait_tensor(collectives.all_gather_into_tensor(output[None].contiguous(), size, group_name))
-    return stacked.movedim(0, -2).flatten(-2)
+    part = output[None].contiguous() if uses_nccl else output[None].contiguous().cpu()  # gloo's gathers only there
+    stacked = collectives.wait_tensor(collectives.all_gather_into_tensor(part, size, group_name))
+    return stacked.to(output.device).movedim(0, -2).flatten(-2)
 
 
 def _own_inputs(rank: int, layer: Any, inputs: tuple[Tensor]) -> Tensor:

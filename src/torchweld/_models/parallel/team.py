@@ -1,9 +1,11 @@
 """The ranks that run one model together."""
 
 import atexit
+import contextlib
 import datetime
 import os
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +13,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchweld._ops.all_reduce.groups import lost_rank
+
 TIMEOUT = datetime.timedelta(minutes=10)  # long enough for one rank to load or compile while the others wait
 _LAUNCHER_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 _teams: weakref.WeakKeyDictionary[Any, dict[tuple[int, torch.device], "Team"]] = weakref.WeakKeyDictionary()
+runners: weakref.WeakSet[Any] = weakref.WeakSet()  # those whose CUDA graphs may hold collectives
 
 
 @dataclass(frozen=True)
 class Team:
     group: Any  # a process group
-    can_record: bool  # its collectives, in a CUDA graph
+    uses_nccl: bool  # gloo's collectives cannot be recorded in a CUDA graph
 
     @property
     def rank(self) -> int:
@@ -36,6 +41,16 @@ class Team:
     def first_ranks(self, tensor: Tensor) -> Tensor:
         dist.broadcast(tensor, group=self.group, group_src=0)
         return tensor
+
+    @contextlib.contextmanager
+    def naming_lost_ranks(self) -> Iterator[None]:
+        """gloo's own errors speak of sockets."""
+        try:
+            yield
+        except RuntimeError as error:
+            if "/gloo/" not in str(error):
+                raise
+            raise lost_rank(self.group, torch.device("cpu"), "a collective") from error
 
 
 def _everyones(value: Any, group: Any) -> list[Any]:
@@ -55,7 +70,14 @@ def _connect() -> None:
     """Makes the default process group, unless the program has one."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=TIMEOUT)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_disconnect)
+
+
+def _disconnect() -> None:
+    for runner in runners:  # NCCL would wait for ever for the CUDA graphs that use it
+        runner.drop_recordings()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def is_first_process() -> bool:
@@ -90,7 +112,7 @@ def join(size: int, device: torch.device) -> Team:
     if (size, device) not in known:
         uses_nccl = device.type == "cuda" and dist.is_nccl_available() and not _any_share_a_gpu(device)
         group, _ = dist.new_subgroups(size, timeout=TIMEOUT, backend="cpu:gloo,cuda:nccl" if uses_nccl else "gloo")
-        known[size, device] = Team(group, can_record=uses_nccl)
+        known[size, device] = Team(group, uses_nccl)
     return known[size, device]
 
 

@@ -33,10 +33,8 @@ class Workers:
     def __init__(self, settings: Sequence[Settings]) -> None:
         """`settings` has an entry for each rank."""
         first = settings[0]
-        try:
-            pickle.dumps(first.backend)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            raise ValueError("other processes need the backend, so give its name or an importable function") from None
+        if not _is_importable(first.backend):
+            raise ValueError("other processes need the backend, so give its name or an importable function")
         codec = Codec(first.name, first.trust_remote_code)
         self.device = torch.device(str(first.device))
         self.report = Report()
@@ -110,6 +108,13 @@ class Workers:
             status = self._workers[rank].process.wait(_DYING_SECONDS)
             how = f"exited with status {status}" if status >= 0 else f"died ({signal.strsignal(-status)})"
         return ChildProcessError(f"tensor-parallel rank {rank} of {len(self._workers)} {how}")
+
+
+def _is_importable(backend: Any) -> bool:
+    try:
+        return b"__main__" not in pickle.dumps(backend)  # a worker's is another program
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
 
 
 def _seeded(params: SamplingParams) -> SamplingParams:
