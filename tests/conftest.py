@@ -7,6 +7,8 @@ HAS_FP8_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >
 if not HAS_FP8_GPU:
     # Read when Triton is first imported.
     os.environ["TRITON_INTERPRET"] = "1"
+# An error inside a recogniser is fatal in child processes too.
+os.environ["PYTHONWARNINGS"] = "error:torchweld failed to read"
 
 
 def pytest_collection_modifyitems(config, items):

@@ -76,6 +76,12 @@ def test_unfused_code_keeps_its_roundings():
     assert list(map(torch.equal, outputs, rounds_on_the_way(*inputs))) == [True] * 3
 
 
+def test_a_symbolic_size_is_not_rounded_to_16_bits(device):
+    x = torch.randn(1001, device=device).bfloat16()
+    outputs, _ = compile_and_run(lambda x: x / x.shape[0], x, dynamic=True)
+    assert_same_bits(outputs, x / 1001)
+
+
 def test_disable_option():
     model, x = small_model(), torch.randn(4, 64)
     for disable, fused in ([], 1), (["norm_pad"], 1), (["norm_quant"], 0):

@@ -29,7 +29,7 @@ def test_json_holds_every_remark():
     assert fields["counts"] == {"norm_quant": 2, "matmul": 2}
     modules = [remark["module"] for remark in fields["fused"] + fields["missed"]]
     assert modules == ["norms.0", "norms.1", "", "", "norms.2"]
-    assert set(fields["missed"][0]) == {"fusion", "module", "source", "reason"}
+    assert set(fields["missed"][0]) == {"fusion", "module", "source", "reason", "suggestion"}
     assert "models.py:" in fields["missed"][0]["source"]
 
 

@@ -1,12 +1,15 @@
 """GPUs that lack something run the reference, and say so once."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
-from torchweld import LLM, SamplingParams, ops
-from torchweld._ops import library
+from torchweld import LLM, SamplingParams, _hardware, ops
+from torchweld._hardware import Gpu, Needs
+from torchweld._ops import library, products
+from torchweld._ops.scaled_mm import as_spec
 
 
 @pytest.fixture
@@ -16,7 +19,9 @@ def gpu_without_fp8(monkeypatch, no_shortcuts):
         library.fall_back.cache_clear()
 
     forget()
-    monkeypatch.setattr(library, "_capability", lambda device: (8, 0))
+    monkeypatch.setattr(
+        _hardware, "installed", lambda device: _hardware.NAMED["a100"] if device.type == "cuda" else None
+    )
     yield
     forget()
 
@@ -26,6 +31,46 @@ def test_only_fp8_falls_back(gpu_without_fp8):
     with pytest.warns(UserWarning, match="it has no FP8") as caught:
         assert [library.runs_kernels(gpu, needs_fp8) for needs_fp8 in (True, False, True)] == [False, True, False]
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("gpu", "runs"),
+    [
+        (Gpu((7, 5)), []),
+        (Gpu((8, 6)), [Needs.KERNELS]),
+        (Gpu((8, 9)), [Needs.KERNELS, Needs.FP8]),
+        (Gpu((9, 0)), list(Needs)),
+        (Gpu((9, 0), is_amd=True), [Needs.KERNELS]),
+        (Gpu((9, 4), is_amd=True), [Needs.KERNELS, Needs.FP8]),
+        (Gpu((11, 0), is_amd=True), []),
+    ],
+)
+def test_what_each_gpu_runs(gpu, runs):
+    assert [needs for needs in Needs if gpu.lack(needs) is None] == runs
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cuda", "dtype", "block", "is_ours"),
+    [
+        ("h100", "13.0", torch.float32, None, False),
+        ("h100", "12.8", torch.float32, None, True),
+        ("l40s", "13.0", torch.float32, None, True),
+        ("l40s", "13.0", torch.float16, None, False),
+        ("h100", "13.0", torch.bfloat16, [128, 128], False),
+        ("h100", "12.8", torch.bfloat16, [128, 128], True),
+    ],
+)
+def test_a_matmul_that_pytorch_has_no_kernel_for_takes_ours(gpu, cuda, dtype, block, is_ours, monkeypatch):
+    monkeypatch.setattr(_hardware, "installed", lambda device: _hardware.NAMED[gpu])
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    codes, weight = (torch.ones(rows, 512).to(torch.float8_e4m3fn) for rows in (4, 128))
+    scales = (torch.ones(4, 4), torch.ones(1, 4)) if block else (torch.ones(4, 1), torch.ones(128))
+    with (
+        mock.patch.multiple(products, runs_on_gpu=lambda spec: True, launch=(launch := mock.Mock())),
+        mock.patch.object(torch, "_scaled_mm", return_value=torch.ones(4, 128)) as theirs,
+    ):
+        products.compute(as_spec(codes, weight.t(), *scales, None, dtype, block), prefers_ours=False)
+    assert (launch.called, theirs.called) == (is_ours, not is_ours)
 
 
 @pytest.mark.gpu

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchweld
+from torchweld import _hardware
 from torchweld._backend import entry
-from torchweld._passes import launching
 
 aten = torch.ops.aten
 DEPTH = 512
@@ -99,7 +99,7 @@ def within(tolerance):
 
 def fuse(function, *args, disable=(), tolerance=2**-8, dynamic=None):
     """The products of two kernels may differ by a rounding."""
-    return rewrite(function, *args, passes=entry._pipeline(disable), check=within(tolerance), dynamic=dynamic)
+    return rewrite(function, *args, passes=entry.pipeline(disable), check=within(tolerance), dynamic=dynamic)
 
 
 def matmul_counts(result):
@@ -200,7 +200,7 @@ def test_a_token_count_that_depends_on_data(kind):
 
 
 def test_dependent_launch_is_reported_and_can_be_disabled(monkeypatch):
-    monkeypatch.setattr(launching, "launches_early", lambda device: True)
+    monkeypatch.setattr(_hardware, "compiled_for", lambda device: _hardware.NAMED["h100"])
     assert fuse(MLP(), rows(), tolerance=0.01).report.counts["dependent_launch"] == 1
     result = fuse(MLP(), rows(), disable=["dependent_launch"], tolerance=0.01)
     calls = [node for node in result.graphs[-1].nodes if getattr(node.target, "namespace", "") == "torchweld"]

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -50,6 +50,7 @@ class Remark:
     module: str  # its path in the model; empty at the top level
     source: str  # file:line
     reason: str
+    suggestion: str = ""  # what to change, where a change would help
 
 
 @dataclasses.dataclass
@@ -68,11 +69,15 @@ class Report:
         return json.dumps({"counts": self.counts, **dataclasses.asdict(self)}, indent=2)
 
     def __str__(self) -> str:
-        text = io.StringIO()
-        Console(file=text, width=150, color_system=None, force_jupyter=False).print(as_table(self))
-        return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
+        return as_text(as_table(self))
 
     __repr__ = __str__
+
+
+def as_text(shown: RenderableType) -> str:
+    text = io.StringIO()
+    Console(file=text, width=150, color_system=None, force_jupyter=False).print(shown)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).strip("\n")
 
 
 def from_json(text: str) -> Report:
@@ -100,7 +105,8 @@ def as_table(report: Report) -> Table:
         for row, modules in rows.items():
             module = modules[0] if len(set(modules)) == 1 else row.module
             file_and_line = re.split(r"[\\/]", row.source)[-1]
-            table.add_row(*map(Text, (outcome, str(len(modules)), row.fusion, module, file_and_line, row.reason)))
+            reason = row.reason + (f"\n-> {row.suggestion}" if row.suggestion else "")
+            table.add_row(*map(Text, (outcome, str(len(modules)), row.fusion, module, file_and_line, reason)))
     return table
 
 

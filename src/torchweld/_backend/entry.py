@@ -16,7 +16,7 @@ from torchweld._passes.rope import RopePass
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
 
 
-def _pipeline(disabled: Iterable[str]) -> list[hooks.Pass]:
+def pipeline(disabled: Iterable[str]) -> list[hooks.Pass]:
     fusions = (RopePass, FusionPass, MatmulPass, DependentLaunchPass)
     return [NoOpEliminationPass(), *(fusion(disabled) for fusion in fusions), CleanupPass()]
 
@@ -36,7 +36,7 @@ class _Backend:
         chosen = parse(mode, options)
         if lowering.declines_for_gradients(module):
             return lowering.as_stock(module, inputs, chosen.inductor)
-        passes: list[hooks.Pass] = [*_pipeline(chosen.disabled), functools.partial(force_path, chosen.all_reduce)]
+        passes: list[hooks.Pass] = [*pipeline(chosen.disabled), functools.partial(force_path, chosen.all_reduce)]
         key = repr((sorted(chosen.disabled), chosen.all_reduce))
         return lowering.through_inductor(module, inputs, passes, key, chosen.inductor)
 
@@ -53,4 +53,4 @@ def uncompiled(module: GraphModule, inputs: Sequence[Any], disabled: Iterable[st
     """The same rewrite as `backend`, run without generating code."""
     if lowering.declines_for_gradients(module):
         return module.forward
-    return lowering.directly(module, inputs, _pipeline(disabled))
+    return lowering.directly(module, inputs, pipeline(disabled))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch._inductor import config
+from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
@@ -13,6 +13,7 @@ Pass = Callable[[Graph], object]
 
 # The hook that runs before Inductor merges chains of casts, which would hide roundings from the passes.
 REWRITE_HOOK = "joint_custom_pre_pass"
+_WANTS_TO_KNOW_THE_KIND: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())  # not in torch 2.11
 
 
 class _Chain(CustomGraphPass):
@@ -22,7 +23,10 @@ class _Chain(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         for graph_pass in self._passes:
-            graph_pass(graph)
+            if isinstance(graph_pass, _WANTS_TO_KNOW_THE_KIND):
+                graph_pass(graph, is_inference=True)  # graphs that need gradients get no pass of ours
+            else:
+                graph_pass(graph)
 
     def uuid(self) -> str | None:
         return self._key

@@ -75,5 +75,6 @@ def declines_for_gradients(module: GraphModule) -> bool:
     if _report.is_collecting():
         _report.publish(report)
     else:
-        _log.warning("torchweld fused nothing at %s: %s", report.missed[0].source, report.missed[0].reason)
+        (miss,) = report.missed
+        _log.warning("torchweld fused nothing at %s: %s; %s", miss.source, miss.reason, miss.suggestion)
     return True

@@ -37,11 +37,11 @@ def add_hooks(patches: dict[str, Any]) -> None:
 
 
 def _keep_constants_exact(graph: Graph) -> None:
-    """Emulation rounds the constant in `x * 0.22` to x's 16 bits. Eager code does not, so spell it in fp32."""
+    """Emulation rounds the number in `x * 0.22` or `x / len(x)` to 16 bits. Eager code keeps it in fp32."""
     for node in list(graph.nodes):
         if node.meta.get(_BARRIER) and _has_wide_constant(node):
-            wide = edit.insert(node, _CONVERT, node.all_input_nodes[0], torch.float32)
-            operands = [wide if isinstance(argument, Node) else argument for argument in node.args]
+            wide = edit.insert(node, _CONVERT, next(filter(facts.is_tensor, node.args)), torch.float32)
+            operands = [wide if facts.is_tensor(argument) else argument for argument in node.args]
             result = edit.insert(node, _CONVERT, edit.insert(node, node.target, *operands), facts.dtype(node))
             wide.meta[_BARRIER] = result.meta[_BARRIER] = True
             edit.replace(node, result)
@@ -53,7 +53,7 @@ def _has_wide_constant(node: Node) -> bool:
     if facts.dtype(node) not in (torch.float16, torch.bfloat16):
         return False
     is_exact_in_eager = node.target in _PRODUCTS or facts.value(node).is_cuda  # a CPU rounds an addend too
-    return is_exact_in_eager and any(isinstance(argument, int | float) for argument in node.args)
+    return is_exact_in_eager and sum(map(facts.is_tensor, node.args)) == 1
 
 
 def _disguise_casts(graph: Graph) -> None:

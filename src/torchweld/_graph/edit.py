@@ -1,17 +1,16 @@
 """The one module that changes a graph."""
 
+import itertools
 import operator
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from torchweld._graph import facts, walk
+from torchweld._graph import facts, fakes, walk
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
@@ -22,9 +21,7 @@ def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kw
         node = before.graph.call_function(target, args, kwargs)
     origin = (like or before).meta
     node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
-    values: Any = map_arg((args, kwargs), facts.value)
-    with detect_fake_mode(values) or torch.no_grad(), enable_python_dispatcher():
-        node.meta["val"] = target(*values[0], **values[1])
+    node.meta["val"] = fakes.result_of(node)
     return node
 
 
@@ -65,7 +62,7 @@ def _size_node(before: Node, size: int, tensors: list[Node]) -> Node | None:
         for axis, other in enumerate(facts.shape(tensor)):
             if facts.equal(size, other):
                 return insert(before, walk.aten.sym_size.int, tensor, axis)
-    for node in before.graph.find_nodes(op="placeholder"):
+    for node in itertools.takewhile(lambda node: node.op == "placeholder", before.graph.nodes):
         if isinstance(facts.value(node), torch.SymInt) and facts.equal(facts.value(node), size):
             return node
     return None

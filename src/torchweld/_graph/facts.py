@@ -32,6 +32,11 @@ def device(node: Node) -> torch.device:
     return value(node).device
 
 
+def device_near(node: Node) -> torch.device:
+    """Of a call's first tensor, since its own value may be several."""
+    return device(next(filter(is_tensor, node.all_input_nodes), node))
+
+
 def numel(node: Node) -> int:
     return math.prod(shape(node))
 
@@ -47,7 +52,7 @@ def size(argument: Any) -> Any:
 
 def fixed(size: int) -> int | None:
     """`size`, if it is the same on every call."""
-    return None if free_symbols(size) else int(size)
+    return None if not isinstance(size, int) and free_symbols(size) else int(size)
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
@@ -55,8 +60,17 @@ def rounded(number: float, dtype: torch.dtype) -> float:
         return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
 
 
+def expression(size: Any) -> object:
+    return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
+
+
 def equal(a: int, b: int) -> bool:
-    return statically_known_true(a == b)
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    if expression(a) == expression(b):
+        return True
+    examples = {size.node.hint if isinstance(size, torch.SymInt) else size for size in (a, b)}
+    return (len(examples) == 1 or None in examples) and statically_known_true(a == b)  # which is slow
 
 
 def is_positive(size: int) -> bool:

@@ -29,5 +29,5 @@ def module_of(node: Node) -> str:
     return ".".join(step for step in steps if step not in _PLUMBING)
 
 
-def remark(fusion: str, node: Node, reason: str) -> Remark:
-    return Remark(fusion, module_of(node), source_of(node), reason)
+def remark(fusion: str, node: Node, reason: str, suggestion: str = "") -> Remark:
+    return Remark(fusion, module_of(node), source_of(node), reason, suggestion)

@@ -36,6 +36,10 @@ def op_of(node: Node) -> Any:
     return node.args[0] if is_call(node, FUNCTIONAL_FORM) else node.target
 
 
+def is_own_op(node: Node) -> bool:
+    return getattr(op_of(node), "namespace", None) == "torchweld"
+
+
 def operand(node: Node, index: int = 0) -> Any:
     return node.args[index]
 

@@ -12,7 +12,7 @@ from torchweld._models import files, loading
 from torchweld._models.attention import survey
 from torchweld._models.checkpoint import linears, quantized, skeleton
 from torchweld._models.checkpoint.schemes import ON_LOAD
-from torchweld._ops.products import native_fp8
+from torchweld._ops.library import native_fp8
 from torchweld._reference.matmul import scale_of_each_weight
 from torchweld.nn import QuantLinear
 

@@ -100,7 +100,8 @@ def _pytorch_is_faster(spec: Attention[Tensor]) -> bool:
         if is_small and bias is None and head_size in (64, 128):
             return False
     parameters = SDPAParams(q, k, spec.values, bias, 0.0, spec.causal, True)
-    return can_use_cudnn_attention(parameters) or can_use_flash_attention(parameters)
+    # On some other GPUs, PyTorch would build the whole matrix of scores rather than call cuDNN.
+    return (is_measured(q.device) and can_use_cudnn_attention(parameters)) or can_use_flash_attention(parameters)
 
 
 def _with_epilogue(op: AttentionOp[Tensor], value: Tensor) -> dict[str, Tensor]:

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from torchweld._kernels.target import may_launch_early, target_of
+from torchweld import _hardware
+from torchweld._hardware import Needs
+from torchweld._kernels.target import may_launch_early
 from torchweld._shortcuts import Shortcuts
+from torchweld._specs import FP8
 
 # The low-level API: a call costs a quarter of what it does through `torch.library.custom_op`.
 _LIBRARY = torch.library.Library("torchweld", "DEF")
@@ -43,31 +46,25 @@ def define(
     return getattr(torch.ops.torchweld, name).default
 
 
-_capability = torch.cuda.get_device_capability
-
-
 @functools.cache
 def runs_kernels(device: torch.device, needs_fp8: bool) -> bool:
     """Whether an op on `device` runs as a GPU kernel. If not, it runs as its reference."""
-    if device.type != "cuda":
+    if (gpu := _hardware.installed(device)) is None:
         return False
     if importlib.util.find_spec("triton") is None:
         return fall_back(device, "ops", "Triton is not installed")
-    capability = _capability(device)
-    if needs_fp8 and capability < ((9, 4) if torch.version.hip else (8, 9)):
-        return fall_back(device, "FP8 ops", "it has no FP8")
-    return capability >= (8, 0) or fall_back(device, "ops", "it is older than sm_80")
+    lack = gpu.lack(Needs.FP8 if needs_fp8 else Needs.KERNELS)
+    return lack is None or fall_back(device, "FP8 ops" if needs_fp8 else "ops", lack)
 
 
-def launches_early(device: torch.device) -> bool:
-    """Whether a kernel on `device` can start up while the one before it drains."""
-    return device.type == "cuda" and torch.cuda.is_available() and target_of(device).dependent_launch
-
-
-@functools.cache
 def is_measured(device: torch.device) -> bool:
-    """Whether it is of the kind that the choices between our kernels and PyTorch's were timed on."""
-    return not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
+    gpu = _hardware.installed(device)
+    return gpu is not None and gpu.is_measured
+
+
+def native_fp8(device: torch.device) -> torch.dtype:
+    gpu = _hardware.installed(device)
+    return FP8 if gpu is None else gpu.native_fp8
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The products of 8-bit codes: their checks, and the choice among our kernel, PyTorch's and the reference."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -9,21 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._kernels.target import target_of
-from torchweld._ops.library import check_dtype, check_operand, check_shape, fall_back, is_measured, runs_kernels
+from torchweld._ops.library import (
+    check_dtype,
+    check_operand,
+    check_shape,
+    fall_back,
+    is_measured,
+    native_fp8,
+    runs_kernels,
+)
 from torchweld._reference import matmul as reference
-from torchweld._specs import ACTIVATION_DTYPES, CODE_RANGES, FP8, FP8_FNUZ, GROUP_SIZES, Matmul, MatmulOp
+from torchweld._specs import ACTIVATION_DTYPES, CODE_RANGES, GROUP_SIZES, Matmul, MatmulOp
 
 PYTORCHS_BLOCK = (128, 128)
 PYTORCHS_BLOCK_DEPTHS = 512  # at other depths it wants the scales padded
 _TILE = 16  # the tensor cores' kernels need K, N and addresses to be multiples of this
 DEEPEST_INT8 = (2**31 - 1) // 128**2  # products that an int32 is sure to hold
-
-
-@functools.cache
-def native_fp8(device: torch.device) -> torch.dtype:
-    """The kind of FP8 that `device` multiplies."""
-    is_gfx942 = device.type == "cuda" and torch.version.hip and torch.cuda.get_device_capability(device) == (9, 4)
-    return FP8_FNUZ if is_gfx942 else FP8
 
 
 def check_weight(weight: Tensor, weight_scale: Tensor, bias: Tensor | None, block: Sequence[int] | None) -> None:
@@ -113,10 +113,23 @@ def _through_pytorch(spec: Matmul[Tensor], weight: Tensor, weight_scale: Tensor,
     return (product[:, :channels] + bias).to(dtype)
 
 
+def _has_new_cublas(device: torch.device) -> bool:
+    """From CUDA 12.9 on, it takes scales for rows and blocks on sm_90."""
+    return is_measured(device) and tuple(map(int, str(torch.version.cuda).split(".")[:2])) >= (12, 9)
+
+
+def _pytorch_takes_rows(spec: Matmul[Tensor]) -> bool:
+    """With scales for rows, its other kernels give only 16 bits, and AMD's only bf16."""
+    is_per_tensor = all(each is None or each.numel() == 1 for each in (spec.scale, *spec.weight_scales))
+    dtypes = {spec.product_dtype, *(bias.dtype for bias in spec.biases)}
+    is_narrow = dtypes == {torch.bfloat16} or (dtypes == {torch.float16} and not torch.version.hip)
+    return is_narrow or is_per_tensor or _has_new_cublas(spec.codes.device)
+
+
 def _pytorch_takes_blocks(spec: Matmul[Tensor]) -> bool:
     fits = spec.codes.shape[1] % PYTORCHS_BLOCK_DEPTHS == 0 and all(w.shape[1] % 128 == 0 for w in spec.weights)
     is_plain = tuple(spec.block or ()) == PYTORCHS_BLOCK and not spec.biases
-    return fits and is_plain and is_measured(spec.codes.device)
+    return fits and is_plain and _has_new_cublas(spec.codes.device)
 
 
 def _blocks_through_pytorch(spec: Matmul[Tensor]) -> list[Tensor]:
@@ -155,7 +168,7 @@ def compute(spec: Matmul[Tensor], prefers_ours: bool) -> list[Tensor]:
     if not runs_on_gpu(spec):
         return [reference.product(spec, *layer) for layer in _layers(spec)]
     if spec.codes.is_floating_point() and not prefers_ours:
-        if spec.block is None:
+        if spec.block is None and _pytorch_takes_rows(spec):
             return [_through_pytorch(spec, *layer) for layer in _layers(spec)]  # type: ignore[arg-type]
         if _pytorch_takes_blocks(spec):
             return _blocks_through_pytorch(spec)

@@ -64,6 +64,7 @@ def _define(name: str, kinds: _Kinds) -> OpOverload:
 
 _TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}
 _KINDS = {target: kinds for kinds, target in _TARGETS.items()}
+TARGETS = frozenset(_KINDS)
 
 
 def name_of(kinds: _Kinds) -> str:
@@ -76,9 +77,9 @@ def encode(op: RowOp[T]) -> tuple[OpOverload, list[Any]]:
     return _TARGETS[type(op.producer), type(op.epilogue), type(op.add)], arguments
 
 
-def decode(target: object, arguments: Sequence[Any]) -> RowOp[Any] | None:
-    """The inverse of `encode`; None for any other call."""
-    return _decode(_KINDS[target], arguments) if target in _KINDS else None
+def decode(target: Any, arguments: Sequence[Any]) -> RowOp[Any]:
+    """The inverse of `encode`."""
+    return _decode(_KINDS[target], arguments)
 
 
 def run(op: RowOp[Tensor]) -> dict[str, Tensor]:

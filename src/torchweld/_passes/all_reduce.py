@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from torchweld._graph import edit, facts, walk
+from torchweld._hardware import Needs
 from torchweld._ops import all_reduce
 from torchweld._passes import wording
 from torchweld._passes.attention import AttentionFusion
 from torchweld._passes.placement import Fusion, late_operands
-from torchweld._recognize import Note, collective, residual
-from torchweld._recognize.records import Consumed, Declined, Produced, Reduced, own_row_op
+from torchweld._recognize import collective, residual
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import Consumed, Declined, Produced, Reduced, check_enabled, own_row_op
 from torchweld._specs import Norm, RMSNorm, RowOp
 
 NAME = "all_reduce_norm"
@@ -35,10 +37,11 @@ def decide(
     fusions: Sequence[Fusion],
     attentions: Sequence[AttentionFusion],
     norms: Iterable[Produced],
-    position: dict[Node, int],
-    is_disabled: bool,
-) -> tuple[list[AllReduceFusion], list[Note], list[Note]]:
-    """`norms` are the last stages of all producers. Gives the fusions in order, their notes, and the misses."""
+    disabled: frozenset[str],
+    notes: Notes,
+) -> list[AllReduceFusion]:
+    """`norms` are the last stages of all producers. Gives the fusions in order."""
+    position = notes.position
     by_holder = {holder: each for each in reductions for holder in each.holders}
     readers: dict[Reduced, list[Fusion]] = {each: [] for each in reductions}
     for reader in (*fusions, *_fused_already(position), *_without_epilogue(norms, fusions)):
@@ -56,12 +59,11 @@ def decide(
     order = [None, *filter(collective.may_communicate, position), None]
     neighbours = {node: (order[at], order[at + 2]) for at, node in enumerate(order[1:-1])}
     chosen: dict[Node, AllReduceFusion] = {}
-    fused, missed, taken = [], [], set[Node]()
+    taken = set[Node]()
     for reduced in reversed(reductions):  # one can fuse if the next does
         previous, following = neighbours[reduced.root]
-        try:
-            if is_disabled:
-                raise Declined(f"{NAME} is disabled")
+        with notes.attempt(NAME, reduced.root):
+            check_enabled(NAME, disabled)
             fusion = next((each for each in readers[reduced] if taken.isdisjoint(_claims(each))), None)
             if fusion is None:
                 raise Declined("no norm reads the sum, or the sum with only a residual added")
@@ -69,13 +71,11 @@ def decide(
                 raise Declined("the next collective does not read this one's result, so Inductor could swap the two")
             placed = _placed(fusion, reduced, [*early_readers[reduced], *filter(None, [following])], position)
             after = _tie(placed, reduced, previous, position)
-        except Declined as declined:
-            missed.append(Note(NAME, reduced.root, str(declined)))
-            continue
-        chosen[reduced.root] = AllReduceFusion(placed, reduced, after, fusion if fusion.consumers else None)
-        taken.update(_claims(fusion))
-        fused.append(Note(NAME, fusion.producer.root, "all-reduce + " + wording.describe(placed.op, 1)))
-    return list(reversed(chosen.values())), fused, missed
+            description = "all-reduce + " + wording.describe(placed.op, 1)
+            notes.fuse(NAME, fusion.producer.root, description, Needs.of(placed.op.epilogue))
+            chosen[reduced.root] = AllReduceFusion(placed, reduced, after, fusion if fusion.consumers else None)
+            taken.update(_claims(fusion))
+    return list(reversed(chosen.values()))
 
 
 def _claims(fusion: Fusion) -> list[Node]:

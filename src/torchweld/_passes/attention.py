@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from torchweld import _hardware
 from torchweld._graph import facts
+from torchweld._hardware import Needs
 from torchweld._passes import wording
 from torchweld._passes.placement import Group, is_read_elsewhere, late_operands
-from torchweld._recognize import Note
-from torchweld._recognize.records import Attended, Consumed, Declined
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import Attended, Consumed, Declined, check_enabled
 from torchweld._specs import GROUP_SIZES, Attention, AttentionOp, Quantize, fits_in_a_head
 
 
@@ -30,34 +32,30 @@ class Reader(NamedTuple):
     path: list[Node]  # from the attention's output to the group's value
 
 
-def decide(
-    producer: Attended, reader: Reader | None, position: dict[Node, int], disabled: frozenset[str]
-) -> tuple[AttentionFusion | None, list[Note], list[Note]]:
-    """The rewrite if there is one, and notes of what it fuses and misses."""
-    fusion, fused, missed = None, [], []
-    try:
+def decide(producer: Attended, reader: Reader | None, disabled: frozenset[str], notes: Notes) -> AttentionFusion | None:
+    fusion = None
+    with notes.attempt("attention_quant", producer.root):
         _check_allowed(producer, "attention_quant", disabled)
-        fusion = _with_quantization(producer, reader, position)
-        fused.append(Note("attention_quant", producer.root, wording.describe(fusion.op, len(fusion.consumers))))
-    except Declined as declined:
-        missed.append(Note("attention_quant", producer.root, str(declined)))
+        joined = _with_quantization(producer, reader, notes.position)
+        description = wording.describe(joined.op, len(joined.consumers))
+        notes.fuse("attention_quant", producer.root, description, Needs.of(joined.op.epilogue))
+        fusion = joined
     if producer.is_pytorchs:
-        try:
+        with notes.attempt("attention", producer.root):
             _check_allowed(producer, "attention", disabled)
-            fusion = fusion or _alone(producer)
-            fused.append(Note("attention", producer.root, wording.describe_replacement(producer)))
-        except Declined as declined:
-            missed.append(Note("attention", producer.root, str(declined)))
-    return fusion, fused, missed
+            replaced = fusion or _alone(producer)
+            notes.fuse("attention", producer.root, wording.describe_replacement(producer))
+            fusion = replaced
+    return fusion
 
 
 def _check_allowed(producer: Attended, name: str, disabled: frozenset[str]) -> None:
-    for needed in (name, "attention") if producer.is_pytorchs else (name,):
-        if needed in disabled:
-            raise Declined(f"{needed} is disabled")
-    queries = producer.spec.queries
-    if producer.is_pytorchs and facts.device(queries).type != "cpu" and facts.dtype(queries) == torch.float32:
-        raise Declined("on a GPU, PyTorch's attention is replaced only in 16 bits")
+    check_enabled(name, disabled)
+    if producer.is_pytorchs:
+        check_enabled("attention", disabled)
+        queries = producer.spec.queries
+        if _hardware.compiled_for(facts.device(queries)) and facts.dtype(queries) == torch.float32:
+            raise Declined("on a GPU, PyTorch's attention is replaced only in 16 bits", "run in bf16 or fp16")
 
 
 def _with_quantization(producer: Attended, reader: Reader | None, position: dict[Node, int]) -> AttentionFusion:
@@ -95,7 +93,7 @@ def _over_whole_tokens(quant: Quantize[Node], value: Node, spec: Attention[Node]
 def _check_scheme(quant: Quantize[Node], spec: Attention[Node]) -> None:
     """Decode ends in a merge that sees a token's whole row. Prefill holds one head at a time."""
     if quant.granularity == "tensor":
-        raise Declined("a dynamic scale for the whole tensor needs every token's attention first")
+        raise Declined("a dynamic scale for the whole tensor needs every token's attention first", "use a static scale")
     is_decode = facts.equal(facts.shape(spec.queries)[2], 1)
     if not (is_decode or fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0)):
-        raise Declined("with several queries, only static scales and groups within a head fuse")
+        raise Declined("with several queries, only static scales and groups within a head fuse", "use a static scale")

@@ -6,11 +6,13 @@ from torch.fx import Graph
 
 from torchweld import _report
 from torchweld._graph import remarks, walk
-from torchweld._passes.planning import Plan, plan
+from torchweld._passes.planning import plan
+from torchweld._passes.reporting import ReportingPass
 from torchweld._passes.rewriting import rewrite
+from torchweld._recognize.notes import Notes
 
 
-class FusionPass:
+class FusionPass(ReportingPass):
     """Joins each producer with the quantization or pad that reads it, and merges equal quantizations.
 
     `disable` names fusions to leave out. `matched_count` is the number of producers fused in the
@@ -18,27 +20,24 @@ class FusionPass:
     """
 
     def __init__(self, disable: Iterable[str] = ()) -> None:
-        self._disabled = _report.fusion_names(disable)
+        super().__init__(disable)
         self.matched_count = 0
 
-    def __call__(self, graph: Graph) -> None:
-        declined = _decline_graph(graph)
-        chosen = plan(graph, self._disabled) if declined is None else Plan(report=declined)
-        rewrite(graph, chosen)
-        self.matched_count = chosen.count
-        _report.publish(chosen.report)
+    def _rewrite(self, graph: Graph, notes: Notes) -> None:
+        rewrite(graph, plan(graph, self._disabled, notes))
+        self.matched_count = notes.places_fused
 
-
-def _decline_graph(graph: Graph) -> _report.Report | None:
-    if walk.is_training_graph(graph):
-        return needs_gradients(graph)
-    if write := walk.first_unsafe_write(graph):
-        reason = f"the graph writes in place ({write.target}) before its computation ends"
-        return _report.Report(missed=[remarks.remark("norm_quant", write, reason)])
-    return None
+    def _decline(self, graph: Graph) -> None:
+        self.matched_count = 0
+        write = walk.first_unsafe_write(graph)
+        if write is None or walk.is_training_graph(graph):
+            _report.publish(needs_gradients(graph))
+        else:
+            reason = f"the graph writes in place ({write.target}) before its computation ends"
+            _report.publish(_report.Report(missed=[remarks.remark("norm_quant", write, reason)]))
 
 
 def needs_gradients(graph: Graph) -> _report.Report:
-    source = next(filter(None, map(remarks.source_of, graph.nodes)), "")
-    reason = "the graph needs gradients, so it compiles as stock; run inference under torch.no_grad()"
-    return _report.Report(missed=[_report.Remark("norm_quant", "", source, reason)])
+    first = next(filter(remarks.source_of, graph.nodes), graph.output_node())
+    reason, suggestion = "the graph needs gradients, so it compiles as stock", "run inference under torch.no_grad()"
+    return _report.Report(missed=[remarks.remark("norm_quant", first, reason, suggestion)])

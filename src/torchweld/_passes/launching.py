@@ -1,11 +1,13 @@
 """The pass that reports dependent launch, or turns it off."""
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
+from torchweld import _hardware
 from torchweld._graph import edit, facts, walk
-from torchweld._ops.library import LAUNCH_FLAG, launches_early
+from torchweld._ops.library import LAUNCH_FLAG
 from torchweld._passes.reporting import ReportingPass
-from torchweld._recognize import Note
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import check_enabled
 
 _NAME = "dependent_launch"
 
@@ -13,14 +15,17 @@ _NAME = "dependent_launch"
 class DependentLaunchPass(ReportingPass):
     """It says nothing for a device that has no such launch."""
 
-    def rewrite(self, graph: Graph, fused: list[Note], missed: list[Note]) -> None:
-        calls = [node for node in graph.nodes if getattr(walk.op_of(node), "namespace", None) == "torchweld"]
-        calls = [
-            node for node in calls if launches_early(facts.device(next(filter(facts.is_tensor, node.all_input_nodes))))
-        ]
-        if calls and _NAME in self.disabled:
-            for node in calls:
-                edit.set_keyword(node, LAUNCH_FLAG, False)
-            missed.append(Note(_NAME, calls[0], f"{_NAME} is disabled"))
-        elif calls:
-            fused.append(Note(_NAME, calls[0], "each of the graph's fused kernels starts while the one before it ends"))
+    def _rewrite(self, graph: Graph, notes: Notes) -> None:
+        calls = [node for node in graph.nodes if walk.is_own_op(node) and _launches_early(node)]
+        if not calls:
+            return
+        with notes.attempt(_NAME, calls[0]):
+            check_enabled(_NAME, self._disabled)
+            notes.fuse(_NAME, calls[0], "each of the graph's fused kernels starts while the one before it ends")
+        for node in calls if _NAME in self._disabled else ():
+            edit.set_keyword(node, LAUNCH_FLAG, False)
+
+
+def _launches_early(call: Node) -> bool:
+    gpu = _hardware.compiled_for(facts.device_near(call))
+    return gpu is not None and gpu.launches_early

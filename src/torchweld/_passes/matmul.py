@@ -6,13 +6,15 @@ from torch.fx import Graph, Node
 
 from torchweld._graph import edit, facts, walk
 from torchweld._graph.walk import aten
+from torchweld._hardware import Needs
 from torchweld._ops import matmul as ops
 from torchweld._passes import wording
 from torchweld._passes.placement import late_operands
 from torchweld._passes.reporting import ReportingPass
-from torchweld._recognize import Note, idioms, matmul
+from torchweld._recognize import idioms, matmul
 from torchweld._recognize.matmul import Multiplied
-from torchweld._recognize.records import Declined, own_row_op
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import Declined, check_enabled, own_row_op
 from torchweld._specs import Activate, Activation, Matmul, MatmulOp, Quantize
 
 _MOST_WEIGHTS = 4  # of one launch
@@ -30,40 +32,33 @@ class _Fusion:
 class MatmulPass(ReportingPass):
     """It comes after FusionPass, which has merged equal quantizations and made activations into ops."""
 
-    def rewrite(self, graph: Graph, fused: list[Note], missed: list[Note]) -> None:
+    def _rewrite(self, graph: Graph, notes: Notes) -> None:
         found: dict[Node, Multiplied] = {}
         for node in graph.nodes:
-            try:
+            with notes.attempt("matmul", node):
                 if each := matmul.find(node):
-                    self.check_enabled("matmul")
+                    check_enabled("matmul", self._disabled)
                     _check_pays(each)
+                    notes.fuse("matmul", node, wording.describe_matmul(each.spec), _needs(each.spec))
                     found[each.output] = each
-                    fused.append(Note("matmul", node, wording.describe_matmul(each.spec)))
-            except Declined as declined:
-                missed.append(Note("matmul", node, str(declined)))
-        position, fusions = walk.positions(graph), []
-        for node in graph.nodes if found else ():
-            try:
+        fusions = []
+        for node in filter(walk.is_own_op, graph.nodes) if found else ():
+            with notes.attempt("matmul_act", node):
                 if fusion := self._with_activation(node, found):
+                    notes.fuse("matmul_act", node, wording.describe_matmul_act(fusion.op), _needs(fusion.op.producer))
                     fusions.append(fusion)
-                    fused.append(Note("matmul_act", node, wording.describe_matmul_act(fusion.op)))
                     for member in fusion.members:
                         del found[member.output]
-            except Declined as declined:
-                missed.append(Note("matmul_act", node, str(declined)))
         siblings: dict[object, list[Multiplied]] = {}
         for each in found.values():
             siblings.setdefault(_input_of(each.spec), []).append(each)
         for members in siblings.values():
-            if len(members) > 1 and "matmul_group" in self.disabled:
-                missed.append(Note("matmul_group", members[0].root, "matmul_group is disabled"))
-            fusions += self._grouped(members, position, missed)
+            fusions += self._grouped(members, notes)
         for fusion in fusions:
-            if len(fusion.members) > 1:
-                fused.append(
-                    Note("matmul_group", fusion.members[0].root, f"one launch for {len(fusion.members)} weights")
-                )
-        edit.replace_all(graph, {old: new for fusion in fusions for old, new in _insert(fusion, position).items()})
+            if (count := len(fusion.members)) > 1:
+                needs = _needs(fusion.op.producer)
+                notes.fuse("matmul_group", fusion.members[0].root, f"one launch for {count} weights", needs)
+        edit.replace_all(graph, {old: new for each in fusions for old, new in _insert(each, notes.position).items()})
 
     def _with_activation(self, node: Node, found: dict[Node, Multiplied]) -> _Fusion | None:
         match own_row_op(node):
@@ -74,33 +69,46 @@ class MatmulPass(ReportingPass):
         paths = [walk.lineage(each) for each in filter(None, (act.x, act.up))]
         if not any(_source(path[0]) in found for path in paths):
             return None
-        self.check_enabled("matmul_act")
+        check_enabled("matmul_act", self._disabled)
         sources = [next((index for index, each in enumerate(path) if each in found), None) for path in paths]
         if None in sources or len({path[0] for path in paths}) < len(paths):
-            raise Declined("the activation and its gate do not each read one whole product")
+            raise Declined(
+                "the activation and its gate do not each read one whole product", "give gate and up a weight each"
+            )
         members = [found[path[index or 0]] for path, index in zip(paths, sources, strict=True)]
         if any(len(each.users) > 1 for path in paths for each in path):
             raise Declined("other code reads the same product")
         if len(members) > 1:
-            self.check_enabled("matmul_group")
+            check_enabled("matmul_group", self._disabled)
             if _input_of(members[0].spec) != _input_of(members[1].spec):
-                raise Declined("its two matmuls differ in their quantized input, or in whether they have a bias")
+                raise Declined(
+                    "its two matmuls differ in their quantized input, or in whether they have a bias",
+                    "have both quantize alike, with one scale tensor if it is static",
+                )
         activation = Activate(act.function, act.inner_dtype, act.activated_dtype, act.dtype)
         joined = MatmulOp(_joined(members), activation, op.epilogue, op.store_value)
         return _Fusion(joined, members, node, list(outputs.values()))
 
-    def _grouped(self, members: list[Multiplied], position: dict[Node, int], missed: list[Note]) -> list[_Fusion]:
+    def _grouped(self, members: list[Multiplied], notes: Notes) -> list[_Fusion]:
         """Each joins the launch before it, if its own operands are to be had by then."""
-        most, fusions = 1 if "matmul_group" in self.disabled else _MOST_WEIGHTS, list[_Fusion]()
+        position, most, fusions = notes.position, 1, list[_Fusion]()
+        if len(members) > 1:
+            with notes.attempt("matmul_group", members[0].root):
+                check_enabled("matmul_group", self._disabled)
+                most = _MOST_WEIGHTS
         for each in sorted(members, key=lambda member: position[member.output]):
             if fusions and len((last := fusions[-1]).members) < most:
-                try:
+                with notes.attempt("matmul_group", each.root):
                     fusions[-1] = _together([*last.members, each], position)
                     continue
-                except Declined as declined:
-                    missed.append(Note("matmul_group", each.root, str(declined)))
             fusions.append(_together([each], position))
         return fusions
+
+
+def _needs(spec: Matmul[Node]) -> Needs:
+    if not facts.dtype(spec.codes).is_floating_point:
+        return Needs.KERNELS
+    return Needs.FP8 if spec.block else Needs.TIMINGS
 
 
 def _check_pays(each: Multiplied) -> None:

@@ -40,7 +40,10 @@ def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion
     is_computed = producer.output is not producer.spec.x
     store_value = is_computed and is_read_elsewhere(group)
     if store_value and not facts.is_dense(producer.output):
-        raise Declined("other code reads the same value, which is not laid out row by row")
+        raise Declined(
+            "other code reads the same value, which is not laid out row by row",
+            "call .contiguous() before the producer",
+        )
 
     readers = [consumer.root for consumer in group.consumers]
     readers += [node for consumer in group.consumers for nodes in consumer.outputs.values() for node in nodes]
@@ -107,7 +110,7 @@ def _late_nodes(name: str, operand: Node, limit: int, position: dict[Node, int],
             late.add(node)
             pending += node.all_input_nodes
     if len(late) > _MOST_NODES_TO_RECOMPUTE or not all(map(_is_cheap, late)):
-        raise Declined(f"the {name} is computed after other code has read the value")
+        raise Declined(f"the {name} is computed after other code has read the value", "compute it earlier")
     return late
 
 

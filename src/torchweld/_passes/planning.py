@@ -1,7 +1,7 @@
 """Chooses which producers and epilogues to join. Edits nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch._ops import OpOverload
@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 
 from torchweld import _recognize
 from torchweld._graph import facts, walk
+from torchweld._hardware import Needs
 from torchweld._passes import all_reduce, attention, wording
 from torchweld._passes.placement import Fusion, Group, place
-from torchweld._passes.reporting import in_order
-from torchweld._recognize import Note, norm, residual
+from torchweld._recognize import norm, residual
 from torchweld._recognize.attention import path_from
-from torchweld._recognize.records import Attended, Declined, Produced, own_row_op
-from torchweld._report import Report
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import Attended, Declined, Produced, check_enabled, own_row_op
 from torchweld._specs import Activation, Norm, Pad, Producer, Quantize
 
 _MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm")
@@ -26,22 +26,17 @@ class Plan:
     fusions: list[Fusion] = field(default_factory=list)
     attentions: list[attention.AttentionFusion] = field(default_factory=list)
     all_reduces: list[all_reduce.AllReduceFusion] = field(default_factory=list)
-    report: Report = field(default_factory=Report)
-    count: int = 0  # of producers fused
 
 
-def plan(graph: Graph, disabled: frozenset[str]) -> Plan:
-    return _Planner(graph, disabled).run()
+def plan(graph: Graph, disabled: frozenset[str], notes: Notes) -> Plan:
+    return _Planner(graph, disabled, notes).run()
 
 
 class _Planner:
-    def __init__(self, graph: Graph, disabled: frozenset[str]) -> None:
-        self.disabled = disabled
-        self.findings = _recognize.scan(graph)
-        self.position = walk.positions(graph)
+    def __init__(self, graph: Graph, disabled: frozenset[str], notes: Notes) -> None:
+        self.disabled, self.notes, self.position = disabled, notes, notes.position
+        self.findings = _recognize.scan(graph, notes)
         self.plan = Plan()
-        self.fused: list[Note] = []
-        self.missed = list(self.findings.near_misses)
         self.taken_sums: set[Node] = set()
 
     def run(self) -> Plan:
@@ -51,15 +46,13 @@ class _Planner:
         attentions = {output: each for each in self.findings.attentions for output in each.outputs}
         quantizations: dict[Node, list[attention.Reader]] = {each.root: [] for each in attentions.values()}
         for group in self.groups():
-            if group.value in producers:
-                readers[producers[group.value].root].append(group)
-            elif isinstance(group.spec, Quantize) and (path := path_from(group.value, attentions)):
-                quantizations[attentions[path[0]].root].append(attention.Reader(group, path))
-            elif walk.lineage(group.value, walk.keeps_order)[0] in producers:
-                self.alone(group, "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed")
-            else:
-                origin = wording.origin(group.value)
-                self.alone(group, f"the value comes from {origin}, not from a norm or an activation")
+            with self.notes.attempt("quant", group.consumers[0].root):
+                if group.value in producers:
+                    readers[producers[group.value].root].append(group)
+                elif isinstance(group.spec, Quantize) and (path := path_from(group.value, attentions)):
+                    quantizations[attentions[path[0]].root].append(attention.Reader(group, path))
+                else:
+                    self.alone(group, self.why_no_producer(group))
         for root, groups in readers.items():
             if groups:
                 self.join(groups)
@@ -69,23 +62,35 @@ class _Planner:
             if each.outputs:
                 self.attend(each, quantizations[each.root])
         if self.findings.reductions:
-            self.reduce_first(last_stages.values())
-        self.plan.count = len({note.node for note in self.fused})
-        self.plan.report = Report(in_order(self.fused, self.position), in_order(self.missed, self.position))
+            with self.notes.attempt(all_reduce.NAME, self.findings.reductions[0].root):
+                self.reduce_first(last_stages.values())
         return self.plan
 
     def groups(self) -> list[Group]:
         groups: dict[object, Group] = {}
         for consumer in self.findings.consumers:
-            chain = walk.lineage(consumer.input)
-            value = chain[0] if chain[0] in self.findings.producers else walk.cheapest_to_read(chain)
-            groups.setdefault((value, consumer.spec), Group(value, consumer.spec)).consumers.append(consumer)
+            with self.notes.attempt("quant", consumer.root):
+                chain = walk.lineage(consumer.input)
+                value = chain[0] if chain[0] in self.findings.producers else walk.cheapest_to_read(chain)
+                groups.setdefault((value, consumer.spec), Group(value, consumer.spec)).consumers.append(consumer)
         return list(groups.values())
 
+    def why_no_producer(self, group: Group) -> Declined:
+        if walk.lineage(group.value, walk.keeps_order)[0] in self.findings.producers:
+            return Declined(
+                "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed",
+                "use one of those sizes, and fix the width with torch._dynamo.mark_static",
+            )
+        return Declined(f"the value comes from {wording.origin(group.value)}, not from a norm or an activation")
+
     def unread(self, stage: Produced) -> None:
-        why = norm.why_unread(stage.output) if isinstance(stage.spec, Norm) else None
-        reason = why or "no quantization or pad reads its output directly"
-        self.missed.append(Note(wording.fusion_name(stage.spec, None), stage.root, reason))
+        with self.notes.attempt(wording.fusion_name(stage.spec, None), stage.root):
+            if isinstance(stage.spec, Norm) and (why := norm.why_unread(stage.output)):
+                raise Declined(why)
+            raise Declined(
+                "no quantization or pad reads its output directly",
+                "quantize the layer that reads it, with no other op and no graph break in between",
+            )
 
     def join(self, groups: list[Group]) -> None:
         """Fuses one producer with one of the groups that read it."""
@@ -95,28 +100,27 @@ class _Planner:
 
         # The most widely shared epilogue saves the most; a tie goes to the first.
         best, *others = sorted(groups, key=lambda group: (name_of(group) in self.disabled, -len(group.consumers)))
-        producer = self.findings.producers[best.value]
-        try:
-            self.accept(name_of(best), producer.root, lambda: self.best_fusion(producer, best))
-        except Declined as declined:
-            self.missed.append(Note(name_of(best), producer.root, str(declined)))
+        producer, is_fused = self.findings.producers[best.value], False
+        with self.notes.attempt(name_of(best), producer.root):
+            check_enabled(name_of(best), self.disabled)
+            self.accept(name_of(best), producer.root, self.best_fusion(producer, best))
+            is_fused = True
+        if not is_fused:
             for group in groups:
                 self.merge_own_ops(group)
             return
+        why = Declined(
+            "its producer is fused with another epilogue, and stores its output for this one",
+            "have all readers of the value quantize it alike, with one scale tensor if it is static",
+        )
         for group in others:
-            self.alone(
-                group,
-                "its producer is fused with another epilogue, and stores its output for this one",
-                group.value is best.value,
-            )
+            self.alone(group, why, is_stored=group.value is best.value)
 
-    def accept(self, name: str, root: Node, make: Callable[[], Fusion]) -> None:
-        if name in self.disabled:
-            raise Declined(f"{name} is disabled")
-        fusion = make()
+    def accept(self, name: str, root: Node, fusion: Fusion) -> None:
+        description = wording.describe(fusion.op, len(fusion.consumers))
+        self.notes.fuse(name, root, description, Needs.of(fusion.op.epilogue))
         self.plan.fusions.append(fusion)
         self.taken_sums.update(fusion.producer.residuals)
-        self.fused.append(Note(name, root, wording.describe(fusion.op, len(fusion.consumers))))
 
     def best_fusion(self, producer: Produced, group: Group) -> Fusion:
         if isinstance(producer.spec, Activation) and producer.spec.up is not None:
@@ -131,48 +135,43 @@ class _Planner:
 
     def attend(self, producer: Attended, readers: list[attention.Reader]) -> None:
         readers.sort(key=lambda reader: -len(reader.group.consumers))
-        fusion, fused, missed = attention.decide(producer, next(iter(readers), None), self.position, self.disabled)
+        fusion = attention.decide(producer, next(iter(readers), None), self.disabled, self.notes)
         self.plan.attentions += filter(None, [fusion])
-        self.fused += fused
-        self.missed += missed
         is_taken = fusion is not None and bool(fusion.consumers)
         for reader in readers[is_taken:]:
-            self.alone(reader.group, "its attention is fused with another quantization" if is_taken else None)
+            self.alone(reader.group, Declined("its attention is fused with another quantization") if is_taken else None)
 
     def reduce_first(self, producers: Iterable[Produced]) -> None:
-        others, is_disabled = (self.plan.fusions, self.plan.attentions), all_reduce.NAME in self.disabled
-        self.plan.all_reduces, fused, missed = all_reduce.decide(
-            self.findings.reductions, *others, producers, self.position, is_disabled
+        others = self.plan.fusions, self.plan.attentions
+        self.plan.all_reduces = all_reduce.decide(
+            self.findings.reductions, *others, producers, self.disabled, self.notes
         )
         superseded = {id(each.superseded) for each in self.plan.all_reduces}
         self.plan.fusions = [each for each in self.plan.fusions if id(each) not in superseded]
-        self.fused += fused
-        self.missed += missed
 
-    def alone(self, group: Group, why_alone: str | None, is_stored: bool = False) -> None:
+    def alone(self, group: Group, why: Declined | None, is_stored: bool = False) -> None:
         """For an epilogue that no producer takes. A hand-written quantizer may still be worth a kernel.
 
-        `why_alone` is None if the producer's remark says why.
+        `why` is None if the producer's remark says why.
         """
-        root = group.consumers[0].root
         if isinstance(group.spec, Pad):
             return
-        try:
-            if all(own_row_op(consumer.root) for consumer in group.consumers) or not (
-                (is_stored or _is_in_memory(group.value)) and _codes_go_to_memory(group)
-            ):
-                raise Declined(why_alone or "")
-            self.accept("quant", root, lambda: self.without_producer(group))
-        except Declined as declined:
-            if str(declined):
-                self.missed.append(Note("quant", root, str(declined)))
-            self.merge_own_ops(group)
+        root = group.consumers[0].root
+        with self.notes.attempt("quant", root):
+            is_ours = all(own_row_op(consumer.root) for consumer in group.consumers)
+            if not is_ours and (is_stored or _is_in_memory(group.value)) and _codes_go_to_memory(group):
+                check_enabled("quant", self.disabled)
+                self.accept("quant", root, self.without_producer(group))
+                return
+            if why is not None:
+                self.notes.fail("quant", root, why)
+        self.merge_own_ops(group)
 
     def merge_own_ops(self, group: Group) -> None:
         """Equal calls of torchweld's own quantizer become one. Inductor would run them all."""
         own = [consumer for consumer in group.consumers if own_row_op(consumer.root)]
         if len(own) > 1:
-            with contextlib.suppress(Declined):
+            with self.notes.attempt("quant", own[0].root), contextlib.suppress(Declined):
                 self.plan.fusions.append(self.without_producer(Group(group.value, group.spec, own)))
 
     def without_producer(self, group: Group) -> Fusion:

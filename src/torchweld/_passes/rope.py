@@ -8,13 +8,15 @@ from torch.fx import Graph, Node
 
 from torchweld._graph import edit, facts, walk
 from torchweld._graph.walk import aten
+from torchweld._hardware import Needs
 from torchweld._ops import rope as ops
 from torchweld._passes import wording
 from torchweld._passes.placement import late_operands
 from torchweld._passes.reporting import ReportingPass
-from torchweld._recognize import Note, rope
+from torchweld._recognize import rope
 from torchweld._recognize.attention import TOKEN_MAJOR, is_token_major
-from torchweld._recognize.records import Declined
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import Declined, check_enabled
 from torchweld._specs import CacheWrite, Producer, RopeOp
 
 _NAME = "rope_cache"
@@ -31,29 +33,25 @@ class _Fusion(NamedTuple):
 
 
 class RopePass(ReportingPass):
-    def rewrite(self, graph: Graph, fused: list[Note], missed: list[Note]) -> None:
+    def _rewrite(self, graph: Graph, notes: Notes) -> None:
         by_angles: dict[tuple[Node, ...], list[rope.Rotated]] = {}
         writes: list[rope.Write] = []
         for node in graph.nodes:
-            try:
+            with notes.attempt(_NAME, node):
                 if rotated := rope.rotation(node):
                     by_angles.setdefault((rotated.spec.cos, rotated.spec.sin), []).append(rotated)
-            except Declined as declined:
-                missed.append(Note(_NAME, node, str(declined)))
-            writes += filter(None, [rope.write(node)])
-        position, fusions = walk.positions(graph), []
+                writes += filter(None, [rope.write(node)])
+        position, fusions = notes.position, []
         by_source = {write.new: write for write in writes}
         neighbours = _neighbours(writes)
         for rotations in by_angles.values():
             # Layers may share their angles, and each rotates its queries and its keys one after the other.
             for pair in zip(rotations[::2], rotations[1::2], strict=False):
-                root = pair[0].outputs[0]
-                try:
-                    self.check_enabled(_NAME)
-                    fusions.append(fusion := _plan(pair, by_source, neighbours, position))
-                    fused.append(Note(_NAME, root, wording.describe_rope(fusion.op)))
-                except Declined as declined:
-                    missed.append(Note(_NAME, root, str(declined)))
+                with notes.attempt(_NAME, root := pair[0].outputs[0]):
+                    check_enabled(_NAME, self._disabled)
+                    fusion = _plan(pair, by_source, neighbours, position)
+                    notes.fuse(_NAME, root, wording.describe_rope(fusion.op), Needs.of(fusion.op.key_quant))
+                    fusions.append(fusion)
         replacements: dict[Node, Node] = {}
         for fusion in fusions:
             replacements |= _insert(fusion, position)
@@ -83,7 +81,9 @@ def _plan(
     queries, keys = pair[::-1] if _key_write(pair[0], by_source) else pair
     key_write = _key_write(keys, by_source)
     if key_write is None or _key_write(queries, by_source):
-        raise Declined("its keys are not written to a cache of fixed size, so Inductor does as well")
+        raise Declined(
+            "its keys are not written to a cache of fixed size, so Inductor does as well", "use a static cache"
+        )
     value_write = neighbours.get(key_write.root)
     if value_write is None or (key_write.quant is None) != (value_write.quant is None):
         raise Declined("no values are cached beside the keys, at the same places and in the same way")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from torchweld._recognize import activation, attention, collective, norm, pad, quantize
-from torchweld._recognize.records import Attended, Consumed, Declined, Produced, Reduced
+from torchweld._recognize.notes import Notes
+from torchweld._recognize.records import Attended, Consumed, Produced, Reduced
 
 # With the fusion that a near miss of each is reported under.
 _RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consumed | Reduced]], str], ...] = (
@@ -25,32 +26,23 @@ _RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consum
 )
 
 
-class Note(NamedTuple):
-    """A remark whose place is still a node."""
-
-    fusion: str
-    node: Node
-    reason: str
-
-
 class Findings(NamedTuple):
     producers: dict[Node, Produced]  # by the node that holds the result
     attentions: list[Attended]
     consumers: list[Consumed]
     reductions: list[Reduced]
-    near_misses: list[Note]
 
 
-def scan(graph: Graph) -> Findings:
-    findings = Findings({}, [], [], [], [])
+def scan(graph: Graph, notes: Notes) -> Findings:
+    findings = Findings({}, [], [], [])
     for node in graph.nodes:
         if node.op != "call_function" or "val" not in node.meta:
             continue
         for recognise, fusion in _RECOGNISERS:
             try:
                 records = list(recognise(node))
-            except Declined as declined:
-                findings.near_misses.append(Note(fusion, node, str(declined)))
+            except Exception as error:
+                notes.fail(fusion, node, error)
                 continue
             for record in records:
                 if isinstance(record, Consumed):

@@ -23,6 +23,7 @@ _OPS = {
     **{name: (getattr(aten, name).default,) for name in ("neg", "exp", "erf", "tanh", "sigmoid", "relu")},
     "clamp_min": (aten.clamp_min.default,),
 }
+_LAST_OPS = (*_OPS["*"], *_OPS["/"], *_OPS["^"])  # of any formula
 
 
 def _halved(formula: Any) -> Any:
@@ -53,7 +54,7 @@ _FORMULAS: list[tuple[str, Any, bool]] = [
 
 
 def plain_pytorch(node: Node) -> Iterator[Produced]:
-    if not idioms.is_float(node) or not facts.shape(node):
+    if not (walk.is_call(node, *_LAST_OPS) and idioms.is_float(node) and facts.shape(node)):
         return
     dtype = facts.dtype(node)
     for function, formula, rounds_op_by_op in _FORMULAS:

@@ -37,7 +37,7 @@ def plain_pytorch(node: Node) -> Iterator[Attended]:
     queries, keys, values = given["query"], given["key"], given["value"]
     bias = given.get("attn_mask", given.get("attn_bias"))
     if given["dropout_p"] != 0:
-        raise Declined("it has dropout")
+        raise Declined("it has dropout", "call model.eval(), or pass dropout_p=0")
     if any(user.users for user in node.users if user not in outputs):
         raise Declined("other code reads its log-sum-exp")
     _check_operands(queries, keys, values)

@@ -53,9 +53,12 @@ def find(node: Node) -> Multiplied | None:
 def _check_weight(weight: Node) -> tuple[int, int]:
     depth, channels = map(facts.fixed, facts.shape(weight))
     if not (depth and channels):
-        raise Declined("the weight's shape is not fixed, or is empty")
+        raise Declined("the weight's shape is not fixed, or is empty", "fix its shape with torch._dynamo.mark_static")
     if not facts.has_strides(weight, [1, depth]):
-        raise Declined("the weight is not the transpose of a dense matrix")
+        raise Declined(
+            "the weight is not the transpose of a dense matrix",
+            "store it as [out features, in features], and pass weight.t()",
+        )
     return depth, channels
 
 
@@ -89,6 +92,8 @@ def _scaled(node: Node, given: dict[str, Any], scale: Node, weight_scale: Node, 
 def _integers(node: Node) -> Multiplied:
     """Takes in the scales and the bias if they follow in fp32, where no rounding of the code is lost."""
     codes, weight = walk.operand(node), walk.operand(node, 1)
+    if not facts.dtype(codes) == facts.dtype(weight) == torch.int8:
+        raise Declined("its operands are not both signed")
     if _check_weight(weight)[0] > products.DEEPEST_INT8:
         raise Declined("its sums may not fit in 32 bits")
     found = Multiplied(Matmul(codes, [weight], None, [], [], torch.int32), node, node)

@@ -31,9 +31,9 @@ def plain_pytorch(node: Node) -> Iterator[Produced]:
         statistic = idioms.reduction(chain.start)
         if statistic and set(_ROOTS) & set(chains.names(chain.steps)):
             if statistic.length is None or not idioms.repeats_in_runs(factor, node):
-                raise Declined("the norm is over another axis than the last")
+                raise Declined("the norm is over another axis than the last", "move that axis last")
             if facts.dtype(factor).itemsize > facts.dtype(node).itemsize:
-                raise Declined("the root is a 0-d tensor of a wider dtype than the product")
+                raise Declined("the root is a 0-d tensor of a wider dtype than the product", "reduce with keepdim=True")
             norm, members = _normalized(node, numerator, statistic)
             norm = replace(_with_root(norm, statistic, chain), divides=divides)
             first = Produced(norm, node, node, frozenset({node, *members, *statistic.nodes, *chain.nodes}))
@@ -75,7 +75,7 @@ def _normalized(node: Node, numerator: Node, statistic: idioms.Reduction) -> tup
         raise Declined("the root does not scale the tensor whose squares it averages")
     assert statistic.length is not None
     if not facts.shape(node) or not facts.equal(statistic.length, facts.width(node)):
-        raise Declined("the norm is over other axes than the last alone")
+        raise Declined("the norm is over other axes than the last alone", "flatten those axes into one")
     if not facts.same_rows(numerator, node):
         raise Declined("the norm's rows are broadcast")
 
@@ -105,7 +105,7 @@ def _centered(node: Node) -> tuple[Node, list[Node]] | None:
 
 def _with_root(norm: Norm[Node], statistic: idioms.Reduction, chain: chains.Chain) -> Norm[Node]:
     if chain.operands:
-        raise Declined("eps is a tensor, not a constant")
+        raise Declined("eps is a tensor, not a constant", "pass eps as a Python number")
     steps = [*chains.rounding(facts.dtype(chain.start)), *chain.steps]
     averages = statistic.kind != "sum"
     if not averages and steps[0] == Step("div", facts.fixed(facts.width(norm.x))):
@@ -113,7 +113,7 @@ def _with_root(norm: Norm[Node], statistic: idioms.Reduction, chain: chains.Chai
     names = chains.names(steps)
     last_root = max(index for index, name in enumerate(names) if name in _ROOTS)
     if {"add", "max"} & set(names[last_root:]):
-        raise Declined("eps is outside the root")
+        raise Declined("eps is outside the root", "if the model allows it, add eps before the root")
     eps = 0.0
     if "add" in names:
         eps = float(steps[names.index("add")].argument or 0)

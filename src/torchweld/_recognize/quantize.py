@@ -35,9 +35,9 @@ def plain_pytorch(node: Node, in_any_layout: bool = False) -> Iterator[Consumed]
     after = chains.trace(walk.operand(node), stop=_is_tensor_scaling)
     scale, steps, nodes = _by_tensor(after) or _by_constant(after)
     spec = Quantize(facts.dtype(node), code_steps=unparse(steps), **scale.fields)
-    _check_range(spec)
+    _check_range(spec.code_dtype, spec.code_steps, spec.factor_steps if _follows_the_maximum(spec) else None)
     if not (in_any_layout or facts.is_dense(node)):
-        raise Declined("the codes are not laid out row by row")
+        raise Declined("the codes are not laid out row by row", "call .contiguous() before the producer")
     members = frozenset({node, *nodes, *scale.members} - set(walk.lineage(scale.input, walk.keeps_order)))
     outputs = {"codes": [node], "scales": scale.stored}
     yield Consumed(spec, node, scale.input, outputs, members, frozenset({node, *scale.covered}))
@@ -80,7 +80,10 @@ def _is_root(factor: Node) -> bool:
 def _by_constant(after: chains.Chain) -> _Reading:
     products = _products(after)
     if not products:
-        raise Declined("the cast has no scale of one element or from the tensor's maximum, or has an offset")
+        raise Declined(
+            "the cast has no scale of one element or from the tensor's maximum, or has an offset",
+            "quantize symmetrically, with a scale for the tensor, each token or each group",
+        )
     first = after.links[products[-1]]
     chain = chains.Chain(first.input, after.links[products[-1] :])
     return scales.static(first.input, None, first.node), _plain_steps(chain), chain.nodes
@@ -113,24 +116,29 @@ def _by_tensor(after: chains.Chain) -> _Reading | None:
     return None
 
 
-def _check_range(spec: Quantize[Node]) -> None:
-    """The kernel rounds and saturates. The code must too, or must not need to."""
-    ending = chains.arithmetic(parse(spec.code_steps))
+def _follows_the_maximum(spec: Quantize[Node]) -> bool:
+    return spec.granularity != "static" and spec.given is None
+
+
+@functools.lru_cache(maxsize=256)
+def _check_range(code_dtype: torch.dtype, code_steps: str, factor_steps: str | None) -> None:
+    """The kernel rounds and saturates. The code must too, or its `factor_steps` of the maximum must see to it."""
+    ending = chains.arithmetic(parse(code_steps))
     while any(step.name not in ("min", "max", "rint") and step != Step("add", 0.0) for step in ending):
         ending.pop(0)
-    if spec.code_dtype == torch.int8:
+    if code_dtype == torch.int8:
         rounding = [step for step in ending if step.name == "rint" or not float(step.argument or 0).is_integer()]
         if not rounding or rounding[-1].name != "rint":
-            raise Declined("the INT8 codes are truncated, not rounded")
+            raise Declined("the INT8 codes are truncated, not rounded", "call .round() before the cast")
     extremes = [step for step in ending if step.name in ("min", "max")]
     with unset_fake_temporarily():
         reached = follow(unparse(extremes), torch.tensor([-torch.inf, torch.inf], device="cpu"))
-        if not reached.isfinite().all() and spec.granularity != "static" and spec.given is None:
+        if not reached.isfinite().all() and factor_steps is not None:
             # Every 16-bit maximum of any use, and the values that lie farthest from zero under it.
             amax = torch.arange(0x0D00, 0x7200, dtype=torch.int16, device="cpu").view(torch.bfloat16).float()
-            if "float16" in chains.names(parse(spec.factor_steps)):
+            if "float16" in chains.names(parse(factor_steps)):
                 amax = amax[(amax >= 2.0**-24) & (amax <= 65504)]
-            reached = follow(spec.code_steps, torch.stack([-amax, amax]), follow(spec.factor_steps, amax))
-        low, high = _ROUNDS_INTO_RANGE[spec.code_dtype]
+            reached = follow(code_steps, torch.stack([-amax, amax]), follow(factor_steps, amax))
+        low, high = _ROUNDS_INTO_RANGE[code_dtype]
         if not bool(((reached >= low) & (reached <= high)).all()):
-            raise Declined(f"the values are not clamped to the range of {spec.code_dtype}")
+            raise Declined(f"the values are not clamped to the range of {code_dtype}", "clamp before the cast")

@@ -1,5 +1,6 @@
 """What recognisers find."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -10,7 +11,16 @@ from torchweld._specs import Add, Attention, Pad, Producer, Quantize, RowOp, out
 
 
 class Declined(Exception):
-    """The code resembles a pattern, but is not proven to be it. The message is for the user."""
+    """The code resembles a pattern, but is not proven to be it. Both texts are for the user."""
+
+    def __init__(self, reason: str, suggestion: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.suggestion = reason, suggestion
+
+
+def check_enabled(name: str, disabled: Container[str]) -> None:
+    if name in disabled:
+        raise Declined(f"{name} is disabled", f"take {name} out of the disabled fusions")
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,7 @@ class Reduced:
 
 def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
     """For a call of one of torchweld's row ops: its spec, and the nodes that pick each output."""
-    if getattr(node.target, "namespace", None) != "torchweld":
+    if node.target not in rows.TARGETS:
         return None
     op = rows.decode(node.target, list(walk.arguments(node).values()))
-    if op is None:
-        return None
     return op, {name: walk.results(node, index) for index, name in enumerate(output_names(op))}

@@ -33,9 +33,12 @@ def static(values: Node, factor: Node | None, product: Node) -> Scale:
     if factor is None:
         return scale
     if facts.device(factor) != facts.device(product):
-        raise Declined(f"the scale is on {facts.device(factor)}, but the tensor is on {facts.device(product)}")
+        raise Declined(
+            f"the scale is on {facts.device(factor)}, but the tensor is on {facts.device(product)}",
+            "keep the scale on the tensor's device",
+        )
     if not facts.dtype(factor).is_floating_point or facts.dtype(factor).itemsize == 1:
-        raise Declined(f"the scale is {facts.dtype(factor)}")
+        raise Declined(f"the scale is {facts.dtype(factor)}", "keep the scale in fp32")
     steps = chains.trace(factor, stop=lambda node: getattr(chains.read_link(node), "operand", None))
     scale.fields |= {"given": steps.start, "factor_steps": _factor_steps(steps, factor, product)}
     return scale
@@ -64,7 +67,7 @@ def dynamic(values: Node, factor: Node, product: Node, maximum: idioms.Reduction
     )
     scale_node = stored.links[-1].node if stored.links else stored.start
     if not (transposed or facts.is_dense(scale_node)):
-        raise Declined("the scales are not laid out row by row")
+        raise Declined("the scales are not laid out row by row", "call .contiguous() before the producer")
     fields |= {
         "given": next(iter(chain.operands), None),
         "factor_steps": _factor_steps(chain, factor, product),
@@ -88,7 +91,10 @@ def _granularity(lineage: list[Node], length: int, maximum: Node) -> tuple[Node,
         elif facts.equal(facts.numel(maximum), 1):
             candidates.append((node, {"granularity": "tensor"}))
     if not candidates:
-        raise Declined(f"a scale covers {length} values, which is neither a row nor a group of 32, 64 or 128")
+        raise Declined(
+            f"a scale covers {length} values, which is neither a row nor a group of 32, 64 or 128",
+            "use one of those sizes, and fix the width with torch._dynamo.mark_static",
+        )
     one_pass = [candidate for candidate in candidates if candidate[1]["granularity"] != "tensor"]
     candidates = one_pass or candidates
     source = walk.cheapest_to_read([node for node, _ in candidates])

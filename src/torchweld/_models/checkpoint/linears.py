@@ -14,7 +14,8 @@ from torchweld import ops
 from torchweld._models.checkpoint.scales import Scales
 from torchweld._models.checkpoint.schemes import Scheme
 from torchweld._models.checkpoint.shards import Cut, Entry, Shards
-from torchweld._ops.products import check_weight, native_fp8
+from torchweld._ops.library import native_fp8
+from torchweld._ops.products import check_weight
 from torchweld._specs import FP8, FP8_FNUZ, GROUP_SIZES
 from torchweld.nn import QuantLinear
 

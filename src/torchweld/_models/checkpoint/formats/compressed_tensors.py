@@ -59,7 +59,7 @@ def _scheme(group: Fields) -> Scheme:
     if not inputs.one_of("dynamic", False, True, default=False):
         _check_static(inputs)
         return Scheme(codes, None, block)
-    strategy = inputs.one_of("strategy", "token", "tensor", *(["group"] if block else []), default="tensor")
+    strategy = _strategy(inputs, "token", "tensor", *(["group"] if block else []))
     group_size = inputs.one_of("group_size", block[1]) if block and strategy == "group" else None
     quant = Quant(codes, per_tensor=strategy == "tensor", group_size=group_size, full_range=codes == torch.int8)
     return Scheme(codes, quant, block)
@@ -73,11 +73,17 @@ def _codes(tensors: Fields, *types: str) -> torch.dtype:
 
 def _check_static(tensors: Fields) -> None:
     tensors.one_of("dynamic", False, default=False)
-    tensors.one_of("strategy", "tensor", default="tensor")
+    _strategy(tensors, "tensor")
+
+
+def _strategy(tensors: Fields, *allowed: str) -> str:
+    """Where none is given, the group size implies it."""
+    size = tensors.get("group_size")
+    return tensors.one_of("strategy", *allowed, default="channel" if size == -1 else "group" if size else "tensor")
 
 
 def _block(weights: Fields) -> tuple[int, int] | None:
-    match weights.one_of("strategy", "tensor", "channel", "group", "block", default="tensor"):
+    match _strategy(weights, "tensor", "channel", "group", "block"):
         case "block":
             return weights.block("block_structure")
         case "group":

@@ -17,6 +17,9 @@ class Fields:
     def get(self, key: str, default: Any = None) -> Any:
         return default if self._values.get(key) is None else self._values[key]
 
+    def is_null(self, key: str) -> bool:
+        return self._values.get(key, ...) is None
+
     def section(self, key: str, if_absent: str = "this field is required") -> "Fields":
         if self.get(key) is None:
             self.refuse(key, if_absent)

@@ -10,6 +10,7 @@ _SCHEMES = {"FP8": Scheme(FP8, None), "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, Q
 
 def read(fields: Fields) -> Recipe:
     scheme = _SCHEMES[fields.one_of("quant_algo", *_SCHEMES)]
+    fields.empty("kv_cache_quantized_layers", "a KV-cache scheme for each layer")
     # Its default for the cache is a plain cast, with no calibration and no stored scale.
     return Recipe(lambda layer: scheme, _has_kv_scales(fields), omits_unit_kv_scales=True)
 

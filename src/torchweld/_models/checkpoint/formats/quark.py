@@ -22,7 +22,9 @@ def read(fields: Fields) -> Recipe:
     named = fields.sections("layer_quant_config")
     by_name = {pattern: _scheme(layer) for pattern, layer in named.items()}
     by_type = fields.sections("layer_type_quant_config")
-    usual = _scheme(by_type.get("Linear") or fields.section("global_quant_config"))
+    every_linear = by_type.get("Linear") or fields.section("global_quant_config")
+    every_linear.empty("output_tensors", "quantized outputs")
+    usual = _scheme(every_linear)
 
     def scheme_of(layer: str) -> Scheme | None:
         matching = (pattern for pattern in by_name if fnmatch.fnmatchcase(layer, pattern))
