@@ -50,24 +50,24 @@ def assert_like_eager(compiled, eager, *args):
     actual, expected = tree_leaves(compiled(*args)), tree_leaves(eager(*args))
     for one, other in zip(actual, expected, strict=True):
         assert_same_bits(one, other)
-        assert _strides(one) == _strides(other)
-    assert _aliasing([*tree_leaves(args), *actual]) == _aliasing([*tree_leaves(args), *expected])
+        assert strides(one) == strides(other)
+    assert aliasing([*tree_leaves(args), *actual]) == aliasing([*tree_leaves(args), *expected])
 
 
 @torch.no_grad()
 def assert_meets_contract(compiled, eager, *args, fewest_codes=100_000):
     """For a function that returns a dict of a row op's outputs."""
     actual, expected = compiled(*args), eager(*args)
-    assert {name: _strides(each) for name, each in actual.items()} == {n: _strides(e) for n, e in expected.items()}
+    assert {name: strides(each) for name, each in actual.items()} == {n: strides(e) for n, e in expected.items()}
     with Contract(fewest_codes) as contract:
         contract.check(actual, expected, args[0].dtype)
 
 
-def _strides(tensor):
+def strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def _aliasing(tensors):
+def aliasing(tensors):
     storages = [tensor.untyped_storage().data_ptr() for tensor in tensors if isinstance(tensor, torch.Tensor)]
     return [storages.index(storage) for storage in storages]
 

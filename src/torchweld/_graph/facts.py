@@ -38,7 +38,18 @@ def device_near(node: Node) -> torch.device:
 
 
 def numel(node: Node) -> int:
-    return math.prod(shape(node))
+    return product(shape(node))
+
+
+def _split(sizes: Sequence[int]) -> tuple[int, list[Any]]:
+    """The product of the plain sizes, and the symbolic ones, with which any arithmetic is slow."""
+    plain = [size for size in sizes if isinstance(size, int)]
+    return math.prod(plain), [size for size in sizes if not isinstance(size, int)]
+
+
+def product(sizes: Sequence[int]) -> int:
+    plain, symbolic = _split(sizes)
+    return math.prod(symbolic[1:], start=symbolic[0]) if symbolic and plain == 1 else math.prod(symbolic, start=plain)
 
 
 def width(node: Node) -> int:
@@ -85,10 +96,15 @@ def same_shape(a: Node, b: Node) -> bool:
     return same_sizes(shape(a), shape(b))
 
 
+def same_count(a: Node, b: Node) -> bool:
+    (plain, symbolic), (other_plain, other_symbolic) = _split(shape(a)), _split(shape(b))
+    return plain == other_plain if same_sizes(symbolic, other_symbolic) else equal(numel(a), numel(b))
+
+
 def same_rows(a: Node, b: Node) -> bool:
     """Both hold as many rows of the same width, however their leading axes are split."""
     one, other = shape(a), shape(b)
-    return bool(one and other) and equal(one[-1], other[-1]) and equal(math.prod(one), math.prod(other))
+    return bool(one and other) and equal(one[-1], other[-1]) and same_count(a, b)
 
 
 def has_strides(node: Node, strides: Sequence[int]) -> bool:
@@ -98,7 +114,7 @@ def has_strides(node: Node, strides: Sequence[int]) -> bool:
 
 def is_dense(node: Node) -> bool:
     def strides(sizes: Sequence[int]) -> list[int]:
-        return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        return [product(sizes[axis + 1 :]) for axis in range(len(sizes))]
 
     # PyTorch counts a size that may be zero as at least one.
     return has_strides(node, strides(shape(node))) or has_strides(
@@ -110,5 +126,5 @@ def has_plain_rows(node: Node) -> bool:
     """Each row is dense, and all are the same distance apart."""
     sizes, strides = shape(node), value(node).stride()
     pitch = next((strides[axis] for axis in reversed(range(len(sizes) - 1)) if not equal(sizes[axis], 1)), 0)
-    leading = [pitch * math.prod(sizes[axis + 1 : -1]) for axis in range(len(sizes) - 1)]
+    leading = [pitch * product(sizes[axis + 1 : -1]) for axis in range(len(sizes) - 1)]
     return bool(sizes) and has_strides(node, [*leading, 1])

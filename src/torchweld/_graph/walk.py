@@ -95,7 +95,7 @@ def keeps_order(node: Node) -> bool:
     if not facts.is_tensor(node):
         return False
     if is_call(node, *_COPIES):
-        return facts.equal(facts.numel(node), facts.numel(operand(node)))
+        return facts.same_count(node, operand(node))
     return is_reshaping(node) or is_widening(node)
 
 

@@ -23,7 +23,7 @@ class Link(NamedTuple):
 
     @property
     def repeats(self) -> bool:
-        return not idioms.same_count(self.node, self.input)
+        return not facts.same_count(self.node, self.input)
 
 
 class Chain(NamedTuple):
@@ -115,7 +115,7 @@ def read_link(node: Node) -> Link | None:
         if walk.is_cast(node):
             return Link(node, first, rounding(facts.dtype(node)))
     link = _function(node) or _binary(node) or _guard(node)
-    if link is None or not idioms.is_float(link.input) or not idioms.same_count(node, link.input):
+    if link is None or not idioms.is_float(link.input) or not facts.same_count(node, link.input):
         return None
     # A 0-d fp32 tensor beside a 16-bit one is rounded first on some devices and not on others.
     narrowed = not walk.is_call(node, aten.minimum.default, aten.maximum.default) and any(

@@ -75,11 +75,7 @@ def scalings(node: Node) -> list[tuple[Node, Node, bool]]:
     if not (facts.is_tensor(a) and facts.is_tensor(b)):
         return []
     readings = [(a, b, True)] if node.target == aten.div.Tensor else [(a, b, False), (b, a, False)]
-    return [reading for reading in readings if is_float(reading[0]) and same_count(reading[0], node)]
-
-
-def same_count(a: Node, b: Node) -> bool:
-    return facts.equal(facts.numel(a), facts.numel(b))
+    return [reading for reading in readings if is_float(reading[0]) and facts.same_count(reading[0], node)]
 
 
 def same_values(a: Node, b: Node) -> bool:

@@ -129,7 +129,7 @@ def _per_column(node: Node, rows: Node) -> Node | None:
     if not (facts.shape(node) and facts.equal(facts.numel(node), width) and facts.equal(facts.width(node), width)):
         return None
     # With a single token, any activation has that shape. It is no weight, whatever the token count.
-    is_activation = idioms.same_count(node, rows) and len(facts.shape(walk.lineage(node)[0])) > 1
+    is_activation = facts.same_count(node, rows) and len(facts.shape(walk.lineage(node)[0])) > 1
     return node if idioms.is_float(node) and (idioms.is_given(node) or not is_activation) else None
 
 

@@ -206,7 +206,7 @@ def _is_view_of_bytes(node: Node) -> bool:
 
 def _keeps_bits(node: Node) -> bool:
     if walk.is_call(node, aten.select.int):
-        return idioms.same_count(node, walk.operand(node))
+        return facts.same_count(node, walk.operand(node))
     return _is_view_of_bytes(node) or (walk.keeps_order(node) and not walk.is_cast(node))
 
 
