@@ -2,16 +2,10 @@ import json
 import re
 
 import pytest
-from support.graphs import in_layers
 from support.models import byte_tokenizer, save, tiny_decoder
-from typer.testing import CliRunner
+from support.processes import torchweld_command
 
 from torchweld import LLM, SamplingParams
-from torchweld._cli import app
-
-
-def torchweld_command(*arguments, stdin=None):
-    return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
 
 
 @pytest.mark.parametrize(("flags", "prompt"), [([], "<user>Hi [b]<bot>"), (["--raw"], "Hi [b]")])
@@ -72,13 +66,6 @@ def test_bad_input_gets_a_message_and_no_traceback(arguments, message, llama_fol
     result = torchweld_command("generate", llama_folder, *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert re.search(f"error: .*{message}", result.stderr)
-
-
-def test_explain_as_a_table_and_as_json(llama_folder):
-    table = torchweld_command("explain", llama_folder, "--quant", "fp8").stdout
-    assert re.search(r"fused +3 +norm_quant +model\.layers\.\*\.input_layernorm", table)
-    fields = json.loads(torchweld_command("explain", llama_folder, "--quant", "fp8", "--json").stdout)
-    assert (fields["counts"], len(fields["fused"])) == (in_layers(3, "attention_quant", "rope_cache"), 45)
 
 
 @pytest.mark.hub

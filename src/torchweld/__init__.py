@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from torchweld._models.llm import LLM
     from torchweld._models.loading import load
     from torchweld._models.sampling import SamplingParams
+    from torchweld._verify.call import verify
 
-__all__ = ["LLM", "SamplingParams", "distributed", "explain", "load", "nn", "ops", "passes", "testing"]
+__all__ = ["LLM", "SamplingParams", "distributed", "explain", "load", "nn", "ops", "passes", "testing", "verify"]
 
 # Loaded on first use, because transformers and the compiler take seconds to import.
 _LAZY_MODULES = ("passes", "testing")
@@ -21,6 +22,7 @@ _LAZY_NAMES = {
     "SamplingParams": "_models.sampling",
     "explain": "_explain",
     "load": "_models.loading",
+    "verify": "_verify.call",
 }
 
 

@@ -10,8 +10,6 @@ from torch.utils._pytree import tree_leaves
 from torchweld import _report
 from torchweld._backend import entry, isolation
 
-_MOST_GRAPHS_PER_FUNCTION = 1024
-
 
 def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _report.Report:
     """Runs `model_or_fn(*args, **kwargs)` once through torchweld's passes, and reports on each fusion.
@@ -19,9 +17,7 @@ def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _r
     Needs no GPU and no C++ compiler. The call runs under `torch.no_grad()`, unless an argument itself
     requires a gradient.
     """
-    if not callable(model_or_fn):
-        raise TypeError(f"explain needs a module or a function, but got a {type(model_or_fn).__name__}")
-    model = getattr(model_or_fn, "_orig_mod", model_or_fn)
+    model = isolation.uncompiled("explain", model_or_fn)
 
     def reporting_backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         with _report.collecting() as found:
@@ -34,17 +30,9 @@ def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _r
 
         return run
 
-    def call() -> Any:
-        return model(*args, **kwargs)
-
     wants_gradients = any(getattr(leaf, "requires_grad", False) for leaf in _plain_tensors(args, kwargs))
-    with (
-        torch.set_grad_enabled(wants_gradients and torch.is_grad_enabled()),
-        isolation.allowing_graphs(_MOST_GRAPHS_PER_FUNCTION),
-        isolation.forgetting_graphs(),
-        _report.collecting() as report,
-    ):
-        torch.compile(isolation.fresh_copy(call), backend=reporting_backend, dynamic=False)()
+    with torch.set_grad_enabled(wants_gradients and torch.is_grad_enabled()), _report.collecting() as report:
+        isolation.run_once(model, args, kwargs, reporting_backend)
     report.missed += getattr(getattr(model, "_torchweld_attention", None), "remarks", ())  # left there by `load`
     return report
 

@@ -90,6 +90,14 @@ def summary(report: Report) -> str:
     return ", ".join(f"{counts[name]} {name}" for name in FUSIONS if counts[name]) or "nothing"
 
 
+def file_and_line(source: str) -> str:
+    return re.split(r"[\\/]", source)[-1]
+
+
+def any_layer(module: str) -> str:
+    return re.sub(r"\b\d+\b", "*", module)
+
+
 def as_table(report: Report) -> Table:
     """Remarks that differ only in a layer's number share a row."""
     caption = f"fused {summary(report)}; missed {len(report.missed)}"
@@ -100,13 +108,13 @@ def as_table(report: Report) -> Table:
     for outcome, remarks in (("fused", report.fused), ("missed", report.missed)):
         rows: dict[Remark, list[str]] = {}
         for remark in remarks:
-            any_layer = re.sub(r"\b\d+\b", "*", remark.module)
-            rows.setdefault(dataclasses.replace(remark, module=any_layer), []).append(remark.module)
+            rows.setdefault(dataclasses.replace(remark, module=any_layer(remark.module)), []).append(remark.module)
         for row, modules in rows.items():
             module = modules[0] if len(set(modules)) == 1 else row.module
-            file_and_line = re.split(r"[\\/]", row.source)[-1]
             reason = row.reason + (f"\n-> {row.suggestion}" if row.suggestion else "")
-            table.add_row(*map(Text, (outcome, str(len(modules)), row.fusion, module, file_and_line, reason)))
+            table.add_row(
+                *map(Text, (outcome, str(len(modules)), row.fusion, module, file_and_line(row.source), reason))
+            )
     return table
 
 

@@ -6,6 +6,13 @@ import sys
 from pathlib import Path
 
 import torch
+from typer.testing import CliRunner
+
+from torchweld._cli import app
+
+
+def torchweld_command(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), stdin, catch_exceptions=False)
 
 
 def run_python(*arguments, **environment):

@@ -167,10 +167,10 @@ class Program:
     weight_dtype: torch.dtype
     dynamic: str  # "none", "tokens" or "all"
 
-    def inputs(self, more_tokens=0, data=0):
+    def inputs(self, more_tokens=0, data=0, device="cpu"):
         torch.manual_seed(data)
         leading = [size + more_tokens * (size > 1) for size in self.leading]
-        x, y = (activations(*leading, self.width, dtype=self.dtype) for _ in range(2))
+        x, y = (activations(*leading, self.width, dtype=self.dtype, device=device) for _ in range(2))
         return x, y, norm_weight(max(_WIDTHS), self.weight_dtype), torch.tensor([0.047])
 
     def fitted(self):
@@ -228,12 +228,12 @@ _DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
 PROGRAMS = st.builds(
     Program,
-    steps=st.sampled_from([1, 1, 1, 1, 2, 3])
+    steps=st.sampled_from([1] * 9 + [2, 2, 3])
     .flatmap(lambda count: st.tuples(*[_BLOCK] * count))
     .map(lambda blocks: tuple(step for block in blocks for part in block for step in part)),
     leading=st.sampled_from([(5,), (1,), (3, 7), (1, 6), (4, 1), (64,)]),
     width=st.sampled_from([64, 128, 32]),
     dtype=_DTYPES,
     weight_dtype=_DTYPES,
-    dynamic=st.sampled_from(["none"] * 9 + ["tokens", "tokens", "all"]),
+    dynamic=st.sampled_from(["none"] * 13 + ["tokens", "tokens", "all"]),
 )

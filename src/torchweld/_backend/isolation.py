@@ -3,11 +3,14 @@
 import contextlib
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.eval_frame import innermost_fn
+
+_MOST_GRAPHS_PER_FUNCTION = 1024
 
 _serial = itertools.count()
 
@@ -28,7 +31,7 @@ def allowing_graphs(count: int) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def forgetting_graphs() -> Iterator[None]:
+def _forgetting_graphs() -> Iterator[None]:
     """What is compiled inside the block will not count against the user's recompile limit."""
     compiled: list[types.CodeType] = []
     try:
@@ -37,3 +40,21 @@ def forgetting_graphs() -> Iterator[None]:
     finally:
         for code in compiled:
             torch._C._dynamo.eval_frame.reset_code(code)
+
+
+def uncompiled(caller: str, model_or_fn: Any) -> Callable[..., Any]:
+    if not callable(model_or_fn):
+        raise TypeError(f"{caller} needs a module or a function, but got a {type(model_or_fn).__name__}")
+    if isinstance(model_or_fn, torch.nn.Module):
+        return getattr(model_or_fn, "_orig_mod", model_or_fn)
+    return innermost_fn(model_or_fn)
+
+
+def run_once(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], backend: Any) -> Any:
+    """Compiles one call, and leaves no graph behind."""
+
+    def call() -> Any:
+        return model(*args, **kwargs)
+
+    with allowing_graphs(_MOST_GRAPHS_PER_FUNCTION), _forgetting_graphs():
+        return torch.compile(fresh_copy(call), backend=backend, dynamic=False)()

@@ -5,6 +5,7 @@ import typer
 from torchweld._cli import bench
 from torchweld._cli.explain import explain
 from torchweld._cli.generate import generate
+from torchweld._cli.verify import verify
 
 app = typer.Typer(
     help="Fused kernels for 8-bit LLM inference.",
@@ -14,6 +15,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(explain)
+app.command()(verify)
 app.add_typer(bench.app, name="bench")
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 if TYPE_CHECKING:
     from torchweld._models.parallel.launch import AnyEngine
@@ -19,6 +19,10 @@ MaxModelLen = Annotated[
     int | None, typer.Option(help="The most tokens of a prompt with its answer.", show_default="the model's context")
 ]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print all of the result as JSON.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if any")]
+
+_CHECK_FAILED = 3  # 1 is for bad input, and 2 for bad usage
 
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -34,6 +38,21 @@ def errors_as_messages() -> Iterator[None]:
         messages.quiet = False
         messages.print(f"error: {error}", style="red")
         raise typer.Exit(1) from error
+
+
+def show(result: Any, table: RenderableType, as_json: bool) -> None:
+    """A terminal gets the table at its own width."""
+    if (console := Console()).is_terminal and not as_json:
+        console.print(table)
+    else:
+        print(result.to_json() if as_json else result)
+
+
+def fail_check(failures: Sequence[str]) -> None:
+    for failure in failures:
+        messages.print(f"failed: {failure}", style="red")
+    if failures:
+        raise typer.Exit(_CHECK_FAILED)
 
 
 def load_engine(

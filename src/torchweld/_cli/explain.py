@@ -1,40 +1,79 @@
 """`torchweld explain`."""
 
+import os
+import re
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
+from torchweld import _hardware
 from torchweld._cli.common import (
+    AsJson,
     Dtype,
     MaxModelLen,
-    Model,
     Quant,
     TrustRemoteCode,
     compile_engine,
     errors_as_messages,
+    fail_check,
     load_engine,
+    messages,
+    show,
 )
-from torchweld._report import as_table
+from torchweld._report import Report, as_table, fusion_names
 
 
 def explain(
-    model: Model,
+    model: Annotated[str, typer.Argument(help="A model's folder, its name on the Hugging Face Hub, or a config file.")],
     quant: Quant = None,
     dtype: Dtype = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every remark as JSON.")] = False,
+    gpu: Annotated[str | None, typer.Option(help=f"Report for this GPU: {', '.join(_hardware.NAMED)}.")] = None,
+    require: Annotated[
+        list[str] | None, typer.Option(metavar="FUSION=COUNT", help="Exit with 3 if fewer fuse; repeat for more.")
+    ] = None,
+    weights: Annotated[bool, typer.Option("--weights", help="Load the checkpoint, not only its config.")] = False,
+    as_json: AsJson = False,
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Show what fuses in a model's layers, what does not, and why. Needs no GPU."""
+    """Show what fuses in a model's layers, what does not, and why. Needs no weights and no GPU."""
     with errors_as_messages():
-        engine = load_engine(model, quant, dtype, "cpu", trust_remote_code, max_model_len)
-        compile_engine(engine, batches=False)
-    report = engine.report
-    console = Console()
-    if as_json:
-        print(report.to_json())
-    elif console.is_terminal:
-        console.print(as_table(report))
-    else:
-        print(report)
+        required = list(map(_requirement, require or ()))
+        with _hardware.assuming(None if gpu is None else _hardware.named(gpu)):
+            report = None if weights else _from_config(model, quant, dtype, trust_remote_code, max_model_len)
+            if report is None:
+                engine = load_engine(model, quant, dtype, "cpu", trust_remote_code, max_model_len)
+                compile_engine(engine, batches=False)
+                report = engine.report
+    show(report, as_table(report), as_json)
+    counts = report.counts
+    fail_check(
+        [
+            f"{name} fused {counts[name]} times, but {least} are required"
+            for name, least in required
+            if counts[name] < least
+        ]
+    )
+
+
+def _requirement(text: str) -> tuple[str, int]:
+    if not (parts := re.fullmatch(r"(\w+)=([0-9]+)", text)):
+        raise ValueError(f"--require takes FUSION=COUNT, such as norm_quant=64, but got {text!r}")
+    fusion_names([parts[1]])
+    return parts[1], int(parts[2])
+
+
+def _from_config(
+    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None
+) -> Report | None:
+    """None if it takes the weights."""
+    messages.print(f"Tracing {name} from its config", style="dim")
+    from torchweld._models import weightless  # here, so that --help does not wait for transformers
+
+    try:
+        return weightless.report(name, quant, dtype, trust_remote_code, max_model_len)
+    except weightless.NeedsWeights as error:
+        if os.path.isfile(name):
+            raise
+        messages.print(str(error), style="dim")
+        return None

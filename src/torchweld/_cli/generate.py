@@ -11,6 +11,7 @@ import typer
 
 from torchweld._cli import prompts
 from torchweld._cli.common import (
+    Device,
     Dtype,
     MaxModelLen,
     Model,
@@ -44,7 +45,7 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="End an answer at this text; repeat for more.")] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the model's end token.")] = False,
     dtype: Dtype = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if any")] = None,
+    device: Device = None,
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
     tp: Annotated[int, typer.Option(help="Split the model among this many processes, one for each GPU.")] = 1,

@@ -20,7 +20,7 @@ def read(path: Path | None, encoding: str | None) -> list[Prompt]:
     """No `path`, or "-", is standard input. Blank lines are skipped."""
     file = None if path is None or str(path) == "-" else path
     source = "standard input" if file is None else str(file)
-    text = _decode(sys.stdin.buffer.read() if file is None else file.read_bytes(), encoding, source)
+    text = decode(sys.stdin.buffer.read() if file is None else file.read_bytes(), encoding, source)
     lines = [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
     placed = [(f"{source}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
     if not placed:
@@ -31,7 +31,7 @@ def read(path: Path | None, encoding: str | None) -> list[Prompt]:
     return [_from_json(*each) if is_json else Prompt(*each) for each in placed]
 
 
-def _decode(data: bytes, encoding: str | None, source: str) -> str:
+def decode(data: bytes, encoding: str | None, source: str) -> str:
     try:
         return data.decode(encoding or json.detect_encoding(data)).removeprefix("\N{BYTE ORDER MARK}")
     except LookupError:

@@ -1,8 +1,10 @@
 """The one module that changes a graph."""
 
+import contextlib
+import contextvars
 import itertools
 import operator
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,9 @@ from torch.fx.node import map_arg
 from torchweld._graph import facts, fakes, walk
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
+
+_Watcher = Callable[[Graph, Mapping[Node, Node]], None]
+_watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar("torchweld_watcher", default=None)
 
 
 def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
@@ -133,11 +138,29 @@ def replace_all(graph: Graph, replacements: Mapping[Node, Node]) -> None:
     A reader that comes before the new node keeps the old one. So the result is in order and computes
     the same, wherever the new nodes were put.
     """
+    if (watcher := _watcher.get()) is not None:
+        watcher(graph, replacements)
     position = walk.positions(graph)
     for old, new in replacements.items():
         for reader in [user for user in old.users if position[user] > position[new]]:
             reader.replace_input_with(old, new)
     erase_unread([*replacements, *replacements.values()])
+
+
+@contextlib.contextmanager
+def watching(watcher: _Watcher) -> Iterator[None]:
+    """Inside the block, `watcher` gets the arguments of `replace_all` while the old nodes are still there."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def call_first(graph: Graph, function: Callable[..., None]) -> None:
+    """Has the graph start by passing its inputs to `function`. No pass may follow."""
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        graph.call_function(function, tuple(graph.find_nodes(op="placeholder")))
 
 
 def erase_unread(nodes: Iterable[Node], pure: Container[Node] = ()) -> None:

@@ -60,6 +60,13 @@ def results(node: Node, index: int) -> list[Node]:
     return [user for user in node.users if is_call(user, operator.getitem) and user.args[1] == index]
 
 
+def written_operand(call: Node, index: int) -> Node | None:
+    """What a result of an op's functional form is the new value of, if it is not one of the op's own."""
+    written: Any = call.kwargs["_all_bases"] if is_call(call, FUNCTIONAL_FORM) else []
+    first = len(facts.value(call)) - len(written)
+    return written[index - first] if index >= first else None
+
+
 def is_cast(node: object) -> TypeGuard[Node]:
     if not (is_call(node, *CASTS) and facts.is_tensor(node)):
         return False

@@ -52,8 +52,8 @@ class Engine:
         """With a `team`, `model` is this rank's part, and all ranks must make the same calls."""
         if max_model_len is not None and (not isinstance(max_model_len, int) or max_model_len < 2):
             raise ValueError(f"max_model_len must be a whole number of 2 or more, but is {max_model_len!r}")
-        self._device, self._dtype, self._team = model.device, model.dtype, team
-        backend = _choose_backend(backend, disabled, self._device)
+        self.device, self.dtype, self._team = model.device, model.dtype, team
+        backend = _choose_backend(backend, disabled, self.device)
         if "attention" in disabled:
             survey.keep_own(model, "attention is disabled")
         verdict = survey.verdict_on(model)
@@ -62,6 +62,7 @@ class Engine:
             survey.use(model, interface.WITH_LENGTHS)
             kv_rounding.cache_codes(model)
         parts = anatomy.examine(model)
+        self.layers = dict(zip(parts.names, parts.layers, strict=True))
         self._limits = limits.measure(model, parts, bool(verdict.windows), max_model_len, gpu_memory_utilization, team)
         configured = model.generation_config.eos_token_id
         ends = [codec.end_token, *(configured if isinstance(configured, list) else [configured])]
@@ -69,7 +70,7 @@ class Engine:
         self.intake = Intake(codec, model.get_input_embeddings().num_embeddings, end_tokens, self._limits.length)
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._windows = verdict.windows or (None,) * len(parts.layers)
-        may_pad = self._device.type in _PADDING_DEVICES and self._limits.shared_length > 0
+        may_pad = self.device.type in _PADDING_DEVICES and self._limits.shared_length > 0
         layers = None if backend is None else CompiledLayers(parts, backend, team and team.group)
         records = cuda_graphs and (team is None or team.uses_nccl)
         self._runner = Runner(model, parts, verdict.windows, layers, records, may_pad)
@@ -81,10 +82,6 @@ class Engine:
         """Without `batches`, the graph for several rows waits until it is needed."""
         with self._watching():
             self._runner.compile(self._limits.length, batches)
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
 
     @property
     def report(self) -> Report:
@@ -112,8 +109,20 @@ class Engine:
                     if all(request.finish_reason for request in turn.requests):
                         break
 
+    @property
+    def longest_followed(self) -> int:
+        """Past a switch of RoPE's frequencies, the cached keys would be out of date."""
+        return min(self._limits.length, self._limits.rope_switch or self._limits.length)
+
+    def follow(self, rows: Tensor, prompt_length: int) -> Iterator[Tensor]:
+        """The logits for each token after the prompts, given the tokens of `rows` before it."""
+        rows, capacity = rows.to(self.device), turns.round_up(rows.shape[1], turns.SLOT_ALIGNMENT)
+        yield self._runner.start(rows[:, :prompt_length].tolist(), capacity).clone()
+        for tokens in rows[:, prompt_length:-1].t():
+            yield self._runner.decode(tokens).clone()
+
     def _steps(self, turn: turns.Turn) -> Iterator[Tensor]:
-        sampler = Sampler([each.params for each in turn.requests], turn.steps, self._device)
+        sampler = Sampler([each.params for each in turn.requests], turn.steps, self.device)
         prompts, capacity = [each.prompt for each in turn.requests], self._limits.capacity(turn)
         chosen = [self._agreed(sampler(self._runner.start(prompts, capacity), 0))]
         yield chosen[-1]
@@ -135,7 +144,7 @@ class Engine:
         """Returns how many of the request's tokens this settles."""
         if token == NO_TOKEN:
             raise FloatingPointError(
-                f"the model's logits are not finite: its weights are damaged, or {self._dtype} overflowed"
+                f"the model's logits are not finite: its weights are damaged, or {self.dtype} overflowed"
             )
         return request.accept(token)
 

@@ -18,7 +18,9 @@ def check_folder(name: str) -> None:
 
 
 def find(name: str, file: str) -> str | None:
-    """The path of `file`, after a download if need be."""
+    """The path of `file`, after a download if need be. A config that is given as a file has none beside it."""
+    if os.path.isfile(name):
+        return None
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 

@@ -11,7 +11,7 @@ from torchweld._models import files, kv_rounding
 from torchweld._models.attention import survey
 from torchweld._models.checkpoint import formats, quantized, skeleton
 from torchweld._models.checkpoint.scales import is_scale
-from torchweld._models.checkpoint.schemes import ON_LOAD
+from torchweld._models.checkpoint.schemes import ON_LOAD, Recipe
 from torchweld._models.checkpoint.shards import Shards
 from torchweld._models.parallel import splitting
 from torchweld._models.parallel.team import Team
@@ -52,15 +52,10 @@ def read(
     team: Team | None = None,
 ) -> PreTrainedModel:
     """With a `team`, this rank's part of the model."""
-    if quant is not None and quant not in ON_LOAD:
-        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
-    dtype, device = _resolve_dtype(dtype), resolve_device(device)
+    dtype, device = resolve_dtype(dtype), resolve_device(device)
     files.check_folder(name)
-    config = read_config(name, trust_remote_code)
+    config, recipe = read_config_and_recipe(name, quant, trust_remote_code)
     _check_weight_files(name, config)
-    recipe = formats.take_recipe(name, config)
-    if recipe is not None and quant is not None:
-        raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
     empty, shards = skeleton.empty_model(config, trust_remote_code), Shards(name)
     dtype = dtype or _stored_dtype(config, shards)
     narrow = functools.partial(splitting.narrow, team) if team else lambda *_: None
@@ -74,9 +69,7 @@ def read(
         model = _read_parts(empty, shards, dtype, device, narrow)
     else:
         model = _read_unquantized(name, config, dtype, trust_remote_code)
-    if (
-        recipe is not None or quant is not None or team is not None
-    ):  # transformers built it from tensors, and never saw the folder
+    if recipe or quant or team:  # transformers built it from tensors, and never saw the folder
         model.name_or_path = model.config.name_or_path = name
         if files.find(name, "generation_config.json"):
             model.generation_config = GenerationConfig.from_pretrained(name)
@@ -87,7 +80,7 @@ def read(
     return model
 
 
-def _resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     by_name = {str(known).removeprefix("torch."): known for known in ACTIVATION_DTYPES}
     if dtype is None or dtype == "auto":
         return None
@@ -113,8 +106,20 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
 def read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (StrictDataclassError, TypeError) as error:
+    except (StrictDataclassError, TypeError, ArithmeticError) as error:
         raise ValueError(f"config.json of {name} is not valid: {error}") from error
+
+
+def read_config_and_recipe(
+    name: str, quant: str | None, trust_remote_code: bool
+) -> tuple[PreTrainedConfig, Recipe | None]:
+    """Raises unless `quant` can apply."""
+    if quant is not None and quant not in ON_LOAD:
+        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
+    recipe = formats.take_recipe(name, config := read_config(name, trust_remote_code))
+    if recipe is not None and quant is not None:
+        raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
+    return config, recipe
 
 
 def _check_weight_files(name: str, config: PreTrainedConfig) -> None:

@@ -29,6 +29,10 @@ class Codec:
         return getattr(self._tokenizer, "eos_token_id", None)
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(getattr(self._tokenizer, "chat_template", None))
 

@@ -36,12 +36,9 @@ def with_random_weights(name: str, layers: int | None, device: torch.device) -> 
     """In bf16 and unquantized, whatever the config says. `name` may be that of a JSON file."""
     if not os.path.isfile(name):
         files.check_folder(name)
-    try:
-        config = _with_depth(loading.read_config(name, trust_remote_code=False), layers)
-        vars(config).pop("quantization_config", None)
-        weightless = skeleton.empty_model(config, trust_remote_code=False)
-    except (ArithmeticError, RuntimeError) as error:
-        raise ValueError(f"no model can be built from the config of {name}: {error}") from error
+    config = _with_depth(loading.read_config(name, trust_remote_code=False), layers)
+    vars(config).pop("quantization_config", None)
+    weightless = skeleton.empty_model(config, trust_remote_code=False)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     survey.adopt(model, weightless)

@@ -5,6 +5,7 @@ anything but pass them to its attention function fails here, and not later.
 """
 
 import contextlib
+import inspect
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -149,9 +150,17 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
 
 def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...] = ()) -> None:
     own, message = verdict_on(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
-    model._torchweld_attention = Verdict(own, windows, (Remark("attention", "", "", message),))
+    model._torchweld_attention = Verdict(own, windows, (Remark("attention", *_first_attention(model), message),))
     use(model, own)
     _log.info(message)
+
+
+def _first_attention(model: PreTrainedModel) -> tuple[str, str]:
+    """Its path and its source line, or else the model's."""
+    modules = (each for each in model.named_modules() if type(each[1]).__name__.endswith("Attention"))
+    name, module = next(modules, ("", model))
+    code = inspect.unwrap(type(module).forward).__code__
+    return name, f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def verdict_on(model: PreTrainedModel) -> Verdict:

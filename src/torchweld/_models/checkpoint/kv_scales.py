@@ -21,7 +21,7 @@ def install(skeleton: Skeleton, scales: Scales, omits_unit_scales: bool) -> None
     parents = {_parent(key): model.get_submodule(_parent(name)) for key, name in skeleton.places.items()}
     scaled = {name for name in parents if scales.find(*_spellings(name, "k"), *_spellings(name, "v"))}
     if not scaled:
-        attentions = [module for module in parents.values() if _is_attention(module)]
+        attentions = [module for module in parents.values() if is_attention(module)]
         if not (omits_unit_scales and attentions):
             raise ValueError("the quantization config asks for an FP8 KV cache, but there is no k_scale or v_scale")
         for module in attentions:
@@ -42,7 +42,7 @@ def _parent(weight_name: str) -> str:
     return ".".join(weight_name.split(".")[:-2])
 
 
-def _is_attention(module: Module) -> bool:
+def is_attention(module: Module) -> bool:
     """It takes a cache, and has no part to pass it on to."""
     return [each for each in module.modules() if kv_rounding.cache_parameter(each)] == [module]
 

@@ -20,11 +20,12 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a quantization config says. Its ignore list is not read: a weight's dtype tells if it is quantized."""
+    """What a quantization config says."""
 
     scheme_of: Callable[[str], Scheme | None]  # by a layer's name in the checkpoint
     has_kv_scales: bool
     omits_unit_kv_scales: bool = False  # if none is stored, all are 1
+    ignored: tuple[str, ...] = ()  # for use without weights; a weight's dtype tells for sure if it is quantized
 
 
 ON_LOAD = {

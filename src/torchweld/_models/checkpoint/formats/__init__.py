@@ -1,5 +1,8 @@
 """One module for each tool's quantization config."""
 
+import dataclasses
+from collections.abc import Callable
+
 from transformers import PreTrainedConfig
 
 from torchweld._models import files
@@ -14,6 +17,7 @@ _READERS = {
     "quark": quark.read,
 }
 _CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
+_IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude", "exclude_modules")
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -23,7 +27,13 @@ def take_recipe(name: str, config: PreTrainedConfig) -> Recipe | None:
     fields = next((Fields(values, key) for key, values in taken if values), None)
     if fields is None or fields.get("quant_method", "modelopt") == "modelopt":
         if (own_file := files.read_json(name, _MODELOPT_FILE)) is not None:
-            return modelopt.read(Fields(own_file, _MODELOPT_FILE).section("quantization"))
+            return _read(modelopt.read, Fields(own_file, _MODELOPT_FILE).section("quantization"))
         if fields is not None and fields.get("quant_algo"):
-            return modelopt.read(fields)
-    return None if fields is None else _READERS[fields.one_of("quant_method", *_READERS)](fields)
+            return _read(modelopt.read, fields)
+    return None if fields is None else _read(_READERS[fields.one_of("quant_method", *_READERS)], fields)
+
+
+def _read(reader: Callable[[Fields], Recipe], fields: Fields) -> Recipe:
+    lists = (fields.get(key) for key in _IGNORE_KEYS)
+    ignored = tuple(str(pattern) for patterns in lists if isinstance(patterns, list) for pattern in patterns)
+    return dataclasses.replace(reader(fields), ignored=ignored)

@@ -1,0 +1,124 @@
+"""A backend that runs each fused op beside the code that it replaces, on the same inputs.
+
+A pass adds its ops before it erases anything. A copy of the graph at that moment computes both, and every new op
+still reads the old values, so no difference is handed on to the next.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from torchweld import _steps
+from torchweld._backend import entry, lowering
+from torchweld._graph import edit, facts, remarks, walk
+from torchweld._specs import ACTIVATION_DTYPES, CODE_RANGES
+from torchweld._verify.results import Check
+from torchweld._verify.tally import Tally
+
+
+class _Site(NamedTuple):
+    op: str
+    module: str
+    source: str
+
+
+class _Result(NamedTuple):
+    site: _Site
+    number: int  # tells the op's results apart
+    new_tally: Callable[[], Tally]
+    code_dtype: torch.dtype | None
+
+
+class Checker:
+    def __init__(self) -> None:
+        self.prefix = ""  # the path of the module that is running, if graphs are compiled for a part of the model
+        self.is_on = True
+        self._tallies: dict[_Site, dict[int, Tally]] = {}
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> lowering.Compiled:
+        if lowering.declines_for_gradients(module):
+            return module.forward
+        return lowering.directly(module, inputs, [self._rewrite])
+
+    @property
+    def checks(self) -> list[Check]:
+        return [_check(site, list(tallies.values())) for site, tallies in self._tallies.items()]
+
+    def _rewrite(self, graph: Graph) -> None:
+        copies: list[Graph] = []
+        for graph_pass in entry.pipeline(()):
+            with edit.watching(functools.partial(self._copy, copies, set(graph.nodes))):
+                graph_pass(graph)
+        owner = graph.owning_module
+
+        def compare(*inputs: Any) -> None:
+            for each in copies if self.is_on else ():
+                Interpreter(owner, graph=each).run(*inputs, enable_io_processing=False)
+
+        edit.call_first(graph, compare)
+
+    def _copy(self, copies: list[Graph], old_nodes: set[Node], graph: Graph, replacements: Mapping[Node, Node]) -> None:
+        """Leaves out the writes to the inputs, which the rewritten graph makes."""
+        position, copy, copied = walk.positions(graph), Graph(), dict[Node, Node]()
+        due: dict[Node, list[tuple[Node, Node]]] = {}
+        for pair in replacements.items():
+            due.setdefault(max(pair, key=position.__getitem__), []).append(pair)
+        for node in graph.nodes:
+            if node.op == "output" or walk.writes_in_place(node):
+                break
+            copied[node] = copy.node_copy(node, copied.__getitem__)
+            for old, new in due.get(node, ()):
+                call, index = _origin(new, old_nodes)
+                before = walk.written_operand(call, index)
+                record: Any = functools.partial(self._record, _describe(call, index))
+                copy.call_function(operator.call, (record, copied[new], copied[old], before and copied[before]))
+        if replacements:
+            copy.output(None)
+            copies.append(copy)
+
+    def _record(self, result: _Result, actual: Tensor, expected: Tensor, before: Tensor | None) -> None:
+        if before is not None:  # a cache, of which only the new slots count
+            held = [each.view(torch.uint8) for each in (actual, expected, before)]
+            is_new = ((held[0] != held[2]) | (held[1] != held[2])).any(-1)
+            actual, expected = (each[is_new].view(result.code_dtype or actual.dtype) for each in held[:2])
+        site = result.site._replace(module=f"{self.prefix}.{result.site.module}".strip("."))
+        self._tallies.setdefault(site, {}).setdefault(result.number, result.new_tally()).add(actual, expected)
+
+
+def _origin(new: Node, old_nodes: set[Node]) -> tuple[Node, int]:
+    """The fused op that `new` is a view or a copy of, and which of its results."""
+    pending = [new]
+    while not (walk.is_call(node := pending.pop(0), operator.getitem) and walk.is_own_op(walk.operand(node))):
+        pending += [each for each in node.all_input_nodes if each not in old_nodes and facts.is_tensor(each)]
+    return walk.operand(node), walk.operand(node, 1)
+
+
+def _describe(call: Node, index: int) -> _Result:
+    given: Mapping[str, Any] = call.kwargs if walk.is_call(call, walk.FUNCTIONAL_FORM) else walk.arguments(call)
+    name = walk.op_of(call).overloadpacket.__name__
+    dtypes = [each for each in given.values() if isinstance(each, torch.dtype)]
+    dtypes += [facts.dtype(each) for each in call.all_input_nodes if facts.is_tensor(each)]
+    narrowest = max((each for each in dtypes if each in ACTIVATION_DTYPES), key=_step, default=torch.float32)
+    programs = [each for key, each in given.items() if key.endswith("code_steps")]
+    clamps: list[Any] = [step.argument for each in programs for step in _steps.parse(each) if step.name == "min"]
+    code_dtype = next((each for key, each in given.items() if key.endswith("code_dtype")), None)
+    largest = None if code_dtype is None else min(CODE_RANGES[code_dtype][1], *clamps[-1:], torch.inf)
+    new_tally = functools.partial(Tally, narrowest, name.startswith(("attention", "matmul")), largest)
+    return _Result(_Site(name, remarks.module_of(call), remarks.source_of(call)), index, new_tally, code_dtype)
+
+
+def _step(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _check(site: _Site, tallies: list[Tally]) -> Check:
+    values, unequal, codes, saturated = (
+        sum(getattr(tally, name) for tally in tallies) for name in ("values", "unequal", "codes", "saturated")
+    )
+    mismatch = "; ".join(filter(None, (tally.mismatch for tally in tallies)))
+    return Check(*site, values, 1 - unequal / max(values, 1), saturated / codes if codes else None, mismatch)
