@@ -1,18 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST := $(VENV)-newest
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 # One thread for each test process, and at most 8 processes: more would crowd a shared GPU.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+PYTEST_FLAGS := -q -n auto --maxprocesses 8
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
+NEWEST_TESTS := all_reduce_fusion attention_fusion backend explain fusion_pass hard_cases load matmul_fusion noop_pass \
+	ops other_libraries pad random_graphs rope_fusion spellings three_norms model_attention
 
-.PHONY: run test test-gpu sanitize lint bench
+.PHONY: run test test-newest test-gpu sanitize lint bench
 
 run: $(VENV)/installed
 	$(BIN)/torchweld generate "$(MODEL)" "$(PROMPT)" --quant fp8
 
 test: $(VENV)/installed
 	$(PYTEST)
+
+# The passes, the ops and the models, on the newest PyTorch and transformers that install.
+test-newest: $(NEWEST)/installed
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest $(PYTEST_FLAGS) $(NEWEST_TESTS:%=tests/test_%.py)
 
 test-gpu: $(VENV)/installed
 	$(PYTEST) -m gpu
@@ -35,4 +43,9 @@ bench: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(NEWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --upgrade torch transformers --editable ".[dev]"
 	touch $@

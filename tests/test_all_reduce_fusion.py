@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
-from support.cases import norm_weight
+from support.cases import make_op, norm_weight
 from support.checks import Contract, assert_same_bits, saturated_share
 from support.graphs import OPS, assert_like_eager, rewrite, rewrites
 from support.ranks import Ranks, group_with_timeout, own_part, part_of
@@ -23,6 +23,7 @@ from torchweld import _report, nn, ops
 from torchweld._graph import walk
 from torchweld._ops import all_reduce as fused_ops
 from torchweld._recognize import collective
+from torchweld._specs import AllReduce, AllReduceOp
 from torchweld.distributed import all_reduce
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
 from torchweld.testing import TestBackend
@@ -386,6 +387,20 @@ def _on_options():
 
 def test_the_option_chooses_a_path(two):
     two.run(_on_options)
+
+
+def _on_opcheck():
+    checked = set()
+    for cell in itertools.product(("norm", "add_norm"), ("none", "token", "pad")):
+        op = AllReduceOp(AllReduce(dist.group.WORLD.group_name), make_op(*cell, own_part(3, 5, 192)))
+        target, arguments = fused_ops.encode(op)
+        assert set(torch.library.opcheck(target, arguments).values()) == {"SUCCESS"}
+        checked.add(target)
+    assert checked == fused_ops.TARGETS
+
+
+def test_every_op_passes_opcheck(two):
+    two.run(_on_opcheck)
 
 
 def _on_plain_calls():

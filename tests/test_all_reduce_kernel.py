@@ -154,8 +154,23 @@ def test_calls_follow_each_other_with_changing_data_and_sizes(two, kernel_device
     assert first == second
 
 
+def _on_one_row(device, folder):
+    """The sum is rounded before the add. With no residual, nothing is read from memory that held NaN."""
+    group = dist.new_group()
+    with running_the_kernel(device, folder), only_the_kernel(group, device), Contract() as contract:
+        for producer in ("add_norm", "norm"):
+            op = make(group, producer, "none", (1, 4096), torch.bfloat16, device, 1)
+            spoiled = [torch.full_like(op.producer.x, torch.nan) for _ in range(8)]
+            del spoiled
+            check(contract, outputs := call(op, group), op, group, 1)
+            if op.add is not None:
+                unrounded = sum(part_of(rank, 1, 4096, device=device, seed=1).float() for rank in range(group.size()))
+                assert not torch.equal(outputs["residual"], (unrounded + op.add.residual).bfloat16())
+
+
 def test_four_ranks_as_one_group_and_as_two(kernel_device, tmp_path_factory):
     with Ranks(4) as four:
+        four.run(_on_one_row, kernel_device, tmp_path_factory.mktemp("row"))
         whole = four.run(_on_many_calls, kernel_device, tmp_path_factory.mktemp("whole"), False)
         pairs = four.run(_on_many_calls, kernel_device, tmp_path_factory.mktemp("pairs"), True)
     assert whole[0] == whole[1] == whole[2] == whole[3]
@@ -243,7 +258,7 @@ def _paths(group, device, row_counts):
     """Which one "auto" takes for each size."""
     taken = []
     for rows in row_counts:
-        op = make(group, "add_norm", "none", (rows, 4096), torch.bfloat16, device, rows)
+        op = make(group, "add_norm", "none", (rows, 7168), torch.bfloat16, device, rows)
         call(op, group, "auto")
         with mock.patch.object(collective, "run", wraps=collective.run) as spy, Contract() as contract:
             check(contract, call(op, group, "auto"), op, group, rows)
@@ -252,11 +267,11 @@ def _paths(group, device, row_counts):
 
 
 def _on_a_threshold(device, folder):
-    """Rank 0 alone would keep the kernel for all sizes. Rank 1 finds it slow at 16 rows, and fast again later."""
+    """Rank 0 alone would keep the kernel for all sizes. Rank 1 finds it slow at one, and fast again later."""
     group = dist.new_group()
     times = [(9.0 if (group.rank(), at) == (1, 2) else 1.0, 2.0) for at in range(len(trials.TIMED_BYTES))]
     with running_the_kernel(device, folder), mock.patch.object(trials, "times", return_value=times) as timed:
-        return _paths(group, device, (1, 4, 5, 64)), timed.call_count
+        return _paths(group, device, (1, 2, 3, 16)), timed.call_count
 
 
 def test_ranks_agree_on_one_threshold(two, kernel_device, tmp_path):

@@ -67,7 +67,7 @@ RAGGED = [
 def test_ragged_shapes_write_all_of_their_outputs_and_nothing_else(producer, epilogue, kernel_device):
     margin = 64
     with Contract() as contract:
-        for rows, width in [(3, 1), (19, 48), (7, 769), (2, 5137), (2, 14336), (1, 16385), (1, 131072)]:
+        for rows, width in [(3, 1), (19, 48), (7, 769), (2, 3584), (2, 5137), (2, 14336), (1, 16385), (1, 131072)]:
             x = activations(rows, width, dtype=torch.float16, device=kernel_device)
             op = make_op(producer, epilogue, x, store_value=producer != "none")
             arenas, outputs = [], {}

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from support.cases import CELLS, DTYPES, activations, make_op, norm_weight
 from support.checks import Contract, assert_same_bits, relative_error
 from support.processes import launched_kernels
+from torch.autograd import forward_ad
 
 from torchweld import nn, ops
-from torchweld._ops import rows
+from torchweld._ops import all_reduce, rows
 
 FP8 = torch.float8_e4m3fn
 
@@ -47,7 +48,8 @@ def test_every_registered_row_op_is_opchecked():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchweld::")}
     ropes = (f"{norm}rope{quant}_cache" for norm in ("", "norm_") for quant in ("", "_quant"))
     others = ("scaled_mm", "matmul", "matmul_act_quant", "attention", "attention_quant", *ropes)
-    assert registered - checked == {f"torchweld::{name}" for name in others}
+    with_ranks = {target.name() for target in all_reduce.TARGETS}
+    assert registered - checked - with_ranks == {f"torchweld::{name}" for name in others}
 
 
 def test_scaled_mm_passes_opcheck(device):
@@ -329,3 +331,13 @@ WEIGHT = torch.ones(32, 16).to(FP8)
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_forward_mode_derivatives_are_those_of_reverse_mode():
+    model = torch.nn.Sequential(nn.RMSNorm(32), nn.QuantLinear.from_linear(torch.nn.Linear(32, 16)))
+    x, change = torch.randn(2, 4, 32)
+    expected = torch.autograd.functional.jacobian(model, x).flatten(2) @ change.flatten()
+    with torch.no_grad(), forward_ad.dual_level():
+        value, tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, change)))
+    assert_same_bits(value, model(x))
+    torch.testing.assert_close(tangent, expected)

@@ -14,11 +14,10 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from torchweld._specs import EPILOGUES, PRODUCERS
+
 FUSIONS = (
-    "norm_quant",
-    "act_quant",
-    "norm_pad",
-    "act_pad",
+    *dict.fromkeys(f"{producer.fusion_name}_{epilogue.op_name}" for epilogue in EPILOGUES for producer in PRODUCERS),
     "quant",
     "attention",
     "attention_quant",

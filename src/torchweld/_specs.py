@@ -7,7 +7,7 @@ programs of `torchweld._steps`. Arithmetic is in fp32, and each dtype field is a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -37,6 +37,9 @@ class Add(Generic[T]):
 class Producer(Generic[T]):
     """Rows along the last axis of `x`. On its own, it yields them unchanged."""
 
+    op_name: ClassVar[str]  # its part of the names of ops
+    fusion_name: ClassVar[str]  # and of fusions
+
     x: T
 
 
@@ -46,6 +49,8 @@ class Norm(Producer[T]):
 
     The root is `root_steps`, with `eps` as their operand, of the mean or sum of square_dtype(v * v).
     """
+
+    fusion_name = "norm"
 
     weight: T | None = None
     bias: T | None = None
@@ -65,15 +70,21 @@ class Norm(Producer[T]):
 class RMSNorm(Norm[T]):
     """v = x."""
 
+    op_name = "rms_norm"
+
 
 @dataclass(frozen=True)
 class LayerNorm(Norm[T]):
     """v = x - mean(x)."""
 
+    op_name = "layer_norm"
+
 
 @dataclass(frozen=True)
 class Activation(Producer[T]):
     """dtype(activated_dtype(function(x)) * up). Each op within the function rounds to `inner_dtype`."""
+
+    op_name = fusion_name = "act"
 
     function: str
     up: T | None = None
@@ -91,6 +102,8 @@ class Quantize(Generic[T]):
     is the operand of both.
     """
 
+    op_name = "quant"
+
     code_dtype: torch.dtype
     granularity: str
     code_steps: str
@@ -106,8 +119,15 @@ class Quantize(Generic[T]):
 class Pad:
     """`count` zeros after each row."""
 
+    op_name = "pad"
+
     count: int
     padded_dtype: torch.dtype
+
+
+# Each pair of these is an op, and a fusion.
+PRODUCERS: tuple[type[Producer[object]], ...] = (RMSNorm, LayerNorm, Activation)
+EPILOGUES: tuple[type[Quantize[object] | Pad], ...] = (Quantize, Pad)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
 from torchweld._ops import rows, schemas
-from torchweld._ops.library import check_dtype, check_operand, check_shape, define, is_measured, runs_kernels
+from torchweld._ops.library import (
+    check_dtype,
+    check_operand,
+    check_shape,
+    define,
+    is_measured,
+    needs_derivative,
+    runs_kernels,
+)
 from torchweld._ops.shapes import empty_outputs
 from torchweld._reference import attention as reference
 from torchweld._specs import ACTIVATION_DTYPES, FP8, Attention, AttentionOp, Producer, Quantize, RowOp, T, output_names
@@ -170,8 +177,7 @@ def decode(target: object, arguments: Sequence[Any]) -> AttentionOp[Any] | None:
 def call(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
     """Runs `op`. For derivatives of either direction and under `vmap`, attention runs as plain PyTorch."""
     target, arguments = encode(op)
-    needs_gradient = torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in arguments)
-    if not (needs_gradient or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()):
+    if not needs_derivative(arguments):
         return dict(zip(output_names(op), target(*arguments), strict=True))
     _check(op.producer)
     return _with_epilogue(op, reference.attend(op.producer))

@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 
 from torchweld import _hardware
 from torchweld._hardware import Needs
@@ -72,6 +73,13 @@ def fall_back(device: torch.device, what: str, reason: str) -> bool:
     """Warns once, and answers that no kernel runs."""
     warnings.warn(f"torchweld's {what} run as plain, slow PyTorch on {device}: {reason}", stacklevel=2)
     return False
+
+
+def needs_derivative(arguments: Iterable[Any]) -> bool:
+    """In either direction, or under a function transform. A registered op would drop it."""
+    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
+        return True
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:

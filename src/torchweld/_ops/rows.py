@@ -1,6 +1,7 @@
 """The row ops: one registered op for each combination of an add, a producer and an epilogue."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,21 @@ from torch._ops import OpOverload
 from torchweld import _reference
 from torchweld._kernels.target import target_of
 from torchweld._ops import schemas
-from torchweld._ops.library import define, runs_kernels
+from torchweld._ops.library import define, needs_derivative, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs, output_layouts
-from torchweld._specs import Activation, Add, LayerNorm, Norm, Pad, Producer, Quantize, RMSNorm, RowOp, T, output_names
-
-_PRODUCER_NAMES: dict[type, str] = {RMSNorm: "rms_norm", LayerNorm: "layer_norm", Activation: "act"}
-_EPILOGUE_NAMES: dict[type, str] = {Quantize: "quant", Pad: "pad"}
+from torchweld._specs import (
+    EPILOGUES,
+    PRODUCERS,
+    Add,
+    Norm,
+    Producer,
+    Quantize,
+    RMSNorm,
+    RowOp,
+    T,
+    output_names,
+)
 
 _Kinds = tuple[type, type, type]  # of the producer, the epilogue and the add
 
@@ -26,11 +35,10 @@ def _table() -> Iterator[tuple[str, _Kinds]]:
     yield "quantize", (Producer, Quantize, Absent)
     yield "rms_norm", (RMSNorm, Absent, Absent)
     yield "add_rms_norm", (RMSNorm, Absent, Add)
-    for producer, producer_name in _PRODUCER_NAMES.items():
-        for epilogue, epilogue_name in _EPILOGUE_NAMES.items():
-            yield f"{producer_name}_{epilogue_name}", (producer, epilogue, Absent)
-            if issubclass(producer, Norm):
-                yield f"add_{producer_name}_{epilogue_name}", (producer, epilogue, Add)
+    for producer, epilogue in itertools.product(PRODUCERS, EPILOGUES):
+        yield (name := f"{producer.op_name}_{epilogue.op_name}"), (producer, epilogue, Absent)
+        if issubclass(producer, Norm):
+            yield f"add_{name}", (producer, epilogue, Add)
 
 
 def _decode(kinds: _Kinds, arguments: Sequence[Any]) -> RowOp[Any]:
@@ -89,13 +97,12 @@ def run(op: RowOp[Tensor]) -> dict[str, Tensor]:
 
 
 def call(op: RowOp[Tensor]) -> dict[str, Tensor]:
-    """Runs `op`. Where a gradient is needed, the producer runs as plain PyTorch, which has one."""
-    target, arguments = encode(op)
-    if not (torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in arguments)):
-        return dict(zip(output_names(op), target(*arguments), strict=True))
+    """Runs `op`. Where a derivative is needed, the producer runs as plain PyTorch, which has one."""
+    if not needs_derivative(encode(op)[1]):
+        return run(op)
     output_layouts(op)
     outputs = _reference.run(RowOp(op.producer, None, op.add))
     if op.epilogue is not None:
         with torch.no_grad():
-            outputs.update(call(RowOp(Producer(outputs["value"]), op.epilogue)))
+            outputs.update(run(RowOp(Producer(outputs["value"].detach()), op.epilogue)))
     return outputs

@@ -11,12 +11,10 @@ from torchweld._ops.library import check_dtype, check_operand, check_shape
 from torchweld._specs import (
     ACTIVATION_DTYPES,
     Activation,
-    LayerNorm,
     Norm,
     Pad,
     Producer,
     Quantize,
-    RMSNorm,
     RowOp,
     output_names,
 )
@@ -33,18 +31,14 @@ def _check_like_x(name: str, operand: Tensor, x: Tensor) -> None:
     check_shape(name, operand, x.shape)
 
 
-def _norm(norm: Norm[Tensor]) -> torch.dtype:
-    for name, operand in (("weight", norm.weight), ("bias", norm.bias)):
-        if operand is not None:
-            check_operand(name, operand, ACTIVATION_DTYPES, norm.x)
-            check_shape(name, operand, (*[1] * (operand.dim() - 1), norm.x.shape[-1]))
-    return norm.dtype
-
-
-def _activation(activation: Activation[Tensor]) -> torch.dtype:
-    if activation.up is not None:
-        _check_like_x("up", activation.up, activation.x)
-    return activation.dtype
+def _check_producer(producer: Producer[Tensor]) -> None:
+    if isinstance(producer, Norm):
+        for name, operand in (("weight", producer.weight), ("bias", producer.bias)):
+            if operand is not None:
+                check_operand(name, operand, ACTIVATION_DTYPES, producer.x)
+                check_shape(name, operand, (*[1] * (operand.dim() - 1), producer.x.shape[-1]))
+    elif isinstance(producer, Activation) and producer.up is not None:
+        _check_like_x("up", producer.up, producer.x)
 
 
 def _quantize(quant: Quantize[Tensor], x: Tensor) -> dict[str, _Layout]:
@@ -65,13 +59,6 @@ def _pad(pad: Pad, x: Tensor) -> dict[str, _Layout]:
     return {"padded": _Layout((*x.shape[:-1], x.shape[-1] + pad.count), pad.padded_dtype)}
 
 
-# Each checks its operands, and gives the dtype of its value.
-_PRODUCERS: dict[type, Callable[[Any], torch.dtype]] = {
-    Producer: lambda rows: rows.x.dtype,
-    RMSNorm: _norm,
-    LayerNorm: _norm,
-    Activation: _activation,
-}
 _EPILOGUES: dict[type, Callable[[Any, Tensor], dict[str, _Layout]]] = {Quantize: _quantize, Pad: _pad}
 
 
@@ -81,7 +68,8 @@ def output_layouts(op: RowOp[Tensor]) -> dict[str, _Layout]:
     check_dtype("x", x.dtype, ACTIVATION_DTYPES)
     if x.dim() == 0 or x.shape[-1] == 0:
         raise ValueError(f"x needs a last axis that is not empty, but has shape {list(x.shape)}")
-    layouts = {"value": _Layout(x.shape, _PRODUCERS[type(op.producer)](op.producer))}
+    _check_producer(op.producer)
+    layouts = {"value": _Layout(x.shape, getattr(op.producer, "dtype", x.dtype))}
     if op.add is not None:
         _check_like_x("residual", op.add.residual, x)
         layouts["residual"] = _Layout(x.shape, op.add.sum_dtype)

@@ -16,7 +16,7 @@ from torchweld._recognize import norm, residual
 from torchweld._recognize.attention import path_from
 from torchweld._recognize.notes import Notes
 from torchweld._recognize.records import Attended, Declined, Produced, check_enabled, own_row_op
-from torchweld._specs import Activation, Norm, Pad, Producer, Quantize
+from torchweld._specs import Activation, Norm, Producer, Quantize
 
 _MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm")
 
@@ -154,7 +154,7 @@ class _Planner:
 
         `why` is None if the producer's remark says why.
         """
-        if isinstance(group.spec, Pad):
+        if not isinstance(group.spec, Quantize):
             return
         root = group.consumers[0].root
         with self.notes.attempt("quant", root):

@@ -8,6 +8,7 @@ from torchweld._recognize.records import Attended
 from torchweld._specs import (
     FP8,
     FP8_FNUZ,
+    PRODUCERS,
     Activation,
     AttentionOp,
     Matmul,
@@ -25,7 +26,7 @@ _ACTIVATIONS = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "relu2
 
 
 def fusion_name(producer: Producer[Node], epilogue: Quantize[Node] | Pad | None) -> str:
-    return ("norm" if isinstance(producer, Norm) else "act") + ("_pad" if isinstance(epilogue, Pad) else "_quant")
+    return f"{producer.fusion_name}_{(epilogue or Quantize).op_name}"
 
 
 def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
@@ -34,10 +35,10 @@ def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
         parts.append("attention")
     elif op.add is not None:
         parts.append("add" if op.add.branch_scale == 1 else "scaled add")
-    if isinstance(op.producer, Norm):
-        parts.append(type(op.producer).__name__)
     if isinstance(op.producer, Activation):
         parts.append(_activation(op.producer.function, op.producer.up is not None))
+    elif isinstance(op.producer, PRODUCERS):
+        parts.append(type(op.producer).__name__)
     if isinstance(op.epilogue, Quantize):
         parts.append(_quantization(op.epilogue))
     if isinstance(op.epilogue, Pad):
