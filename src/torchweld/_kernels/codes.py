@@ -7,10 +7,10 @@ import torch
 import triton
 import triton.language as tl
 
+from torchweld._kernels.steps import ROUNDING_SHIFT
 from torchweld._specs import FP8, FP8_FNUZ
 
-_ROUNDING_SHIFT = tl.constexpr(1.5 * 2**23)  # adding it leaves a whole number in the last bits
-_PAST_INT8 = tl.constexpr(0x4B400100)  # the bits of that shift + 256
+_PAST_INT8 = tl.constexpr(0x4B400100)  # the bits of ROUNDING_SHIFT + 256
 
 _NUMBER = r"\d[\d.e+-]*"
 _SCALE_WITH_FLOOR = re.compile(
@@ -45,7 +45,7 @@ def encode(value: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
         codes = value.to(tl.float8e4nv)
     elif ENCODING == "int8":
         # A float-to-int instruction would queue behind the activation's exponentials.
-        codes = tl.minimum((value + _ROUNDING_SHIFT).to(tl.int32, bitcast=True), _PAST_INT8).to(tl.int8)
+        codes = tl.minimum((value + ROUNDING_SHIFT).to(tl.int32, bitcast=True), _PAST_INT8).to(tl.int8)
     else:
         codes = _e4m3_byte(value, ENCODING == "fnuz")
     return codes

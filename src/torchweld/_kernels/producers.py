@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torchweld._kernels.operands import Rows, aligned, as_rows, constexprs, load_rows
-from torchweld._kernels.steps import follow, quotient, round_to
+from torchweld._kernels.steps import LOG2_E, follow, quotient, round_to
 from torchweld._specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
 
 
@@ -99,14 +99,13 @@ def _bind_norm(norm: Norm[Tensor]) -> BoundProducer:
     return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
 
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 
 
 @triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))  # squared below: two instructions, where `/` takes seven
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))  # squared below: two instructions, where `/` takes seven
     return root * root
 
 

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 _LARGEST_FLOAT = tl.constexpr(3.4e38)
-_ROUNDING_SHIFT = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits below the point
+ROUNDING_SHIFT = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits below the point
 
 
 # Triton lets these call nothing outside, so they read a program without `torchweld._steps.parse`.
@@ -118,7 +119,7 @@ def _step(NAME: tl.constexpr, CONSTANT: tl.constexpr, value: tl.tensor, argument
     elif NAME == "floor":
         value = tl.floor(value)
     elif NAME == "rint":
-        value = (value + _ROUNDING_SHIFT) - _ROUNDING_SHIFT
+        value = (value + ROUNDING_SHIFT) - ROUNDING_SHIFT
     elif NAME == "pow2":
         power = ((value.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
         value = tl.where(value == value, power, value)

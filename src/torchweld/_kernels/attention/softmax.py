@@ -6,9 +6,10 @@ Its state is (the largest score, the sum of weights, the weighted sums of values
 import triton
 import triton.language as tl
 
-from torchweld._kernels.attention.visibility import HIDDEN, LOG2_E, hide, slots_to_read
+from torchweld._kernels.attention.visibility import HIDDEN, hide, slots_to_read
 from torchweld._kernels.heads import row_of
 from torchweld._kernels.operands import magnitude_bits
+from torchweld._kernels.steps import LOG2_E
 
 # Shared memory transposes nothing narrower than 16 bits. So FP8 values travel in pairs of columns, and part here.
 _WIDEN_PAIRS = tl.constexpr("""{

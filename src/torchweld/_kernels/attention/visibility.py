@@ -7,8 +7,8 @@ import triton.language as tl
 
 from torchweld._kernels.attention.masks import PAST_ALL, bit_of_each_slot
 from torchweld._kernels.heads import row_of
+from torchweld._kernels.steps import LOG2_E
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
 _LEAST_FLOAT = tl.constexpr(-3.4e38)
 
