@@ -75,7 +75,7 @@ def test_a_model_that_reads_values_needs_its_weights(tmp_path):
     assert explained(tmp_path, "--quant", "fp8")["counts"]["norm_quant"] == 2
     result = torchweld_command("explain", tmp_path / "config.json")
     assert result.exit_code == 1
-    assert "error: LlamaForCausalLM reads values as it runs" in result.stderr
+    assert "error: LlamaForCausalLM does not run without its weights" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,13 @@ def test_bad_input(arguments, message, llama_folder):
     result = torchweld_command("explain", llama_folder, *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert re.search(f"error: .*{message}", result.stderr)
+
+
+@pytest.mark.parametrize(
+    "field", [{"torch_dtype": "bf16"}, {"pad_token_id": 99999}, {"num_hidden_layers": 0}, {"num_attention_heads": 0}]
+)
+def test_a_bad_config_gets_a_message(field, tmp_path):
+    (tmp_path / "bad.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1, **field}))
+    result = torchweld_command("explain", tmp_path / "bad.json")
+    assert result.exit_code == 1
+    assert re.search("error: .*(bad.json|num_hidden_layers)", result.stderr)

@@ -10,13 +10,13 @@ import torch
 import transformers
 from support.cases import activations
 from support.checkpoints import LAYOUTS, write
-from support.interpreter import kernels_on_the_cpu
+from support.interpreter import kernels_on_the_cpu, running_kernels
 from support.models import ThreeNorms, quant_linear, tiny_decoder
 from support.processes import torchweld_command
 
 import torchweld
 from torchweld import nn, ops
-from torchweld._ops import attention, matmul, rope, rows
+from torchweld._ops import attention, matmul, products, rope, rows
 from torchweld._passes import noop
 from torchweld._verify import language
 from torchweld._verify.tally import Tally
@@ -126,6 +126,40 @@ def test_a_fault_outside_any_fused_op_shows_in_the_logits(llama_folder, monkeypa
     assert result.mismatches == ["the fused model's KL divergence is over 4 times the noise"]
 
 
+def test_a_kernel_is_not_held_against_itself(device, monkeypatch, no_shortcuts):
+    def doubling(op, results, outputs, launch=products.launch):
+        launch(op, results, outputs)
+        for each in results:
+            each.mul_(2)
+
+    monkeypatch.setattr(products, "launch", doubling)
+    layer = nn.QuantLinear(*ops.quantize(activations(32, 64, device=device), ops.Quant(torch.int8)))
+    with running_kernels(device):
+        result = torchweld.verify(layer, activations(4, 64, dtype=torch.float16, device=device))
+    assert [(each.op, bool(each.mismatch)) for each in result.checks] == [("matmul", True)]
+
+
+def test_a_function_a_method_and_a_cache_with_history():
+    model, tokens = tiny_decoder(num_hidden_layers=1).bfloat16(), TOKENS[:, :4]
+    assert torchweld.verify(lambda ids: model(ids).logits, tokens).language.noise is None
+    assert torchweld.verify(model.forward, tokens).language.noise.kl > 0
+    cache = model(tokens).past_key_values
+    assert torchweld.verify(model, tokens[:, :1], past_key_values=cache).passed
+    assert cache.get_seq_length() == 4
+
+
+@pytest.mark.parametrize("noisy", [None, torch.full((40, 99), torch.nan)])
+def test_unrelated_logits_are_a_mismatch_even_with_no_noise_to_go_by(noisy):
+    scores = language.compare(*3 * torch.randn(2, 40, 99), noisy, torch.zeros(40, dtype=torch.long))
+    assert (scores.noise, scores.mismatch) == (None, "the fused model's KL divergence is over 0.5")
+
+
+def test_one_row_that_is_all_a_step_off_is_a_mismatch():
+    codes, tally = torch.randint(-99, 99, (1, 4096), dtype=torch.int8), Tally(BF16, False, False)
+    tally.add(codes + 1, codes)
+    assert tally.mismatch == "100.00% of its codes differ"
+
+
 def test_the_real_kernels_pass_though_their_sums_differ(tmp_path):
     write(tmp_path, tiny_decoder(num_hidden_layers=1), LAYOUTS["ct_static_kv"])
     model = torchweld.load(tmp_path, dtype="float16", device="cpu")
@@ -150,7 +184,7 @@ def test_the_real_kernels_pass_though_their_sums_differ(tmp_path):
     ],
 )
 def test_what_counts_as_a_mismatch_of_a_sum(spoil, message):
-    exact, tally = torch.randn(64, 256), Tally(BF16, is_sum=True)
+    exact, tally = torch.randn(64, 256), Tally(BF16, is_sum=True, terms_cancel=True)
     tally.add(spoil(exact).to(BF16), exact.to(BF16))
     assert (message in tally.mismatch, bool(tally.mismatch)) == (True, bool(message))
 

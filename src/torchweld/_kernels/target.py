@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from torchweld._hardware import Gpu
+
 # Off inside an op whose graph has `dependent_launch` disabled.
 may_launch_early = contextvars.ContextVar("torchweld_dependent_launch", default=True)
 
@@ -19,7 +21,11 @@ class Target(NamedTuple):
 
     @classmethod
     def nvidia(cls, major: int) -> "Target":
-        return cls(dependent_launch=major >= 9, casts_to_fp8=major >= 9, large_shared_memory=major in (9, 10))
+        return cls(
+            dependent_launch=Gpu((major, 0)).launches_early,
+            casts_to_fp8=major >= 9,
+            large_shared_memory=major in (9, 10),
+        )
 
 
 AMD = Target(warp_size=64)

@@ -56,6 +56,8 @@ class _WatchedCache(DynamicCache):
 def examine(model: PreTrainedModel) -> Anatomy:
     """Raises if the model does not keep plain keys and values, once for each layer."""
     depth = model.config.get_text_config().num_hidden_layers
+    if depth < 1:
+        raise ValueError(f"num_hidden_layers must be 1 or more, but is {depth}")
     stacks = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
     if not stacks or not getattr(model, "_can_compile_fullgraph", False):
         raise _unsupported(model, "transformers cannot compile it with a cache of fixed size")

@@ -18,9 +18,10 @@ def check_folder(name: str) -> None:
 
 
 def find(name: str, file: str) -> str | None:
-    """The path of `file`, after a download if need be. A config that is given as a file has none beside it."""
+    """The path of `file`, after a download if need be. A config file of another name has none beside it."""
     if os.path.isfile(name):
-        return None
+        folder, own = os.path.split(os.path.abspath(name))
+        return find(folder, file) if own == "config.json" else None
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 

@@ -106,7 +106,7 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
 def read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     try:
         return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (StrictDataclassError, TypeError, ArithmeticError) as error:
+    except (StrictDataclassError, TypeError, ArithmeticError, AttributeError) as error:
         raise ValueError(f"config.json of {name} is not valid: {error}") from error
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchweld._models.engine import Engine
 from torchweld._models.settings import Settings
-from torchweld._models.text import Codec
+from torchweld._ops.library import as_references
 from torchweld._verify import language
 from torchweld._verify.checker import Checker
 from torchweld._verify.results import Verification
@@ -55,30 +55,33 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
         layer.register_forward_pre_hook(functools.partial(_enter, checker, name))
     checker.is_on = False  # tracing runs on zeros
     engine.compile()
-    checker.is_on, steps = True, []
-    for logits in engine.follow(rows, prompt_length):
-        steps.append(logits)
-        checker.is_on = len(steps) <= _CHECKED_STEPS
-        if not checker.is_on and device.type != "cpu":
-            break
-    del engine, layer
+    checker.is_on = True
+    for batch in (rows[:1], rows):  # one row has a graph of its own
+        for _ in engine.follow(batch[:, : prompt_length + 1 + _CHECKED_STEPS], prompt_length):
+            pass
+    checker.is_on = False
 
-    def logits_of(what: str, own: Settings) -> Tensor:
-        progress(what)
+    def logits_of(own: Settings) -> Tensor:
         gc.collect()  # one model at a time
         (engine := own.engine()).compile()
         return torch.cat(list(engine.follow(rows, prompt_length)))
 
+    progress("Running the fused model")
     # A CPU runs the rewritten graph op by op in any case. A GPU's goes through Inductor and a CUDA graph.
-    fused = torch.cat(steps) if device.type == "cpu" else logits_of("Running the fused model", settings)
+    fused = torch.cat(list(engine.follow(rows, prompt_length))) if device.type == "cpu" else None
+    del engine, layer
+    fused = logits_of(settings) if fused is None else fused
     eager = replace(settings, backend=None, cuda_graphs=False)
-    unfused = logits_of("Running the unfused model", eager)
     other = "bfloat16" if dtype == torch.float32 else "float32"
-    try:
-        noisy = logits_of(f"Running the unfused model in {other}", replace(eager, dtype=other))
-    except (torch.OutOfMemoryError, ValueError) as error:
-        progress(f"The model does not run in {other}: {error}")
-        noisy = None
+    with as_references():
+        progress("Running the unfused model")
+        unfused = logits_of(eager)
+        progress(f"Running the unfused model in {other}")
+        try:
+            noisy = logits_of(replace(eager, dtype=other))
+        except (torch.OutOfMemoryError, ValueError) as error:
+            progress(f"The model does not run in {other}: {error}")
+            noisy = None
     targets = rows[:, prompt_length:].t().flatten().to(device)
     return Verification(checker.checks, language.compare(unfused, fused, noisy, targets))
 
@@ -88,7 +91,7 @@ def _enter(checker: Checker, name: str, *_: object) -> None:
 
 
 def _rows(engine: Engine, text: str | None, most_tokens: int, progress: Callable[[str], None]) -> Tensor:
-    codec: Codec = engine.intake.codec
+    codec = engine.intake.codec
     if text is None and not codec.has_tokenizer:
         progress("The model has no tokenizer, so it gets random tokens")
         generator = torch.Generator().manual_seed(0)

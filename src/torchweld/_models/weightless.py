@@ -6,7 +6,6 @@ import re
 
 import torch
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from transformers import PreTrainedModel
 
 from torchweld._models import files, kv_rounding, loading
@@ -19,15 +18,9 @@ from torchweld._report import Report
 from torchweld._specs import ACTIVATION_DTYPES
 from torchweld.nn import QuantLinear
 
-_READS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-)
-
 
 class NeedsWeights(ValueError):
-    """The model's forward looks at values."""
+    """The model's forward looks at values, or has an op that fake tensors lack."""
 
 
 def report(
@@ -50,8 +43,9 @@ def report(
         with fake:
             engine = Engine(model, Codec(None), "torchweld", frozenset(), max_model_len)
             engine.compile(batches=False)
-    except _READS_VALUES as error:
-        raise NeedsWeights(f"{type(model).__name__} reads values as it runs, so a config is not enough") from error
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise NeedsWeights(f"{type(model).__name__} does not run without its weights ({cause})") from error
     return engine.report
 
 

@@ -19,6 +19,7 @@ from torchweld._ops.library import (
     define,
     is_measured,
     needs_derivative,
+    only_references,
     runs_kernels,
 )
 from torchweld._ops.shapes import empty_outputs
@@ -122,6 +123,10 @@ def _compute(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
     has_work = spec.queries.numel() and spec.keys.numel()
     if not (has_work and spec.queries.shape[3] in HEAD_SIZES and runs_kernels(device, spec.keys.dtype == FP8)):
         return _with_epilogue(op, _fresh(reference.attend(spec, may_look=device.type == "cpu")))
+    if only_references():  # in fp32, since the kernels do not round an FP8 cache's values to 16 bits
+        keys, values = (each if each.dtype == FP8 else each.float() for each in (spec.keys, spec.values))
+        wide = dataclasses.replace(spec, queries=spec.queries.float(), keys=keys, values=values)
+        return _with_epilogue(op, _fresh(reference.attend(wide).to(like.dtype)))
     if spec.mask is not None:
         spec = dataclasses.replace(spec, mask=spec.mask[(None,) * (4 - spec.mask.dim())])  # as PyTorch's kernels need
     if _pytorch_is_faster(spec):

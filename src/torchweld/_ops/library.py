@@ -1,9 +1,11 @@
 """Registration, and the checks that all ops share."""
 
+import contextlib
+import contextvars
 import functools
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +24,22 @@ _LIBRARY = torch.library.Library("torchweld", "DEF")
 
 LAUNCH_FLAG = "dependent_launch"  # every op takes it, as a keyword
 
+_only_references = contextvars.ContextVar("torchweld_only_references", default=False)
+
+
+@contextlib.contextmanager
+def as_references(is_on: bool = True) -> Iterator[None]:
+    """Inside the block no op runs a kernel of ours, so that its result can be held against one's."""
+    token = _only_references.set(is_on)
+    try:
+        yield
+    finally:
+        _only_references.reset(token)
+
+
+def only_references() -> bool:
+    return _only_references.get()
+
 
 def define(
     name: str, parameters: str, results: str, run: Callable[..., Any], fake: Callable[..., Any], *, replays: bool = True
@@ -30,7 +48,7 @@ def define(
     shortcuts = Shortcuts(run) if replays else lambda arguments, _: run(*arguments)
 
     def on_any_device(*arguments: Any, dependent_launch: bool = True) -> Any:
-        if not arguments[0].is_cuda:
+        if not arguments[0].is_cuda or only_references():
             return run(*arguments)
         starts_early = dependent_launch and may_launch_early.get()  # the op that calls this one has a say too
         token = may_launch_early.set(starts_early)

@@ -15,6 +15,7 @@ from torchweld._ops.library import (
     fall_back,
     is_measured,
     native_fp8,
+    only_references,
     runs_kernels,
 )
 from torchweld._reference import matmul as reference
@@ -149,7 +150,9 @@ def _blocks_through_pytorch(spec: Matmul[Tensor]) -> list[Tensor]:
 def runs_on_gpu(spec: Matmul[Tensor]) -> bool:
     codes = spec.codes
     is_fp8 = codes.is_floating_point()
-    if not (all(each.numel() for each in (codes, *spec.weights)) and runs_kernels(codes.device, is_fp8)):
+    if only_references() or not (
+        all(each.numel() for each in (codes, *spec.weights)) and runs_kernels(codes.device, is_fp8)
+    ):
         return False
     if is_fp8 and codes.dtype != native_fp8(codes.device):
         return fall_back(codes.device, "FP8 matmuls", f"it multiplies {native_fp8(codes.device)}, not {codes.dtype}")

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from torchweld._kernels.target import target_of
 from torchweld._ops import schemas
-from torchweld._ops.library import check_dtype, check_operand, check_shape, define, runs_kernels
+from torchweld._ops.library import check_dtype, check_operand, check_shape, define, only_references, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import output_layouts
 from torchweld._reference import rope as reference
@@ -91,7 +91,7 @@ def _run(kinds: Sequence[type], *arguments: Any) -> tuple[Tensor, ...]:
     outputs, q = _empty_outputs(op), op.queries.x
     by_head = {name: outputs[name].transpose(1, 2) for name in output_names(op)}
     needs_fp8 = any(quant.code_dtype.is_floating_point for quant in (op.key_quant, op.value_quant) if quant)
-    if q.numel() and op.keys.x.numel() and runs_kernels(q.device, needs_fp8):
+    if q.numel() and op.keys.x.numel() and runs_kernels(q.device, needs_fp8) and not only_references():
         from torchweld._kernels import launching, rope  # a CPU needs no Triton
 
         launching.run(rope.plan(op, by_head, target_of(q.device)))

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torchweld import _reference
 from torchweld._kernels.target import target_of
 from torchweld._ops import schemas
-from torchweld._ops.library import define, needs_derivative, runs_kernels
+from torchweld._ops.library import define, needs_derivative, only_references, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs, output_layouts
 from torchweld._specs import (
@@ -50,7 +50,7 @@ def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
     outputs = empty_outputs(op)
     x = op.producer.x
     needs_fp8 = "codes" in outputs and outputs["codes"].is_floating_point()
-    if x.numel() and runs_kernels(x.device, needs_fp8):
+    if x.numel() and runs_kernels(x.device, needs_fp8) and not only_references():
         from torchweld._kernels import launch, launching  # a CPU needs no Triton
 
         launching.run(launch.plan(name, op, outputs, target_of(x.device)))
@@ -98,8 +98,9 @@ def run(op: RowOp[Tensor]) -> dict[str, Tensor]:
 
 def call(op: RowOp[Tensor]) -> dict[str, Tensor]:
     """Runs `op`. Where a derivative is needed, the producer runs as plain PyTorch, which has one."""
-    if not needs_derivative(encode(op)[1]):
-        return run(op)
+    target, arguments = encode(op)
+    if not needs_derivative(arguments):
+        return dict(zip(output_names(op), target(*arguments), strict=True))
     output_layouts(op)
     outputs = _reference.run(RowOp(op.producer, None, op.add))
     if op.epilogue is not None:

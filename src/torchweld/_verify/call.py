@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from torchweld._backend import entry, isolation
+from torchweld._ops.library import as_references
 from torchweld._verify import language
 from torchweld._verify.checker import Checker
 from torchweld._verify.results import Verification
@@ -30,7 +32,8 @@ def verify(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ver
     model = isolation.uncompiled("verify", model_or_fn)
 
     def arguments() -> tuple[Sequence[Any], Mapping[str, Any]]:
-        return copy.deepcopy(tree_map_only(Tensor, _without_history, (args, kwargs)))
+        with _CopyingWithoutHistory():
+            return copy.deepcopy((args, kwargs))
 
     output = isolation.run_once(model, *arguments(), checker := Checker())
     tokens: Any = kwargs.get("input_ids", args[0] if args else None)
@@ -39,10 +42,11 @@ def verify(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ver
     if fused.is_cuda:  # as it is shipped; on a CPU the C++ build would take minutes
         fused = _logits(isolation.run_once(model, *arguments(), entry.backend), tokens)
     positional, keywords = arguments()
-    unfused = _logits(model(*positional, **keywords), tokens)
     assert fused is not None
+    with as_references():
+        unfused = _logits(model(*positional, **keywords), tokens)
+        noisy = _logits(_in_another_precision(model, *arguments(), fused.device), tokens)
     assert unfused is not None
-    noisy = _logits(_in_another_precision(model, *arguments(), unfused.device), tokens)
 
     mask = kwargs.get("attention_mask")
     is_token = mask[:, -tokens.shape[1] :] != 0 if isinstance(mask, Tensor) and mask.dim() == 2 else tokens >= 0
@@ -54,9 +58,13 @@ def verify(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ver
     return Verification(checker.checks, language.compare(*runs, targets[counts]))
 
 
-def _without_history(tensor: Tensor) -> Tensor:
-    """`deepcopy` refuses a tensor that autograd computed."""
-    return tensor if tensor.grad_fn is None else tensor.detach()
+class _CopyingWithoutHistory(TorchFunctionMode):
+    """`deepcopy` refuses a tensor that autograd computed, such as one in a cache."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **(kwargs or {}))
 
 
 def _logits(output: Any, tokens: Any) -> Tensor | None:
@@ -71,6 +79,8 @@ def _logits(output: Any, tokens: Any) -> Tensor | None:
 
 def _in_another_precision(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Any:
     """16-bit weights are widened for the call. A model that has none runs under autocast."""
+    if getattr(model, "__name__", None) == "forward":
+        model = getattr(model, "__self__", model)
     is_module = isinstance(model, torch.nn.Module)
     state = dict([*model.named_parameters(), *model.named_buffers()]) if is_module else {}
     try:

@@ -6,7 +6,7 @@ still reads the old values, so no difference is handed on to the next.
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torchweld import _steps
 from torchweld._backend import entry, lowering
 from torchweld._graph import edit, facts, remarks, walk
+from torchweld._ops.library import as_references
 from torchweld._specs import ACTIVATION_DTYPES, CODE_RANGES
 from torchweld._verify.results import Check
 from torchweld._verify.tally import Tally
@@ -34,11 +35,19 @@ class _Result(NamedTuple):
     code_dtype: torch.dtype | None
 
 
+class _SideBySide(Interpreter):
+    """The old code may hold torchweld's ops too, and a kernel is no check on itself."""
+
+    def run_node(self, node: Node) -> Any:
+        with as_references(node.meta.get("is_old", False)):
+            return super().run_node(node)
+
+
 class Checker:
     def __init__(self) -> None:
         self.prefix = ""  # the path of the module that is running, if graphs are compiled for a part of the model
         self.is_on = True
-        self._tallies: dict[_Site, dict[int, Tally]] = {}
+        self._tallies: dict[_Site, dict[Hashable, Tally]] = {}
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> lowering.Compiled:
         if lowering.declines_for_gradients(module):
@@ -58,7 +67,7 @@ class Checker:
 
         def compare(*inputs: Any) -> None:
             for each in copies if self.is_on else ():
-                Interpreter(owner, graph=each).run(*inputs, enable_io_processing=False)
+                _SideBySide(owner, graph=each).run(*inputs, enable_io_processing=False)
 
         edit.call_first(graph, compare)
 
@@ -72,6 +81,7 @@ class Checker:
             if node.op == "output" or walk.writes_in_place(node):
                 break
             copied[node] = copy.node_copy(node, copied.__getitem__)
+            copied[node].meta["is_old"] = node in old_nodes
             for old, new in due.get(node, ()):
                 call, index = _origin(new, old_nodes)
                 before = walk.written_operand(call, index)
@@ -82,12 +92,13 @@ class Checker:
             copies.append(copy)
 
     def _record(self, result: _Result, actual: Tensor, expected: Tensor, before: Tensor | None) -> None:
+        key = result.number, actual.shape  # or a prompt's rows would hide a fault in the few of decode
         if before is not None:  # a cache, of which only the new slots count
             held = [each.view(torch.uint8) for each in (actual, expected, before)]
             is_new = ((held[0] != held[2]) | (held[1] != held[2])).any(-1)
             actual, expected = (each[is_new].view(result.code_dtype or actual.dtype) for each in held[:2])
         site = result.site._replace(module=f"{self.prefix}.{result.site.module}".strip("."))
-        self._tallies.setdefault(site, {}).setdefault(result.number, result.new_tally()).add(actual, expected)
+        self._tallies.setdefault(site, {}).setdefault(key, result.new_tally()).add(actual, expected)
 
 
 def _origin(new: Node, old_nodes: set[Node]) -> tuple[Node, int]:
@@ -108,7 +119,8 @@ def _describe(call: Node, index: int) -> _Result:
     clamps: list[Any] = [step.argument for each in programs for step in _steps.parse(each) if step.name == "min"]
     code_dtype = next((each for key, each in given.items() if key.endswith("code_dtype")), None)
     largest = None if code_dtype is None else min(CODE_RANGES[code_dtype][1], *clamps[-1:], torch.inf)
-    new_tally = functools.partial(Tally, narrowest, name.startswith(("attention", "matmul")), largest)
+    is_sum = name.startswith(("attention", "matmul", "all_reduce"))
+    new_tally = functools.partial(Tally, narrowest, is_sum, is_sum or "rope" in name, largest)
     return _Result(_Site(name, remarks.module_of(call), remarks.source_of(call)), index, new_tally, code_dtype)
 
 
@@ -120,5 +132,5 @@ def _check(site: _Site, tallies: list[Tally]) -> Check:
     values, unequal, codes, saturated = (
         sum(getattr(tally, name) for tally in tallies) for name in ("values", "unequal", "codes", "saturated")
     )
-    mismatch = "; ".join(filter(None, (tally.mismatch for tally in tallies)))
+    mismatch = next(filter(None, (tally.mismatch for tally in tallies)), "")
     return Check(*site, values, 1 - unequal / max(values, 1), saturated / codes if codes else None, mismatch)

@@ -12,6 +12,7 @@ NO_TARGET = -100
 _MOST_TIMES_THE_NOISE = 4
 _NEGLIGIBLE_KL = 1e-4
 _FEWEST_TOKENS = 32  # with fewer, the noise itself is too uncertain to judge by
+_GROSS_KL = 0.5
 _AT_A_TIME = 256
 
 
@@ -20,11 +21,16 @@ def compare(unfused: Tensor, fused: Tensor, other_precision: Tensor | None, targ
     if not unfused.amax(-1).isfinite().all():
         raise FloatingPointError("the model's logits are not finite even without torchweld's fusions")
     scores = _scores(fused, unfused, targets)
-    noise = None if other_precision is None else _scores(other_precision, unfused, targets)
+    noise = None
+    if other_precision is not None and other_precision.amax(-1).isfinite().all():
+        noise = None if torch.equal(other_precision, unfused) else _scores(other_precision, unfused, targets)
     mismatch = ""
     if not fused.amax(-1).isfinite().all():
         mismatch = "the fused model's logits are not finite"
-    elif noise and len(targets) >= _FEWEST_TOKENS and scores.kl > _MOST_TIMES_THE_NOISE * noise.kl + _NEGLIGIBLE_KL:
+    elif noise is None or len(targets) < _FEWEST_TOKENS:
+        most = max(_GROSS_KL, _MOST_TIMES_THE_NOISE * noise.kl if noise else 0)
+        mismatch = f"the fused model's KL divergence is over {most:.2g}" if scores.kl > most else ""
+    elif scores.kl > _MOST_TIMES_THE_NOISE * noise.kl + _NEGLIGIBLE_KL:
         mismatch = f"the fused model's KL divergence is over {_MOST_TIMES_THE_NOISE} times the noise"
     return Language(len(targets), _scores(unfused, unfused, targets), scores, noise, mismatch)
 

@@ -106,7 +106,7 @@ def _language_table(language: Language) -> Table:
     runs = {"unfused": language.unfused, "fused": language.fused, "noise: unfused in another precision": language.noise}
     for name, scores in runs.items():
         if scores is None:
-            table.add_row(name, "the model does not run so")
+            table.add_row(name, "not measured")
         else:
             perplexity = "" if scores.perplexity is None else f"{scores.perplexity:.3f}"
             table.add_row(name, f"{scores.kl:.2e}", f"{scores.top1:.1%}", perplexity)

@@ -19,7 +19,8 @@ _ROUNDINGS = 3  # that lie between a statistic and a stored value
 @dataclass
 class Tally:
     activation_dtype: torch.dtype  # the narrowest that the op computes in
-    is_sum: bool  # of attention or a matmul, whose terms may cancel
+    is_sum: bool  # whose order differs: of attention, a matmul or an all-reduce
+    terms_cancel: bool
     largest_code: float | None = None
     values: int = 0
     unequal: int = 0
@@ -27,7 +28,7 @@ class Tally:
     saturated: int = 0
     _far: int = 0
     _wrong_nans: int = 0
-    _unequal_in_worst_row: int = 0
+    _excused: int = 0
     _squared_error: float = 0.0
     _squares: float = 0.0
 
@@ -46,7 +47,8 @@ class Tally:
             self._squares += float(theirs.where(finite, 0).double().square().sum())
             return
         self.unequal += int((~same).sum())
-        self._unequal_in_worst_row = max(self._unequal_in_worst_row, int((~same).sum(-1).max()))
+        # A scale may differ by a rounding, and that moves up to half the codes of its row.
+        self._excused = max(self._excused, min(int((~same).sum(-1).max()), same.shape[-1] // 2))
         self._wrong_nans += int((~same & ~finite).sum())
         ours, theirs = ours.where(finite, 0), theirs.where(finite, 0)
         error = (ours - theirs).abs()
@@ -62,7 +64,7 @@ class Tally:
         """One step of a code, or a few roundings. Where terms cancel, what counts is the size of the row."""
         if dtype == torch.int32:
             return 0.0
-        of_the_row = expected.abs().amax(-1, keepdim=True) * self._rounding * (2 if self.is_sum else 1 / 8)
+        of_the_row = expected.abs().amax(-1, keepdim=True) * self._rounding * (2 if self.terms_cancel else 1 / 8)
         if dtype == torch.int8:
             return of_the_row + 1
         if dtype in CODE_RANGES:
@@ -76,9 +78,8 @@ class Tally:
         if self._far:
             return f"{self._far} of {self.values} {'codes' if self.codes else 'values'} are off by more than a rounding"
         if self.codes:
-            # A scale may differ by a rounding, and that moves many codes of its row.
             most = self.codes * (_MOST_UNEQUAL_CODES_OF_SUMS if self.is_sum else _MOST_UNEQUAL_CODES)
-            is_chance = self.unequal - self._unequal_in_worst_row <= most + 3 * math.sqrt(most)
+            is_chance = self.unequal - self._excused <= most + 3 * math.sqrt(most)
             return "" if is_chance else f"{self.unequal / self.codes:.2%} of its codes differ"
         if self._squared_error > self._squares * self._rounding**2:
             return f"its relative error is {math.sqrt(self._squared_error / self._squares):.2%}"

@@ -33,7 +33,7 @@ def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrained
             return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
     except KeyError as error:
         raise ValueError(f"config.json names {error}, which transformers does not know") from error
-    except (ArithmeticError, RuntimeError) as error:
+    except (ArithmeticError, AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(f"no model can be built from the config of {config.name_or_path}: {error}") from error
 
 
