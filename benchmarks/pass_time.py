@@ -20,12 +20,17 @@ from torchweld import _report
 from torchweld._backend import entry, lowering
 from torchweld._models import variants
 
-BATCH, HEAD_SIZE, SLOTS, RUNS = 5, 64, 48, 3
+BATCH, HEAD_SIZE, SLOTS, RUNS = 5, 64, 48, 5
+
+
+def copied(graph: Graph) -> Graph:
+    fresh = copy.deepcopy(graph)
+    fresh.owning_module = graph.owning_module
+    return fresh
 
 
 def time_passes(graph: Graph) -> tuple[float, _report.Report]:
-    fresh = copy.deepcopy(graph)
-    fresh.owning_module = graph.owning_module
+    fresh = copied(graph)
     gc.collect()
     with _report.collecting() as report:
         start = time.process_time()
@@ -35,7 +40,8 @@ def time_passes(graph: Graph) -> tuple[float, _report.Report]:
 
 
 @torch.no_grad()
-def measure(layers: int, dynamic: bool) -> None:
+def trace(layers: int, dynamic: bool) -> Graph:
+    torch.compiler.reset()
     sizes = {"hidden_size": 4 * HEAD_SIZE, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 96}
     config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=2, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -45,16 +51,11 @@ def measure(layers: int, dynamic: bool) -> None:
     if dynamic:
         for tensor in (tokens, *(each for layer in cache.layers for each in (layer.keys, layer.values))):
             torch._dynamo.mark_dynamic(tensor, 0)
-
-    def report(graph: Graph) -> None:
-        times, reports = zip(*(time_passes(graph) for _ in range(RUNS)), strict=True)
-        runs = ", ".join(f"{each:.2f}" for each in times)
-        print(f"{layers} layers, {len(graph.nodes)} nodes: {statistics.median(times):.2f} s ({runs})")
-        print(f"  fused {_report.summary(reports[0])}", flush=True)
-
-    passes = [report, *entry.pipeline(())]
+    graphs: list[Graph] = []
+    passes = [lambda graph: graphs.append(copied(graph)), *entry.pipeline(())]
     compiled = torch.compile(model, backend=lambda *graph: lowering.directly(*graph, passes), fullgraph=True)
     compiled(tokens, past_key_values=cache)
+    return graphs[0]
 
 
 def main() -> None:
@@ -62,9 +63,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[32, 320])
     parser.add_argument("--dynamic", action="store_true", help="trace with a symbolic batch size")
     arguments = parser.parse_args()
-    for layers in arguments.layers:
-        torch.compiler.reset()
-        measure(layers, arguments.dynamic)
+    graphs = [trace(layers, arguments.dynamic) for layers in arguments.layers]
+    # In turns, so that the machine's moods fall on all sizes alike.
+    rounds = [list(map(time_passes, graphs)) for _ in range(RUNS)]
+    for layers, graph, runs in zip(arguments.layers, graphs, zip(*rounds, strict=True), strict=True):
+        times, reports = zip(*runs, strict=True)
+        each = ", ".join(f"{seconds:.2f}" for seconds in times)
+        print(f"{layers} layers, {len(graph.nodes)} nodes: {statistics.median(times):.2f} s ({each})")
+        print(f"  fused {_report.summary(reports[0])}")
 
 
 if __name__ == "__main__":

@@ -89,7 +89,10 @@ def insert_copies(before: Node, nodes: Iterable[Node], known: Mapping[Node, Node
     copies = dict(known or {})
     with before.graph.inserting_before(before):
         for node in nodes:
-            copies[node] = before.graph.node_copy(node, lambda argument: copies.get(argument, argument))
+            # `node_copy` would try every earlier number to find a free name.
+            args, kwargs = map_arg((node.args, node.kwargs), lambda argument: copies.get(argument, argument))
+            copies[node] = before.graph.create_node(node.op, node.target, args, dict(kwargs))
+            copies[node].meta = dict(node.meta)
     return copies
 
 

@@ -1,5 +1,6 @@
 """Facts about a node's value. Each is True only if it holds for every size, and none adds a shape guard."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -67,8 +68,13 @@ def fixed(size: int) -> int | None:
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
+    return _rounded(float(number).hex(), dtype)  # as a key, -0.0 would be 0.0
+
+
+@functools.lru_cache(maxsize=1024)
+def _rounded(number: str, dtype: torch.dtype) -> float:
     with unset_fake_temporarily():
-        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
+        return float(torch.tensor(float.fromhex(number), dtype=torch.float64, device="cpu").to(dtype))
 
 
 def expression(size: Any) -> object:
