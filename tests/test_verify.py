@@ -31,7 +31,7 @@ def plant(monkeypatch, module, stage, **changes):
 
     def faulty(op):
         target, arguments = encode(op)
-        if isinstance(arguments[0], torch.fx.Node):
+        if isinstance(arguments[0], torch.fx.Node) and getattr(op, stage) is not None:
             return encode(dataclasses.replace(op, **{stage: dataclasses.replace(getattr(op, stage), **changes)}))
         return target, arguments
 
