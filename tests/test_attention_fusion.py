@@ -244,6 +244,7 @@ def test_a_batch_size_that_takes_no_guard():
     def attend(q, k, v, mask):
         for other in (k, v):
             torch._check(other.shape[0] == q.shape[0])
+        torch._check(q.shape[0] > 1)  # or some versions of PyTorch's own attention would ask
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
     assert rewrite(attend, *given).count(OPS.attention) == 1

@@ -24,8 +24,10 @@ def source_of(node: Node) -> str:
 
 def module_of(node: Node) -> str:
     """Turns Dynamo's L['self']._modules['layers'][0].norm into layers.0.norm."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    steps = _STEP.findall(_ROOT.sub("", stack[-1][0], count=1)) if stack else []
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    # A global module that a layer calls, as newer transformers' RoPE is, has no place in the model.
+    own = [path for path in paths if not path.startswith("G[") or path.startswith(paths[0])]
+    steps = _STEP.findall(_ROOT.sub("", own[-1], count=1)) if own else []
     return ".".join(step for step in steps if step not in _PLUMBING)
 
 
