@@ -135,7 +135,7 @@ def test_rows_padded_to_four_take_no_guard_from_the_example(device):
 
     def layer(x):
         y = norm(x, weight)
-        return linear(F.pad(y, (0, 0, 0, -len(y) % 4)))[: len(y)]
+        return linear(F.pad(y, (0, 0, 0, -len(y) % 4)))[: len(y)] + x[:, :32]  # torch 2.16 guards on a returned view
 
     def check(compiled, eager, x):
         actual, expected = compiled(x), eager(x)
