@@ -55,7 +55,12 @@ def test_what_each_gpu_runs(gpu, runs):
         ("h100", "13.0", torch.float32, None, False),
         ("h100", "12.8", torch.float32, None, True),
         ("l40s", "13.0", torch.float32, None, True),
-        ("l40s", "13.0", torch.float16, None, False),
+        ("l40s", "13.0", torch.bfloat16, None, False),
+        ("h100", "13.0", torch.float16, None, False),
+        # PyTorch's kernel there would write the bits of bf16.
+        ("h100", "12.8", torch.float16, None, True),
+        ("l40s", "13.0", torch.float16, None, True),
+        ("b200", "13.0", torch.float16, None, True),
         ("h100", "13.0", torch.bfloat16, [128, 128], False),
         ("h100", "12.8", torch.bfloat16, [128, 128], True),
     ],

@@ -188,3 +188,38 @@ def test_inductor_lets_the_op_write_in_place(write, tokens, device):
     for _ in range(3):
         assert_same_results_and_caches(compiled, function, *inputs(tokens, write, device))
     assert torchweld.explain(function, *args).counts["rope_cache"] == 1
+
+
+def _two_of_one(shape, **keywords):
+    return list(both := torch.randn(2, *shape, **keywords)), [both]
+
+
+def _later_rows(shape, **keywords):
+    wholes = [torch.randn(shape[0] + 2, *shape[1:], **keywords) for _ in "kv"]
+    return [whole[2:] for whole in wholes], wholes
+
+
+def _first_rows(shape, **keywords):
+    wholes = [torch.randn(shape[0] + 2, *shape[1:], **keywords) for _ in "kv"]
+    return [whole[:-2] for whole in wholes], wholes
+
+
+@pytest.mark.parametrize(("make", "fuses"), [(_two_of_one, False), (_later_rows, False), (_first_rows, True)])
+@torch.no_grad()
+def test_caches_that_are_views_keep_all_that_is_not_written(make, fuses, device):
+    def function(qkv, cos, sin, caches, slots):
+        before = caches[1].clone()
+        return layer()(qkv, cos, sin, caches, slots)[0], before * 2  # a late read has Inductor copy the cache
+
+    *floats, _, slots = inputs(device=device)
+    qkv, cos, sin = (each.round() for each in floats)  # so unfused code has nothing to round
+    outcomes = []
+    for run in (torch.compile(function, backend="torchweld", fullgraph=True), function):
+        torch.manual_seed(1)
+        caches, storages = make((BATCH, KEY_HEADS, SLOTS, SIZE), dtype=torch.bfloat16, device=device)
+        outcomes.append([run(qkv, cos, sin, caches, slots)[0], *storages])
+    for actual, expected in zip(*outcomes, strict=True):
+        assert torch.equal(actual, expected)
+    report = torchweld.explain(function, qkv, cos, sin, caches, slots)
+    missed = " ".join(remark.reason for remark in report.missed)
+    assert (report.counts["rope_cache"], "view of a larger tensor" in missed) == (fuses, not fuses)

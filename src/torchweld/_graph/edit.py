@@ -34,11 +34,13 @@ def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kw
 def insert_writing(before: Node, target: OpOverload, arguments: Sequence[Any], like: Node) -> Node:
     """Adds an op that writes to some arguments, in its functional form: their new values follow its own results.
 
-    Inductor has it write in place again, wherever nothing reads the old values afterwards.
+    Inductor has it write in place again, wherever nothing reads the old values afterwards. Elsewhere it copies the
+    argument from the start of its storage, and so counts an offset twice.
     """
     keywords: dict[str, Any] = {"_all_bases": []}
     for parameter, argument in zip(target._schema.arguments, arguments, strict=False):
         if parameter.is_write:
+            assert walk.starts_its_memory(argument), "Inductor would copy the wrong part of a written view"
             keywords[f"_{parameter.name}_base_index"] = len(keywords["_all_bases"])
             keywords["_all_bases"].append(argument)
         else:

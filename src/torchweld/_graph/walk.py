@@ -143,6 +143,12 @@ def is_view(node: Node) -> bool:
     return is_aten_view or is_call(node, operator.getitem, aten._unsafe_view.default)
 
 
+def starts_its_memory(node: Node) -> bool:
+    """`node` is no view, and its first element is the first of its storage."""
+    is_part = is_view(node) and not (is_call(node, operator.getitem) and not is_view(operand(node)))
+    return not is_part and facts.equal(facts.value(node).storage_offset(), 0)
+
+
 def memory_readers(node: Node) -> Iterator[Node]:
     """Every user of `node` or of a view of it."""
     for user in node.users:

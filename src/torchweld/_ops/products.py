@@ -120,11 +120,10 @@ def _has_new_cublas(device: torch.device) -> bool:
 
 
 def _pytorch_takes_rows(spec: Matmul[Tensor]) -> bool:
-    """With scales for rows, its other kernels give only 16 bits, and AMD's only bf16."""
+    """With scales for rows, its other kernels give only bf16. Asked for fp16, they write bf16's bits with no error."""
     is_per_tensor = all(each is None or each.numel() == 1 for each in (spec.scale, *spec.weight_scales))
     dtypes = {spec.product_dtype, *(bias.dtype for bias in spec.biases)}
-    is_narrow = dtypes == {torch.bfloat16} or (dtypes == {torch.float16} and not torch.version.hip)
-    return is_narrow or is_per_tensor or _has_new_cublas(spec.codes.device)
+    return dtypes == {torch.bfloat16} or is_per_tensor or _has_new_cublas(spec.codes.device)
 
 
 def _pytorch_takes_blocks(spec: Matmul[Tensor]) -> bool:

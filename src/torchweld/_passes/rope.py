@@ -101,6 +101,11 @@ def _plan(
         raise Declined("other code reads the keys before they are quantized")
 
     writes = (key_write, value_write)
+    if not all(walk.starts_its_memory(each.cache) for each in writes):
+        raise Declined(
+            "a cache is a view of a larger tensor, which only Inductor's own ops can write in place",
+            "give the keys and the values of each layer a tensor of their own",
+        )
     store_value = bool(key_write.other_readers or (value_write.quant and value_write.other_readers))
     norms = [rope.norm_before(each.x) for each in (queries, keys)]
     taken = [norm for norm in norms if norm and all(norms)]
