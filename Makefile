@@ -7,9 +7,7 @@ PROMPT ?= What is the capital of France?
 # One thread for each test process, and at most 8 processes: more would crowd a shared GPU.
 PYTEST_FLAGS := -q -n auto --maxprocesses 8
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
-NEWEST_TESTS := all_reduce_fusion attention attention_fusion backend explain fusion_pass hard_cases kernels load \
-	matmul matmul_fusion model_attention noop_pass ops other_libraries pad random_graphs recogniser_errors rope \
-	rope_fusion spellings three_norms verify
+NEWEST_TESTS := tests/_compiler tests/_ops tests/_hf
 
 .PHONY: run test test-newest test-gpu sanitize lint bench
 
@@ -21,7 +19,7 @@ test: $(VENV)/installed
 
 # The passes, the ops and the models, on the newest PyTorch and transformers that install.
 test-newest: $(NEWEST)/installed
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest $(PYTEST_FLAGS) $(NEWEST_TESTS:%=tests/test_%.py)
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest $(PYTEST_FLAGS) $(NEWEST_TESTS)
 
 test-gpu: $(VENV)/installed
 	$(PYTEST) -m gpu
@@ -29,8 +27,8 @@ test-gpu: $(VENV)/installed
 # Without PyTorch's allocator, each tensor has bounds of its own.
 sanitize: $(VENV)/installed
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=torchweld \
-		$(BIN)/python -m pytest -q -m gpu tests/test_kernels.py tests/test_attention.py tests/test_matmul.py \
-		tests/test_rope.py -k "ragged or strided or wide_rows or (kernels_meet and bf16) or an_epilogue"
+		$(BIN)/python -m pytest -q -m gpu tests/_kernels --ignore tests/_kernels/test_all_reduce_kernel.py \
+		-k "ragged or strided or wide_rows or (kernels_meet and bf16) or an_epilogue"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

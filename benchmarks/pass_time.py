@@ -16,9 +16,9 @@ import torch
 import transformers
 from torch.fx import Graph
 
-from torchweld import _report
-from torchweld._backend import entry, lowering
-from torchweld._models import variants
+from torchweld._compiler import report as _report
+from torchweld._compiler.backend import entry, lowering
+from torchweld._tools.bench import models
 
 BATCH, HEAD_SIZE, SLOTS, RUNS = 5, 64, 48, 5
 
@@ -45,7 +45,7 @@ def trace(layers: int, dynamic: bool) -> Graph:
     sizes = {"hidden_size": 4 * HEAD_SIZE, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 96}
     config = transformers.LlamaConfig(num_hidden_layers=layers, num_key_value_heads=2, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    variants.quantize_in_plain_pytorch(model, static=False)
+    models.quantize_in_plain_pytorch(model, static=False)
     cache, tokens = transformers.StaticCache(config, max_cache_len=SLOTS), torch.ones(BATCH, 1, dtype=torch.long)
     cache.early_initialization(BATCH, config.num_key_value_heads, HEAD_SIZE, model.dtype, model.device)
     if dynamic:

@@ -40,7 +40,7 @@ def kernel_device(request):
 @pytest.fixture
 def no_shortcuts(monkeypatch):
     """For tests that patch what an op does: a replay of its earlier work would pass the patch by."""
-    from torchweld._shortcuts import Shortcuts
+    from torchweld._ir.shortcuts import Shortcuts
 
     monkeypatch.setattr(Shortcuts, "__call__", lambda self, arguments, setting: self._run(*arguments))
 

@@ -10,7 +10,7 @@ from support.models import byte_tokenizer, save, tiny_decoder
 from support.processes import torchweld_command
 from typer.main import get_command
 
-from torchweld._cli import app
+from torchweld._tools.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = {

@@ -12,11 +12,11 @@ import torch
 import typer
 
 import torchweld
-from torchweld import _report
-from torchweld._backend import options
-from torchweld._cli import app
-from torchweld._models import llm
-from torchweld._verify import results
+from torchweld._compiler import report as _report
+from torchweld._compiler.backend import options
+from torchweld._engine import llm
+from torchweld._tools.cli import app
+from torchweld._tools.verify import results
 
 # Users get these as results, and never import them.
 RESULTS = (_report.Report, _report.Remark, llm.RequestOutput, llm.Completion)

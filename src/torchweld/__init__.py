@@ -3,27 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchweld import distributed, nn, ops
+from torchweld import _legacy, distributed, nn, ops
 
 if TYPE_CHECKING:
     from torchweld import passes, testing
-    from torchweld._explain import explain
-    from torchweld._models.llm import LLM
-    from torchweld._models.loading import load
-    from torchweld._models.sampling import SamplingParams
-    from torchweld._verify.call import verify
+    from torchweld._engine.llm import LLM
+    from torchweld._engine.sampling import SamplingParams
+    from torchweld._hf.loading.loader import load
+    from torchweld._tools.explain import explain
+    from torchweld._tools.verify.call import verify
 
 __all__ = ["LLM", "SamplingParams", "distributed", "explain", "load", "nn", "ops", "passes", "testing", "verify"]
 
 # Loaded on first use, because transformers and the compiler take seconds to import.
 _LAZY_MODULES = ("passes", "testing")
 _LAZY_NAMES = {
-    "LLM": "_models.llm",
-    "SamplingParams": "_models.sampling",
-    "explain": "_explain",
-    "load": "_models.loading",
-    "verify": "_verify.call",
+    "LLM": "_engine.llm",
+    "SamplingParams": "_engine.sampling",
+    "explain": "_tools.explain",
+    "load": "_hf.loading.loader",
+    "verify": "_tools.verify.call",
 }
+
+_legacy.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,3 @@
-from torchweld._cli import main
+from torchweld._tools.cli import main
 
 main()

@@ -1,8 +1,9 @@
 """Collectives for tensor-parallel models."""
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from torchweld import _compat
 
 __all__ = ["all_reduce"]
 
@@ -17,5 +18,5 @@ def all_reduce(x: Tensor, group: "dist.ProcessGroup | None" = None) -> Tensor:
         raise ValueError("all_reduce needs a process group; call torch.distributed.init_process_group first")
     if isinstance(group, int):
         raise ValueError("all_reduce was given a process group that this rank is not in")
-    collectives = torch.ops._c10d_functional
+    collectives = _compat.collectives
     return collectives.wait_tensor(collectives.all_reduce(x, "sum", group.group_name))

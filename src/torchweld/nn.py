@@ -5,10 +5,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchweld import _conventions, _reference, _specs, ops
-from torchweld._fixed_buffers import FixedBuffers as _FixedBuffers
+from torchweld import _reference, ops
+from torchweld._ir import conventions as _conventions
+from torchweld._ir import specs as _specs
 from torchweld._ops import linear as _linear
 from torchweld._ops import products as _products
+from torchweld._ops.fixed_buffers import FixedBuffers as _FixedBuffers
 
 __all__ = ["QuantLinear", "RMSNorm"]
 

@@ -8,7 +8,8 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from torchweld import _conventions, _specs
+from torchweld._ir import conventions as _conventions
+from torchweld._ir import specs as _specs
 from torchweld._ops import attention as _attention
 from torchweld._ops import rows as _rows
 from torchweld._ops.library import check_dtype as _check_dtype

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph, GraphModule, Node
 
-from torchweld._backend import lowering as _lowering
-from torchweld._backend.options import parse as _parse
-from torchweld._graph.walk import op_of as _op_of
-from torchweld._passes.all_reduce import force_path as _force_path
+from torchweld._compat import OpOverload, OpOverloadPacket
+from torchweld._compiler.backend import lowering as _lowering
+from torchweld._compiler.backend.options import parse as _parse
+from torchweld._compiler.graph.walk import op_of as _op_of
+from torchweld._compiler.passes.all_reduce import force_path as _force_path
 
 __all__ = ["TestBackend", "find_op_nodes"]
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from support.checks import relative_error
-from torchweld._specs import FP8, Attention
+from torchweld._ir.specs import FP8, Attention
 
 
 def make_attention(

@@ -5,9 +5,9 @@ import itertools
 
 import torch
 
-from torchweld import _conventions
+from torchweld._ir import conventions
+from torchweld._ir.specs import FP8_FNUZ, Activation, LayerNorm, Pad, Producer, Quantize, RowOp
 from torchweld._ops.quant import Quant, epilogue_of
-from torchweld._specs import FP8_FNUZ, Activation, LayerNorm, Pad, Producer, Quantize, RowOp
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 INT8 = torch.int8
@@ -36,7 +36,7 @@ def _rounding(x):
 
 
 def _rms(x, **changes):
-    return dataclasses.replace(_conventions.rms_norm(x, _weight(x), 1e-5), **changes)
+    return dataclasses.replace(conventions.rms_norm(x, _weight(x), 1e-5), **changes)
 
 
 def _layer(x):
@@ -44,7 +44,7 @@ def _layer(x):
 
 
 def _add(x, **changes):
-    return dataclasses.replace(_conventions.add(x, _another(x)), **changes)
+    return dataclasses.replace(conventions.add(x, _another(x)), **changes)
 
 
 def _act(x, function, gated=True, **changes):

@@ -19,15 +19,15 @@ from support.attention import make_attention
 from support.cases import EPILOGUES, activations, dtype_of, make_op
 from support.matmul import make_matmul
 from support.rope import make_rope
-from torchweld._kernels import all_reduce
-from torchweld._kernels import rope as rope_launch
-from torchweld._kernels.attention import launch as attention_launch
-from torchweld._kernels.launch import plan
-from torchweld._kernels.matmul import launch as matmul_launch
-from torchweld._kernels.target import AMD, Target
+from torchweld._ir.specs import Activate, AttentionOp, MatmulOp, RowOp
+from torchweld._kernels.all_reduce import kernel as all_reduce
+from torchweld._kernels.attention import plan as attention_launch
+from torchweld._kernels.common.target import AMD, Target
+from torchweld._kernels.matmul import plan as matmul_launch
+from torchweld._kernels.rope import kernel as rope_launch
+from torchweld._kernels.rows.plan import plan
 from torchweld._ops import attention, rope
 from torchweld._ops.shapes import empty_outputs
-from torchweld._specs import Activate, AttentionOp, MatmulOp, RowOp
 
 
 def use_absent_gpu(arch):
@@ -132,8 +132,8 @@ def build_all_reduces(arch):
     ]:
         op = make_op(producer, epilogue, activations(2, width, dtype=dtype))
         outputs = empty_outputs(op) | ({"reduced": torch.empty_like(op.producer.x)} if ranks == 2 else {})
-        meeting = all_reduce.meeting([torch.empty(all_reduce.BUFFER_BYTES, dtype=torch.uint8)] * ranks, 1, dtype)
-        (kernel,) = build([all_reduce.plan("test", op, outputs, meeting, 1, 600.0, target)])
+        peers = all_reduce.peer_buffers([torch.empty(all_reduce.BUFFER_BYTES, dtype=torch.uint8)] * ranks, 1, dtype)
+        (kernel,) = build([all_reduce.plan("test", op, outputs, peers, 1, 600.0, target)])
         ptx = kernel.asm["ptx"]
         facts = {
             "orders_memory": all(re.search(rf"atom\.global\.sys\.{order}", ptx) for order in ("release", "acquire")),

@@ -6,8 +6,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from support.checks import Contract, assert_same_bits
-from torchweld import _report
-from torchweld._backend import lowering
+from torchweld._compiler import report as _report
+from torchweld._compiler.backend import lowering
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
 from torchweld.testing import find_op_nodes
 

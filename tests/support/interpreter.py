@@ -8,10 +8,10 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from torchweld._kernels import launching
-from torchweld._kernels.attention import launch as attention_launch
-from torchweld._kernels.launch import plan
-from torchweld._kernels.target import Target
+from torchweld._kernels.attention import plan as attention_launch
+from torchweld._kernels.common import launcher as launching
+from torchweld._kernels.common.target import Target
+from torchweld._kernels.rows.plan import plan
 from torchweld._ops import attention, matmul, products, rope
 from torchweld._ops.shapes import empty_outputs
 

@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from torchweld._specs import Matmul
+from torchweld._ir.specs import Matmul
 
 FP8 = torch.float8_e4m3fn
 

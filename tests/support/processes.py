@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from typer.testing import CliRunner
 
-from torchweld._cli import app
+from torchweld._tools.cli import app
 
 
 def torchweld_command(*arguments, stdin=None):

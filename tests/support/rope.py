@@ -3,9 +3,10 @@
 import torch
 
 from support.cases import norm_weight
-from torchweld import _conventions, ops
+from torchweld import ops
+from torchweld._ir import conventions
+from torchweld._ir.specs import CacheWrite, Producer, RopeOp, Rotation
 from torchweld._ops.quant import epilogue_of
-from torchweld._specs import CacheWrite, Producer, RopeOp, Rotation
 
 
 def make_rope(batch=3, tokens=1, heads=(6, 2), size=32, rotated=None, dtype=torch.bfloat16, device="cpu", **flags):
@@ -22,7 +23,7 @@ def make_rope(batch=3, tokens=1, heads=(6, 2), size=32, rotated=None, dtype=torc
     shape = (batch + 2 * (tokens == 1), heads[1], tokens + 8, size)
     caches = [torch.full(shape, 7, dtype=torch.uint8 if flags.get("fp8") else dtype, device=device) for _ in "kv"]
     rows_of = [
-        _conventions.rms_norm(x, norm_weight(size, dtype, device), 1e-6) if flags.get("normed") else Producer(x)
+        conventions.rms_norm(x, norm_weight(size, dtype, device), 1e-6) if flags.get("normed") else Producer(x)
         for x in (q, k)
     ]
     scales = [torch.tensor([scale], device=device) for scale in (0.031, 0.017) if flags.get("fp8")]

@@ -8,9 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
+from torchweld._compat import OpOverload
+from torchweld._ir.specs import (
+    ACTIVATION_DTYPES,
+    FP8,
+    Attention,
+    AttentionOp,
+    Producer,
+    Quantize,
+    RowOp,
+    T,
+    output_names,
+)
 from torchweld._ops import rows, schemas
 from torchweld._ops.library import (
     check_dtype,
@@ -24,7 +35,6 @@ from torchweld._ops.library import (
 )
 from torchweld._ops.shapes import empty_outputs
 from torchweld._reference import attention as reference
-from torchweld._specs import ACTIVATION_DTYPES, FP8, Attention, AttentionOp, Producer, Quantize, RowOp, T, output_names
 
 HEAD_SIZES = range(8, 257, 8)  # that the kernels take
 
@@ -133,7 +143,7 @@ def _compute(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
         return _with_epilogue(
             op, _fresh(reference.through_pytorch(spec, spec.keys, spec.values, spec.mask, spec.causal))
         )
-    from torchweld._kernels.attention import launch  # a CPU needs no Triton
+    from torchweld._kernels.attention import plan as launch  # a CPU needs no Triton
 
     can_encode = quant is not None and runs_kernels(device, quant.code_dtype.is_floating_point)
     fused = op if quant and can_encode and launch.takes(quant, spec, launch.target_of(device)) else AttentionOp(spec)

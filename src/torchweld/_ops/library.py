@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.autograd import forward_ad
 
-from torchweld import _hardware
-from torchweld._context import holding
-from torchweld._hardware import Needs
-from torchweld._kernels.target import may_launch_early
-from torchweld._shortcuts import Shortcuts
-from torchweld._specs import FP8
+from torchweld import _compat
+from torchweld._compat import OpOverload
+from torchweld._ir import gpus
+from torchweld._ir.context import holding
+from torchweld._ir.gpus import Needs
+from torchweld._ir.shortcuts import Shortcuts
+from torchweld._ir.specs import FP8
+from torchweld._kernels.common.target import may_launch_early
 
 # The low-level API: a call costs a quarter of what it does through `torch.library.custom_op`.
 _LIBRARY = torch.library.Library("torchweld", "DEF")
@@ -64,7 +64,7 @@ def define(
 @functools.cache
 def runs_kernels(device: torch.device, needs_fp8: bool) -> bool:
     """Whether an op on `device` runs as a GPU kernel. If not, it runs as its reference."""
-    if (gpu := _hardware.installed(device)) is None:
+    if (gpu := gpus.installed(device)) is None:
         return False
     if importlib.util.find_spec("triton") is None:
         return fall_back(device, "ops", "Triton is not installed")
@@ -73,12 +73,12 @@ def runs_kernels(device: torch.device, needs_fp8: bool) -> bool:
 
 
 def is_measured(device: torch.device) -> bool:
-    gpu = _hardware.installed(device)
+    gpu = gpus.installed(device)
     return gpu is not None and gpu.is_measured
 
 
 def native_fp8(device: torch.device) -> torch.dtype:
-    gpu = _hardware.installed(device)
+    gpu = gpus.installed(device)
     return FP8 if gpu is None else gpu.native_fp8
 
 
@@ -93,7 +93,7 @@ def needs_derivative(arguments: Iterable[Any]) -> bool:
     """In either direction, or under a function transform. A registered op would drop it."""
     if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in arguments):
         return True
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return _compat.in_function_transform()
 
 
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from torchweld import _compat
+from torchweld._ir.specs import Producer, RowOp
 from torchweld._ops import rows
 from torchweld._ops.quant import Quant, epilogue_of
 from torchweld._ops.scaled_mm import scaled_mm
 from torchweld._reference.matmul import scale_of_each_weight
-from torchweld._specs import Producer, RowOp
 
 
 def linear(
@@ -27,7 +27,7 @@ def linear(
     codes, scale = quantized["codes"].view(-1, x.shape[-1]), quantized.get("scales", quant.scale)
     detached = [t.detach() if t is not None and t.requires_grad else t for t in (weight, scale, weight_scale, bias)]
     product = scaled_mm(codes, *detached, x.dtype, block).view(*x.shape[:-1], weight.shape[-1])
-    if forward_ad._current_level >= 0:  # adds zeros, which carry the derivatives
+    if _compat.in_forward_mode():  # adds zeros, which carry the derivatives
         change = (x - x.detach()).float() @ _dequantized(weight, weight_scale, block)
         return product + (change if bias is None else change + (bias - bias.detach())).to(x.dtype)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 
+from torchweld._compat import OpOverload
+from torchweld._ir.specs import Activate, Matmul, MatmulOp, Producer, Quantize, RowOp, T, output_names
 from torchweld._ops import products, rows, schemas
 from torchweld._ops.library import define, is_measured, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs
-from torchweld._specs import Activate, Matmul, MatmulOp, Producer, Quantize, RowOp, T, output_names
 
 MOST_TOKENS = 128  # measured on an H100: up to here our kernel is ahead of cuBLAS in FP8
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._kernels.target import target_of
+from torchweld import _compat
+from torchweld._ir.specs import ACTIVATION_DTYPES, CODE_RANGES, GROUP_SIZES, Matmul, MatmulOp
+from torchweld._kernels.common.target import target_of
 from torchweld._ops.library import (
     check_dtype,
     check_operand,
@@ -19,7 +21,6 @@ from torchweld._ops.library import (
     runs_kernels,
 )
 from torchweld._reference import matmul as reference
-from torchweld._specs import ACTIVATION_DTYPES, CODE_RANGES, GROUP_SIZES, Matmul, MatmulOp
 
 PYTORCHS_BLOCK = (128, 128)
 PYTORCHS_BLOCK_DEPTHS = 512  # at other depths it wants the scales padded
@@ -72,7 +73,7 @@ def check(spec: Matmul[Tensor]) -> None:
     has_groups = spec.block and scale.dim() == 2
     for have, want in zip(scale.shape, (tokens, groups), strict=True) if has_groups else [(scale.numel(), tokens)]:
         # An `or` would ask for the value of a size that may depend on data.
-        torch._check_value(
+        _compat.check_value(
             (have == want) | (have == 1),
             lambda: f"scale must broadcast to {[tokens, groups]}, but has shape {list(scale.shape)}",
         )
@@ -107,10 +108,10 @@ def _through_pytorch(spec: Matmul[Tensor], weight: Tensor, weight_scale: Tensor,
     codes, weight = _dense(codes, (rows, k)), _dense(weight.t(), (n, k)).t()
     if bias is None or bias.dtype == dtype != torch.float32:
         bias = None if bias is None else _dense(bias, (n,))
-        product = torch._scaled_mm(codes, weight, scale, weight_scale, bias, None, dtype, spec.fast_accumulation)
+        product = _compat.scaled_mm(codes, weight, scale, weight_scale, bias, None, dtype, spec.fast_accumulation)
         return product if n == channels else product[:, :channels].clone(memory_format=torch.contiguous_format)
     # The matmul's own epilogue adds only a 16-bit bias of the output's dtype.
-    product = torch._scaled_mm(codes, weight, scale, weight_scale, None, None, torch.float32, spec.fast_accumulation)
+    product = _compat.scaled_mm(codes, weight, scale, weight_scale, None, None, torch.float32, spec.fast_accumulation)
     return (product[:, :channels] + bias).to(dtype)
 
 
@@ -142,7 +143,7 @@ def _blocks_through_pytorch(spec: Matmul[Tensor]) -> list[Tensor]:
     products = []
     for weight, weight_scale in zip(spec.weights, spec.weight_scales, strict=True):
         right, right_scale = (_dense(each, each.shape).t() for each in (weight.t(), weight_scale))
-        products.append(torch._scaled_mm(codes, right, scale, right_scale, out_dtype=spec.product_dtype)[:tokens])
+        products.append(_compat.scaled_mm(codes, right, scale, right_scale, out_dtype=spec.product_dtype)[:tokens])
     return products
 
 
@@ -159,8 +160,8 @@ def runs_on_gpu(spec: Matmul[Tensor]) -> bool:
 
 
 def launch(op: MatmulOp[Tensor], products: Sequence[Tensor], outputs: dict[str, Tensor]) -> None:
-    from torchweld._kernels import launching  # a CPU needs no Triton
-    from torchweld._kernels.matmul.launch import plan
+    from torchweld._kernels.common import launcher as launching  # a CPU needs no Triton
+    from torchweld._kernels.matmul.plan import plan
 
     launching.run(plan(op, products, outputs, target_of(op.producer.codes.device)))
 

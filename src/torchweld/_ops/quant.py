@@ -5,9 +5,9 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from torchweld import _conventions
+from torchweld._ir import conventions
+from torchweld._ir.specs import CODE_RANGES, GROUP_SIZES, Quantize
 from torchweld._ops.library import check_dtype
-from torchweld._specs import CODE_RANGES, GROUP_SIZES, Quantize
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,10 +36,10 @@ class Quant:
 def epilogue_of(quant: Quant, x: Tensor) -> Quantize[Tensor]:
     _check(quant, x)
     if quant.scale is not None:
-        return _conventions.static_quantize(quant.dtype, quant.scale)
+        return conventions.static_quantize(quant.dtype, quant.scale)
     granularity = "tensor" if quant.per_tensor else "token" if quant.group_size is None else "group"
     alignment = quant.column_alignment if quant.column_major else 0
-    return _conventions.dynamic_quantize(
+    return conventions.dynamic_quantize(
         quant.dtype, granularity, quant.scale_ub, quant.group_size or 0, quant.power_of_two, alignment, quant.full_range
     )
 

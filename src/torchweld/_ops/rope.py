@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from torchweld._kernels.target import target_of
+from torchweld._compat import OpOverload
+from torchweld._ir.specs import ACTIVATION_DTYPES, CacheWrite, Producer, Quantize, RMSNorm, RopeOp, Rotation, RowOp, T
+from torchweld._kernels.common.target import target_of
 from torchweld._ops import schemas
 from torchweld._ops.library import check_dtype, check_operand, check_shape, define, only_references, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import output_layouts
 from torchweld._reference import rope as reference
-from torchweld._specs import ACTIVATION_DTYPES, CacheWrite, Producer, Quantize, RMSNorm, RopeOp, Rotation, RowOp, T
 
 OUTPUTS = ("queries", "keys", "values")  # [batch, tokens, heads, head size]; empty if they are not wanted
 _PREFIXES = ("query_", "key_", "", "", "key_", "value_")
@@ -92,7 +92,8 @@ def _run(kinds: Sequence[type], *arguments: Any) -> tuple[Tensor, ...]:
     by_head = {name: outputs[name].transpose(1, 2) for name in output_names(op)}
     needs_fp8 = any(quant.code_dtype.is_floating_point for quant in (op.key_quant, op.value_quant) if quant)
     if q.numel() and op.keys.x.numel() and runs_kernels(q.device, needs_fp8) and not only_references():
-        from torchweld._kernels import launching, rope  # a CPU needs no Triton
+        from torchweld._kernels.common import launcher as launching  # a CPU needs no Triton
+        from torchweld._kernels.rope import kernel as rope
 
         launching.run(rope.plan(op, by_head, target_of(q.device)))
     else:

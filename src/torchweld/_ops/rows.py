@@ -7,26 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from torchweld import _reference
-from torchweld._kernels.target import target_of
+from torchweld._compat import OpOverload
+from torchweld._ir.specs import EPILOGUES, PRODUCERS, Add, Norm, Producer, Quantize, RMSNorm, RowOp, T, output_names
+from torchweld._kernels.common.target import target_of
 from torchweld._ops import schemas
 from torchweld._ops.library import define, needs_derivative, only_references, runs_kernels
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs, output_layouts
-from torchweld._specs import (
-    EPILOGUES,
-    PRODUCERS,
-    Add,
-    Norm,
-    Producer,
-    Quantize,
-    RMSNorm,
-    RowOp,
-    T,
-    output_names,
-)
 
 _Kinds = tuple[type, type, type]  # of the producer, the epilogue and the add
 
@@ -51,7 +40,8 @@ def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
     x = op.producer.x
     needs_fp8 = "codes" in outputs and outputs["codes"].is_floating_point()
     if x.numel() and runs_kernels(x.device, needs_fp8) and not only_references():
-        from torchweld._kernels import launch, launching  # a CPU needs no Triton
+        from torchweld._kernels.common import launcher as launching
+        from torchweld._kernels.rows import plan as launch  # a CPU needs no Triton
 
         launching.run(launch.plan(name, op, outputs, target_of(x.device)))
     else:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld._ir.specs import Matmul, T
 from torchweld._ops import products
 from torchweld._ops.library import define
 from torchweld._ops.matmul import MOST_TOKENS
-from torchweld._specs import Matmul, T
 
 
 def as_spec(

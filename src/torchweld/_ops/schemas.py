@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchweld._specs import T, Written
+from torchweld._ir.specs import T, Written
 
 Absent = type(None)  # the kind of a stage that an op does not have
 

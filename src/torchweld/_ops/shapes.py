@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchweld._ir.specs import ACTIVATION_DTYPES, Pad, Producer, Quantize, RowOp, output_names
 from torchweld._ops.library import check_dtype, check_operand, check_shape
-from torchweld._specs import (
-    ACTIVATION_DTYPES,
-    Pad,
-    Producer,
-    Quantize,
-    RowOp,
-    output_names,
-)
 
 
 class _Layout(NamedTuple):
@@ -36,11 +29,11 @@ def _check_producer(producer: Producer[Tensor]) -> None:
 
 
 def _quantize(quant: Quantize[Tensor], x: Tensor) -> dict[str, _Layout]:
-    if quant.given is not None:
+    if quant.operand is not None:
         name = "scale" if quant.granularity == "static" else "scale_ub"
-        check_operand(name, quant.given, (*ACTIVATION_DTYPES, torch.float64), x)
-        if quant.given.numel() != 1:
-            raise ValueError(f"{name} must have shape [1], but has {list(quant.given.shape)}")
+        check_operand(name, quant.operand, (*ACTIVATION_DTYPES, torch.float64), x)
+        if quant.operand.numel() != 1:
+            raise ValueError(f"{name} must have shape [1], but has {list(quant.operand.shape)}")
     tokens = math.prod(x.shape[:-1])
     groups = (x.shape[-1] + quant.group_size - 1) // quant.group_size if quant.group_size else 1
     scales = _Layout((1,) if quant.granularity == "tensor" else (tokens, groups), quant.scale_dtype)

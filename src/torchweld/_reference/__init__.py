@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from torchweld._ir.specs import RowOp
 from torchweld._reference import epilogues, producers
-from torchweld._specs import RowOp
 
 
 def run(op: RowOp[Tensor]) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._specs import Attention
+from torchweld._ir.specs import Attention
 
 
 def dequantized(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._ir.specs import Pad, Quantize
 from torchweld._reference.steps import follow
-from torchweld._specs import Pad, Quantize
 
 
 def _largest_magnitudes(rows: Tensor, quant: Quantize[Tensor]) -> Tensor:
@@ -22,13 +22,13 @@ def _largest_magnitudes(rows: Tensor, quant: Quantize[Tensor]) -> Tensor:
 def _quantize(value: Tensor, quant: Quantize[Tensor]) -> dict[str, Tensor]:
     outputs = {}
     rows = value.float().reshape(-1, value.shape[-1])
-    given = None if quant.given is None else quant.given.float().reshape(())
+    operand = None if quant.operand is None else quant.operand.float().reshape(())
     if quant.granularity == "static":
-        factor = None if given is None else follow(quant.factor_steps, given)
+        factor = None if operand is None else follow(quant.factor_steps, operand)
     else:
         amax = _largest_magnitudes(rows, quant)
-        outputs["scales"] = follow(quant.scale_steps, amax, given).to(quant.scale_dtype)
-        factor = follow(quant.factor_steps, amax, given)
+        outputs["scales"] = follow(quant.scale_steps, amax, operand).to(quant.scale_dtype)
+        factor = follow(quant.factor_steps, amax, operand)
         if quant.granularity == "group":
             factor = factor.repeat_interleave(quant.group_size, 1)[:, : rows.shape[1]]
     outputs["codes"] = follow(quant.code_steps, rows, factor).to(quant.code_dtype).reshape(value.shape)

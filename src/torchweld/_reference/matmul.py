@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchweld._specs import Matmul
+from torchweld import _compat
+from torchweld._ir.specs import Matmul
 
 _FEW_TOKENS = 16
 
@@ -33,7 +34,7 @@ def _integer_sums(codes: Tensor, weight: Tensor) -> Tensor | None:
     is_fast = len(codes) <= _FEW_TOKENS or torch.backends.cpu.get_cpu_capability() == "AVX512"
     is_plain = codes.is_contiguous() and weight.t().is_contiguous() and codes.stride(0) == len(weight)
     if codes.is_cpu and codes.dtype == torch.int8 and is_fast and is_plain and len(codes) and min(weight.shape) > 1:
-        return torch._int_mm(codes, weight)
+        return _compat.int_mm(codes, weight)
     return None
 
 

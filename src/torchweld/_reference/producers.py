@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._ir.specs import Activation, Add, LayerNorm, Norm, Producer, RMSNorm
 from torchweld._reference.steps import follow, rounded
-from torchweld._specs import Activation, Add, LayerNorm, Norm, Producer, RMSNorm
 
 
 def add(x: Tensor, spec: Add[Tensor]) -> tuple[Tensor, Tensor]:

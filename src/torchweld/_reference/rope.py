@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchweld import _reference
-from torchweld._specs import CacheWrite, Norm, Producer, Quantize, RopeOp, Rotation, RowOp
+from torchweld._ir.specs import CacheWrite, Norm, Producer, Quantize, RopeOp, Rotation, RowOp
 
 
 def _rotated(rows: Producer[Tensor], rotation: Rotation[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs programs of `torchweld._steps`."""
+"""Runs programs of `torchweld._ir.steps`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._steps import COMPARISONS, OPERAND, parse
+from torchweld._ir.steps import COMPARISONS, OPERAND, parse
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:

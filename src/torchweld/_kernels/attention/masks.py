@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld._kernels.heads import row_of
+from torchweld._kernels.common.heads import row_of
 
 PAST_ALL = tl.constexpr(2**31 - 1)
 SPAN_FIELDS = tl.constexpr(3)  # the first slot seen, the one after the last, and whether all between are seen

@@ -10,8 +10,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from torchweld._kernels.attention.softmax import normalized
 from torchweld._kernels.attention.visibility import HIDDEN
-from torchweld._kernels.operands import Tile, magnitude_bits, store_rows
-from torchweld._kernels.steps import round_to
+from torchweld._kernels.common.operands import Tile, magnitude_bits, store_rows
+from torchweld._kernels.common.steps import round_to
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def merge_kernel(
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
-    scalar = None if sink.given is None else tl.load(sink.given).to(tl.float32)
+    scalar = None if sink.operand is None else tl.load(sink.operand).to(tl.float32)
     value = _merged(partials, split_count, tile, shape)
     if value_out is not None:
         store_rows(value_out, value, tile, shape.width)

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from torchweld._kernels.attention.visibility import HIDDEN, hide, slots_to_read
-from torchweld._kernels.heads import row_of
-from torchweld._kernels.operands import magnitude_bits
-from torchweld._kernels.steps import LOG2_E
+from torchweld._kernels.common.heads import row_of
+from torchweld._kernels.common.operands import magnitude_bits
+from torchweld._kernels.common.steps import LOG2_E
 
 # Shared memory transposes nothing narrower than 16 bits. So FP8 values travel in pairs of columns, and part here.
 _WIDEN_PAIRS = tl.constexpr("""{
@@ -23,18 +23,18 @@ _WIDEN_PAIRS = tl.constexpr("""{
 
 
 @triton.jit
-def read_queries(given: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.tuple:
+def read_queries(operands: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.tuple:
     """The queries as the tensor cores take them, and what turns their products into scores."""
     columns = tl.arange(0, shape.block)[None, :]
-    pointers = row_of(given.q, queries.batch, queries.head, queries.index)[:, None] + columns
+    pointers = row_of(operands.q, queries.batch, queries.head, queries.index)[:, None] + columns
     tile = tl.load(pointers, queries.exists[:, None] & (columns < shape.head_size), 0.0)
-    factor = given.scale if given.key_scale is None else given.scale * tl.load(given.key_scale)
+    factor = operands.scale if operands.key_scale is None else operands.scale * tl.load(operands.key_scale)
     if tile.dtype != shape.dot_dtype:
         # FP8 widens fastest to fp16. A power of two brings each query into that range, exactly.
         exponent = tl.maximum(tl.max(magnitude_bits(tile.to(tl.float32)), 1, keep_dims=True) >> 23, 64) - 14
         tile = (tile.to(tl.float32) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(shape.dot_dtype)
         factor *= (exponent << 23).to(tl.float32, bitcast=True)
-    return tile, factor * (LOG2_E if given.softcap is None else 1.0 / given.softcap)
+    return tile, factor * (LOG2_E if operands.softcap is None else 1.0 / operands.softcap)
 
 
 @triton.jit
@@ -73,9 +73,9 @@ def sweep(
     state: tl.tuple,
     scaled_queries: tl.tuple,
     span: tl.tuple,
-    given: tl.tuple,
+    operands: tl.tuple,
     queries: tl.tuple,
-    sight: tl.tuple,
+    ranges: tl.tuple,
     shape: tl.tuple,
     ALL_SEEN: tl.constexpr,
 ) -> tl.tuple:
@@ -85,17 +85,17 @@ def sweep(
     begin, end, gap_begin, gap = span
     for swept in range(begin, end - gap, shape.step):
         start = swept + tl.where(swept >= gap_begin, gap, 0)
-        inside = None if ALL_SEEN else slots_to_read(start, end, sight, shape)
-        keys = _read_slots(given.k, queries, start, inside, shape, 1).to(shape.dot_dtype)
+        inside = None if ALL_SEEN else slots_to_read(start, end, ranges, shape)
+        keys = _read_slots(operands.k, queries, start, inside, shape, 1).to(shape.dot_dtype)
         scores = tl.dot(tile, keys.T, input_precision=shape.precision)
         if ALL_SEEN and shape.keeps_order:  # scaled only in the subtraction below, which costs nothing
             raised, pending = tl.maximum(largest, tl.max(scores, 1) * factor), factor
         else:
             scores *= factor
-            if given.softcap is not None:
-                scores = _tanh(scores) * (given.softcap * LOG2_E)
+            if operands.softcap is not None:
+                scores = _tanh(scores) * (operands.softcap * LOG2_E)
             if not ALL_SEEN:
-                scores = hide(scores, start, inside, given, queries, sight, shape)
+                scores = hide(scores, start, inside, operands, queries, ranges, shape)
             raised, pending = tl.maximum(largest, tl.max(scores, 1)), 1.0
         shift = tl.where(raised == HIDDEN, 0.0, raised)
         weights, fading = tl.exp2(tl.fma(scores, pending, -shift[:, None])), tl.exp2(largest - shift)[:, None]
@@ -104,11 +104,11 @@ def sweep(
         total = tl.fma(total, fading, weights if shape.few_rows else tl.sum(weights, 1, keep_dims=True))
         weights = weights.to(shape.dot_dtype)
         if shape.paired:
-            pairs = _read_slots(given.v, queries, start, inside, shape, 2)
+            pairs = _read_slots(operands.v, queries, start, inside, shape, 2)
             even, odd = tl.inline_asm_elementwise(_WIDEN_PAIRS, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
             sums = (tl.dot(weights, even, sums[0] * fading), tl.dot(weights, odd, sums[1] * fading))
         else:
-            values = _read_slots(given.v, queries, start, inside, shape, 1).to(shape.dot_dtype)
+            values = _read_slots(operands.v, queries, start, inside, shape, 1).to(shape.dot_dtype)
             sums = (tl.dot(weights, values, sums[0] * fading, input_precision=shape.precision),)
     return largest, total, sums
 

@@ -5,9 +5,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from torchweld._kernels.attention.softmax import normalized, nothing_seen, outcome, read_queries, sweep
-from torchweld._kernels.attention.visibility import Queries, look, own_share
-from torchweld._kernels.operands import Tile, store_rows
-from torchweld._kernels.steps import round_to
+from torchweld._kernels.attention.visibility import Queries, own_share, visible_slots
+from torchweld._kernels.common.operands import Tile, store_rows
+from torchweld._kernels.common.steps import round_to
 
 
 @triton.jit
@@ -26,7 +26,7 @@ def _own_queries(query_count: tl.tensor, shape: tl.tuple) -> tl.tuple:
     do_not_specialize=["query_count", "slot_count", "token_count", "wanted_splits"],
 )
 def attention_kernel(
-    given: tl.tuple,
+    operands: tl.tuple,
     sink: tl.tuple,
     value_out: "tl.tensor | None",
     partials: tl.tuple,  # None unless the slots are split
@@ -46,25 +46,25 @@ def attention_kernel(
         gdc_wait()
         gdc_launch_dependents()
 
-    scalar = None if sink.given is None else tl.load(sink.given).to(tl.float32)
-    gain = 1.0 if given.value_scale is None else tl.load(given.value_scale)
+    scalar = None if sink.operand is None else tl.load(sink.operand).to(tl.float32)
+    gain = 1.0 if operands.value_scale is None else tl.load(operands.value_scale)
     length = slot_count
-    if given.lengths is not None:
-        stated = tl.load(given.lengths + queries.batch)
+    if operands.lengths is not None:
+        stated = tl.load(operands.lengths + queries.batch)
         fits = (stated >= 0) & (stated <= slot_count)
         length, gain = tl.where(fits, stated, 0).to(tl.int32), tl.where(fits, gain, float("nan"))
-    scaled_queries = read_queries(given, queries, shape)
-    sight = look(given, queries, length, query_count, shape)
-    begin, end = own_share(sight, wanted_splits, shape) if shape.is_split else (sight.begin, sight.end)
+    scaled_queries = read_queries(operands, queries, shape)
+    ranges = visible_slots(operands, queries, length, query_count, shape)
+    begin, end = own_share(ranges, wanted_splits, shape) if shape.is_split else (ranges.begin, ranges.end)
 
     state, inner_begin, inner = nothing_seen(shape), 0, 0
     if not (shape.few_rows or shape.biased):  # there is arithmetic to save, in the steps that hide nothing
-        inner_begin = begin + tl.cdiv(tl.maximum(sight.inner_begin - begin, 0), shape.step) * shape.step
-        inner = tl.maximum(tl.minimum(sight.inner_end, end) - inner_begin, 0) // shape.step * shape.step
+        inner_begin = begin + tl.cdiv(tl.maximum(ranges.inner_begin - begin, 0), shape.step) * shape.step
+        inner = tl.maximum(tl.minimum(ranges.inner_end, end) - inner_begin, 0) // shape.step * shape.step
         state = sweep(
-            state, scaled_queries, (inner_begin, inner_begin + inner, 0, 0), given, queries, sight, shape, True
+            state, scaled_queries, (inner_begin, inner_begin + inner, 0, 0), operands, queries, ranges, shape, True
         )
-    state = sweep(state, scaled_queries, (begin, end, inner_begin, inner), given, queries, sight, shape, False)
+    state = sweep(state, scaled_queries, (begin, end, inner_begin, inner), operands, queries, ranges, shape, False)
     largest, total, weighted = outcome(state, shape)
     weighted *= gain
 

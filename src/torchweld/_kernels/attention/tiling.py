@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import triton
 
-from torchweld._kernels.target import Target
+from torchweld._kernels.common.target import Target
 
 FEW_ROWS = 16
 LONGEST_SHARE = 4096  # slots; a longer sequence takes more splits, so that it does not hold up a batch of short ones

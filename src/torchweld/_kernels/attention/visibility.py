@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 
 from torchweld._kernels.attention.masks import PAST_ALL, bit_of_each_slot
-from torchweld._kernels.heads import row_of
-from torchweld._kernels.steps import LOG2_E
+from torchweld._kernels.common.heads import row_of
+from torchweld._kernels.common.steps import LOG2_E
 
 HIDDEN = tl.constexpr(float("-inf"))
 _LEAST_FLOAT = tl.constexpr(-3.4e38)
@@ -24,7 +24,7 @@ class Queries(NamedTuple):
     exists: tl.tensor  # [rows]
 
 
-class Sight(NamedTuple):
+class SlotRanges(NamedTuple):
     """Ranges of slots, each up to but not including its end."""
 
     low: tl.tensor  # [rows], what each row may see, if no mask hides it
@@ -37,17 +37,19 @@ class Sight(NamedTuple):
 
 
 @triton.jit
-def _range_at(position: tl.tensor, length: tl.tensor, given: tl.tuple, shape: tl.tuple) -> tl.tuple:
-    low = tl.zeros_like(position) if given.window is None else tl.maximum(position - given.window + 1, 0)
+def _range_at(position: tl.tensor, length: tl.tensor, operands: tl.tuple, shape: tl.tuple) -> tl.tuple:
+    low = tl.zeros_like(position) if operands.window is None else tl.maximum(position - operands.window + 1, 0)
     return low, tl.minimum(position + 1, length) if shape.causal else tl.zeros_like(position) + length
 
 
 @triton.jit
-def look(given: tl.tuple, queries: tl.tuple, length: tl.tensor, query_count: tl.tensor, shape: tl.tuple) -> tl.tuple:
+def visible_slots(
+    operands: tl.tuple, queries: tl.tuple, length: tl.tensor, query_count: tl.tensor, shape: tl.tuple
+) -> tl.tuple:
     earlier = length - query_count
-    low, high = _range_at(earlier + queries.index, length, given, shape)
+    low, high = _range_at(earlier + queries.index, length, operands, shape)
     if shape.masked:
-        span = row_of(given.spans, queries.batch, queries.head, queries.index)
+        span = row_of(operands.spans, queries.batch, queries.head, queries.index)
         lows = tl.maximum(low, tl.load(span, queries.exists, 0))
         highs = tl.minimum(high, tl.load(span + 1, queries.exists, 0))
         is_unbroken = tl.load(span + 2, queries.exists, 1)
@@ -58,26 +60,26 @@ def look(given: tl.tuple, queries: tl.tuple, length: tl.tensor, query_count: tl.
         inner_end = tl.min(tl.where(queries.exists, highs * is_unbroken, PAST_ALL))
     else:
         last_index = tl.minimum((queries.first_row + shape.rows - 1) // shape.group, query_count - 1)
-        first, inner_end = _range_at(earlier + queries.first_row // shape.group, length, given, shape)
-        inner_begin, end = _range_at(earlier + last_index, length, given, shape)
+        first, inner_end = _range_at(earlier + queries.first_row // shape.group, length, operands, shape)
+        inner_begin, end = _range_at(earlier + last_index, length, operands, shape)
         begin = first
-    return Sight(low, high, first, end, begin, inner_begin, inner_end)
+    return SlotRanges(low, high, first, end, begin, inner_begin, inner_end)
 
 
 @triton.jit
-def own_share(sight: tl.tuple, wanted_splits: tl.tensor, shape: tl.tuple) -> tl.tuple:
+def own_share(ranges: tl.tuple, wanted_splits: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """This program's part of what the rows see. It follows that range, and not the cache's capacity."""
-    steps = tl.cdiv(tl.maximum(sight.end - sight.begin, 0), shape.step)
+    steps = tl.cdiv(tl.maximum(ranges.end - ranges.begin, 0), shape.step)
     longest = tl.maximum(shape.longest_share // shape.step, tl.cdiv(steps, tl.num_programs(1)))
     each = tl.minimum(tl.cdiv(steps, wanted_splits), longest) * shape.step
-    begin = sight.begin + tl.program_id(1) * each
-    return begin, tl.minimum(begin + each, sight.end)
+    begin = ranges.begin + tl.program_id(1) * each
+    return begin, tl.minimum(begin + each, ranges.end)
 
 
 @triton.jit
-def slots_to_read(start: tl.tensor, end: tl.tensor, sight: tl.tuple, shape: tl.tuple) -> tl.tensor:
+def slots_to_read(start: tl.tensor, end: tl.tensor, ranges: tl.tuple, shape: tl.tuple) -> tl.tensor:
     slots = start + tl.arange(0, shape.step)
-    return (slots < end) & (slots >= sight.first) if shape.masked else slots < end
+    return (slots < end) & (slots >= ranges.first) if shape.masked else slots < end
 
 
 @triton.jit
@@ -85,23 +87,23 @@ def hide(
     scores: tl.tensor,
     start: tl.tensor,
     inside: tl.tensor,
-    given: tl.tuple,
+    operands: tl.tuple,
     queries: tl.tuple,
-    sight: tl.tuple,
+    ranges: tl.tuple,
     shape: tl.tuple,
 ) -> tl.tensor:
     """Scores are in units of log 2. A hidden one is replaced, so a NaN in its key goes no further."""
     slots, seen = start + tl.arange(0, shape.step)[None, :], inside[None, :]
     if shape.causal:
-        seen &= slots < sight.high[:, None]
-    if given.window is not None:
-        seen &= slots >= sight.low[:, None]
+        seen &= slots < ranges.high[:, None]
+    if operands.window is not None:
+        seen &= slots >= ranges.low[:, None]
     if shape.masked:
-        words = row_of(given.words, queries.batch, queries.head, queries.index) + start // shape.step
+        words = row_of(operands.words, queries.batch, queries.head, queries.index) + start // shape.step
         word = tl.load(words, queries.exists, 0)[:, None]
         seen &= (word & bit_of_each_slot(shape.step, word.dtype)) != 0
     if shape.biased:
-        rows = row_of(given.bias, queries.batch, queries.head, queries.index)[:, None]
+        rows = row_of(operands.bias, queries.batch, queries.head, queries.index)[:, None]
         bias = tl.load(rows + slots, queries.exists[:, None] & inside[None, :], 0.0).to(tl.float32)
         seen &= ~(bias == HIDDEN)
         scores += tl.maximum(bias * LOG2_E, _LEAST_FLOAT, tl.PropagateNan.ALL)  # the least float stays finite

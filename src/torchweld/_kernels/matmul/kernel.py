@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld._kernels.operands import Tile, store_rows
-from torchweld._kernels.prefetch import prefetch_runs
-from torchweld._kernels.producers import activate
-from torchweld._kernels.steps import round_to
+from torchweld._kernels.common.operands import Tile, store_rows
+from torchweld._kernels.common.prefetch import prefetch_runs
+from torchweld._kernels.common.producers import activate
+from torchweld._kernels.common.steps import round_to
 
 
 class _Weight(NamedTuple):
@@ -134,7 +134,7 @@ def matmul_kernel(
     tokens = first_token + tl.arange(0, shape.tokens)
     is_token = tokens < token_count
     # Loaded here, so that their latency hides behind the weights'.
-    scalar = None if sink.given is None else tl.load(sink.given).to(tl.float32)
+    scalar = None if sink.operand is None else tl.load(sink.operand).to(tl.float32)
     of_token = tl.load(scale + tokens * shape.scale_token_stride, is_token, 0.0) if shape.scaled else 1.0
     fetched = _fetch_scale_and_bias(weights, which, start, shape)
     fetched_up = _fetch_scale_and_bias(weights, which + 1, start, shape) if shape.gated else fetched

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton
 
-from torchweld._kernels.target import Target
+from torchweld._kernels.common.target import Target
 
 _ROWS = 64  # of a tensor core's tile
 _FEWEST_COLUMNS = 16

@@ -5,14 +5,14 @@ import itertools
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 
+from torchweld._compat import OpOverload
+from torchweld._ir.specs import EPILOGUES, Add, AllReduce, AllReduceOp, RMSNorm, RowOp, T, output_names
 from torchweld._ops import rows, schemas
 from torchweld._ops.all_reduce import choice, collective
 from torchweld._ops.library import define
 from torchweld._ops.schemas import Absent
 from torchweld._ops.shapes import empty_outputs
-from torchweld._specs import EPILOGUES, Add, AllReduce, AllReduceOp, RMSNorm, RowOp, T, output_names
 
 _Kinds = tuple[type, type, type, type]
 

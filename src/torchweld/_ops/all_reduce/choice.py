@@ -17,10 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchweld._compat.distributed import group_by_name, timeout_of
+from torchweld._ir.specs import MOST_RANKS, AllReduceOp, Quantize
 from torchweld._ops.all_reduce import groups, trials, workspace
 from torchweld._ops.all_reduce.workspace import Workspace
 from torchweld._ops.library import runs_kernels
-from torchweld._specs import MOST_RANKS, AllReduceOp, Quantize
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -60,7 +61,7 @@ def workspace_for(op: AllReduceOp[Tensor]) -> Workspace | None:
 
 def _workspace(op: AllReduceOp[Tensor]) -> Workspace:
     x, quant = op.rows.producer.x, op.rows.epilogue
-    group, needs_timing = groups.by_name(op.all_reduce.group), op.all_reduce.path == "auto"
+    group, needs_timing = group_by_name(op.all_reduce.group), op.all_reduce.path == "auto"
     if not 2 <= group.size() <= MOST_RANKS:
         raise _NoKernel(f"that takes 2 to {MOST_RANKS} ranks, and the group has {group.size()}")
     if not _is_nvidia(x.device):
@@ -75,7 +76,7 @@ def _workspace(op: AllReduceOp[Tensor]) -> Workspace:
     if set_up.workspace is None:
         raise _NoKernel(set_up.obstacle)
 
-    from torchweld._kernels.all_reduce import widest_row  # only now is Triton known to be there
+    from torchweld._kernels.all_reduce.kernel import widest_row  # only now is Triton known to be there
 
     if x.shape[-1] > widest_row(x.dtype):
         raise _NoKernel(f"that takes rows of up to {widest_row(x.dtype)} values, and these have {x.shape[-1]}")
@@ -119,10 +120,10 @@ def _set_up(group: "ProcessGroup", device: torch.device) -> _SetUp:
             raise _NoKernel(message)
         return made
 
-    seconds = groups.timeout_of(group, device).total_seconds()
-    seats = [_Seat(*each) for each in groups.exchange(group, device, _seat(device))]
+    seconds = timeout_of(group, device).total_seconds()
+    ranks = [_RankInfo(*each) for each in groups.exchange(group, device, _rank_info(device))]
     try:
-        on_every_rank(lambda: _check_reach(seats, device))
+        on_every_rank(lambda: _check_reach(ranks, device))
         share = on_every_rank(lambda: workspace.allocate(device))
         _shared_with.append(group.group_name)
         made = on_every_rank(lambda: Workspace(share(group.group_name), group.rank(), seconds))
@@ -132,41 +133,43 @@ def _set_up(group: "ProcessGroup", device: torch.device) -> _SetUp:
         return _SetUp(obstacle=str(obstacle))
 
 
-class _Seat(NamedTuple):
+class _RankInfo(NamedTuple):
     node: str
     model: str
     gpu: str
     earlier_groups: int = 0
 
 
-def _seat(device: torch.device) -> _Seat:
+def _rank_info(device: torch.device) -> _RankInfo:
     gpu = torch.cuda.get_device_properties(device)
     node = f"{socket.gethostname()} {_BOOT_ID.read_text() if _BOOT_ID.exists() else ''}"
-    return _Seat(node, f"{gpu.name} {gpu.multi_processor_count}", str(gpu.uuid), len(_shared_with))
+    return _RankInfo(node, f"{gpu.name} {gpu.multi_processor_count}", str(gpu.uuid), len(_shared_with))
 
 
-def _check_reach(seats: list[_Seat], device: torch.device) -> None:
-    if len({seat.node for seat in seats}) > 1:
+def _check_reach(ranks: list[_RankInfo], device: torch.device) -> None:
+    if len({rank.node for rank in ranks}) > 1:
         raise _NoKernel("not all ranks are on this node")
-    if len({seat.model for seat in seats}) > 1:  # they might build different kernels, and so get different bits
+    if len({rank.model for rank in ranks}) > 1:  # they might build different kernels, and so get different bits
         raise _NoKernel("the ranks' GPUs are of different models")
-    if len({seat.earlier_groups for seat in seats}) > 1:  # PyTorch pairs the ranks' buffers by a count of its own
+    if len({rank.earlier_groups for rank in ranks}) > 1:  # PyTorch pairs the ranks' buffers by a count of its own
         raise _NoKernel("the ranks have set it up for unequal numbers of other groups")
     if not runs_kernels(device, False):
         raise _NoKernel("no kernel runs on this GPU")
-    if not _reachable_gpus(device).issuperset(seat.gpu for seat in seats):
+    if not _reachable_gpus(device).issuperset(rank.gpu for rank in ranks):
         raise _NoKernel("the GPU has no access to the memory of all others")
 
 
 def _reachable_gpus(device: torch.device) -> set[str]:
     visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return {_seat(each).gpu for each in visible if each == device or torch.cuda.can_device_access_peer(device, each)}
+    return {
+        _rank_info(each).gpu for each in visible if each == device or torch.cuda.can_device_access_peer(device, each)
+    }
 
 
 def _most_bytes(made: Workspace, group: "ProcessGroup", device: torch.device) -> int:
     """The last size before the kernel first loses. A path takes as long as on its slowest rank."""
-    everyones: list[Any] = groups.exchange(group, device, trials.times(made, group.group_name, device))
-    slowest = [[max(path) for path in zip(*size, strict=True)] for size in zip(*everyones, strict=True)]
+    gathered: list[Any] = groups.exchange(group, device, trials.times(made, group.group_name, device))
+    slowest = [[max(path) for path in zip(*size, strict=True)] for size in zip(*gathered, strict=True)]
     wins = itertools.takewhile(lambda times: times[0] < times[1], slowest)
     most = [0, *trials.TIMED_BYTES][len(list(wins))]
     _log.info("process group %s uses torchweld's all-reduce kernel for up to %d bytes", group.group_name, most)

@@ -1,23 +1,15 @@
 """What the ops need of a process group beside its collectives."""
 
-import datetime
 import json
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
+from torchweld._compat.distributed import store_of, timeout_of
+
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-def by_name(name: Any) -> "ProcessGroup":
-    return dist.distributed_c10d._resolve_process_group(name)
-
-
-def timeout_of(group: "ProcessGroup", device: torch.device) -> datetime.timedelta:
-    options = getattr(group._get_backend(device), "options", None)
-    return getattr(options, "_timeout", dist.constants.default_pg_timeout)
 
 
 def lost_rank(group: "ProcessGroup", device: torch.device, place: str) -> RuntimeError:
@@ -29,7 +21,7 @@ def lost_rank(group: "ProcessGroup", device: torch.device, place: str) -> Runtim
 
 def exchange(group: "ProcessGroup", device: torch.device, value: Any) -> list[Any]:
     """Each rank's JSON `value`. It goes through the group's store, since a collective could pair with a user's."""
-    store, rank = dist.distributed_c10d._get_process_group_store(group), group.rank()
+    store, rank = store_of(group), group.rank()
     try:
         turn = store.add(f"torchweld/turns/{rank}", 1)
         keys = [f"torchweld/{turn}/{other}" for other in range(group.size())]

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchweld import _conventions
+from torchweld import _compat
+from torchweld._ir import conventions
+from torchweld._ir.specs import AllReduce, AllReduceOp, RowOp
 from torchweld._ops.all_reduce import collective
 from torchweld._ops.all_reduce.workspace import Workspace
-from torchweld._specs import AllReduce, AllReduceOp, RowOp
 
 _NAME = "all_reduce_add_rms_norm"
 _WIDTH, _DTYPE = 4096, torch.bfloat16
@@ -24,7 +25,7 @@ def _sample(count: int, group: str, device: torch.device, seed: int) -> AllReduc
     """Small whole numbers, whose sum is exact in any order."""
     generator = torch.Generator("cpu").manual_seed(seed)
     x, residual = torch.randint(-15, 16, (2, count, _WIDTH), generator=generator, device="cpu").to(device, _DTYPE)
-    row_op = RowOp(_conventions.rms_norm(x, x.new_ones(_WIDTH), 1e-5), add=_conventions.add(x, residual))
+    row_op = RowOp(conventions.rms_norm(x, x.new_ones(_WIDTH), 1e-5), add=conventions.add(x, residual))
     return AllReduceOp(AllReduce(group), row_op)
 
 
@@ -50,7 +51,7 @@ def _milliseconds(path: Callable[[AllReduceOp[Tensor]], object], op: AllReduceOp
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     results = []
     for _ in range(_REPEATS):
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # so that the host queues all calls before the first runs
+        _compat.sleep_on_gpu(_HEAD_START_CYCLES)  # so that the host queues all calls before the first runs
         path(op)  # brings the ranks into step
         start.record()
         for _ in range(_CALLS):

@@ -1,0 +1,1 @@
+"""Checkpoint formats: files, quantization configs and tensors."""

@@ -1,0 +1,109 @@
+"""A checkpoint's safetensors files, read a piece at a time so that no second copy of the weights builds up."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from torchweld._checkpoint import files
+from torchweld._ir.specs import FP8
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_DTYPES = {"F8_E4M3": FP8, "I8": torch.int8, "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_PIECES = 2048  # quantizing one on a CPU takes some twenty times its size
+_SMALLEST_PIECE = 1 << 16
+
+
+class Cut(NamedTuple):
+    """The part of a matrix that one rank holds. It starts at a multiple of its length."""
+
+    axis: int
+    start: int
+    length: int
+    whole: int
+
+
+class Entry(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    stored_as: str
+    cut: Cut | None = None  # `shape` is then that of the part
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None for one that no weight may have."""
+        return _DTYPES.get(self.stored_as)
+
+    @property
+    def holds_codes(self) -> bool:
+        is_packed = self.stored_as == "U8" and len(self.shape) == 2  # older models keep masks in other shapes
+        return is_packed or self.stored_as.startswith(("F8", "F6", "F4", "I8"))
+
+
+class Shards:
+    def __init__(self, name: str) -> None:
+        self.entries: dict[str, Entry] = {}
+        for file, promised in _layout(name).items():
+            entries = _list(name, file)
+            if absent := sorted(promised - entries.keys()):
+                raise ValueError(f"{_INDEX} puts {absent[0]} in {file}, which does not hold it")
+            if repeated := sorted(entries.keys() & self.entries.keys()):
+                raise ValueError(f"{repeated[0]} is in {file} and in another shard too")
+            self.entries |= entries
+        total = sum(math.prod(entry.shape) for entry in self.entries.values())
+        self._piece_size = max(total // _PIECES, _SMALLEST_PIECE)
+
+    def narrow(self, key: str, cut: Cut) -> None:
+        """From now on, only this part of a matrix is read."""
+        entry = self.entries[key]
+        shape = tuple(cut.length if axis == cut.axis else size for axis, size in enumerate(entry.shape))
+        self.entries[key] = entry._replace(shape=shape, cut=cut)
+
+    def read(self, key: str, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor that owns its memory, so that the file may change afterwards."""
+        entry = self.entries[key]
+        if len(entry.shape) != 2 or entry.dtype is None:
+            with safe_open(entry.path, "pt") as file:
+                return file.get_tensor(key).to(device, dtype, copy=True)
+        tensor = torch.empty(entry.shape, dtype=dtype or entry.dtype, device=device)
+        for start, piece in self.pieces(key):
+            tensor[start : start + len(piece)] = piece
+        return tensor
+
+    def pieces(self, key: str, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """Runs of a matrix's rows, each with the index of its first, which is a `multiple`."""
+        entry = self.entries[key]
+        rows, columns = entry.shape
+        step = max(self._piece_size // max(columns, 1) // multiple, 1) * multiple
+        top, left = (entry.cut.start if entry.cut and entry.cut.axis == axis else 0 for axis in (0, 1))
+        for start in range(0, rows, step):
+            # Pages of a mapped file stay in the process's memory until it is closed.
+            with safe_open(entry.path, "pt") as file:
+                yield start, file.get_slice(key)[top + start : top + min(start + step, rows)][:, left : left + columns]
+
+
+def _layout(name: str) -> dict[str, set[str]]:
+    """Each file, with the tensors that the index expects in it."""
+    if files.find(name, _SINGLE):
+        return {_SINGLE: set()}
+    if (index := files.read_json(name, _INDEX)) is None:
+        raise FileNotFoundError(f"{name} has neither {_SINGLE} nor {_INDEX}; pickled weights are never read")
+    places = index.get("weight_map")
+    if not (isinstance(places, dict) and places and all(isinstance(file, str) for file in places.values())):
+        raise ValueError(f"{_INDEX} of {name} needs a weight_map from tensor names to files")
+    return {file: {key for key in places if places[key] == file} for file in sorted(set(places.values()))}
+
+
+def _list(name: str, file: str) -> dict[str, Entry]:
+    if (path := files.find(name, file)) is None:
+        raise FileNotFoundError(f"{name} lacks the shard {file}")
+    try:
+        with safe_open(path, "pt") as opened:
+            slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
+            return {key: Entry(path, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
+    except SafetensorError as error:
+        raise ValueError(f"{file} of {name} is damaged or cut short: {error}") from error

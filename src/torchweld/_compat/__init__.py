@@ -1,0 +1,83 @@
+"""Every private name of PyTorch, Triton and transformers that torchweld uses, and every version check.
+
+This module has those that need only `import torch`. The others are apart, since their libraries are slow to import.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import _check_value as check_value
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "check_value",
+    "is_traceable_wrapper_subclass",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_aten = torch.ops.aten
+
+INT_MM, SCALED_MM, SCALED_MM_V2 = _aten._int_mm.default, _aten._scaled_mm.default, _aten._scaled_mm_v2.default
+TO_COPY, UNSAFE_VIEW = _aten._to_copy.default, _aten._unsafe_view.default
+CUDNN_ATTENTION = _aten._scaled_dot_product_cudnn_attention.default
+ATTENTIONS = (
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    CUDNN_ATTENTION,
+)
+# From CUDA 12.9 on, cuBLAS takes scales for rows and blocks on sm_90.
+CUBLAS_SCALES_ROWS = tuple(map(int, (torch.version.cuda or "0").split(".")[:2])) >= (12, 9)
+
+collectives = torch.ops._c10d_functional
+scaled_mm, int_mm, sleep_on_gpu = torch._scaled_mm, torch._int_mm, torch.cuda._sleep
+# A build for CPUs has neither.
+current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_function_transform() -> bool:
+    """Such as `vmap` or `jvp`."""
+    return in_forward_mode() or torch._C._are_functorch_transforms_active()
+
+
+def is_dispatch_watched() -> bool:
+    """Whether a tracer or a mode wants to see each op."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def constant_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def replace_parameters(module: torch.nn.Module, **parameters: torch.nn.Parameter) -> None:
+    """For a shallow copy of a module, which shares its table of parameters with the original."""
+    module._parameters = dict(parameters)

@@ -1,0 +1,58 @@
+"""Dynamo, AOTAutograd, Inductor and fake tensors."""
+
+import sys
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import config as dynamo_config
+from torch._dynamo import lookup_backend, maybe_mark_dynamic
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.eval_frame import innermost_fn
+from torch._dynamo.source import AttrSource
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor import custom_graph_pass, list_mode_options
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+
+__all__ = [
+    "AttrSource",
+    "CustomGraphPass",
+    "FakeTensorMode",
+    "aot_autograd",
+    "cache_dir",
+    "compile_fx",
+    "detect_fake_mode",
+    "dynamo_config",
+    "enable_python_dispatcher",
+    "inductor_config",
+    "innermost_fn",
+    "list_mode_options",
+    "lookup_backend",
+    "make_boxed_func",
+    "maybe_mark_dynamic",
+    "register_bytecode_hook",
+    "select_decomp_table",
+    "unset_fake_temporarily",
+]
+
+MERGES_CASTS = torch.__version__ < "2.13"  # fp32 -> bf16 -> fp32 into nothing, even with `emulate_precision_casts`
+InferenceAwarePass: Any = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", ())  # not in torch 2.11
+
+forget_graphs_of = torch._C._dynamo.eval_frame.reset_code
+
+
+def original_module(module: torch.nn.Module) -> Any:
+    """What `torch.compile` wrapped, or else `module`."""
+    return getattr(module, "_orig_mod", module)
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

@@ -1,0 +1,1 @@
+"""Finds fusions in a graph, rewrites it, and reports."""

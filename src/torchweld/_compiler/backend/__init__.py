@@ -1,0 +1,5 @@
+"""The `torch.compile` hook."""
+
+from torchweld._compiler.backend.entry import backend
+
+__all__ = ["backend"]

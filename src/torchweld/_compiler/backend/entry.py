@@ -1,0 +1,57 @@
+"""The backends that Dynamo calls."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from torchweld._compat.compiler import reset_cuda_graphs
+from torchweld._compiler.backend import hooks, lowering
+from torchweld._compiler.backend.options import parse
+from torchweld._compiler.passes.all_reduce import force_path
+from torchweld._compiler.passes.cleanup import CleanupPass
+from torchweld._compiler.passes.dependent_launch import DependentLaunchPass
+from torchweld._compiler.passes.fusion import FusionPass
+from torchweld._compiler.passes.matmul import MatmulPass
+from torchweld._compiler.passes.noop import NoOpEliminationPass
+from torchweld._compiler.passes.rope import RopePass
+
+
+def pipeline(disabled: Iterable[str]) -> list[hooks.Pass]:
+    fusions = (RopePass, FusionPass, MatmulPass, DependentLaunchPass)
+    return [NoOpEliminationPass(), *(fusion(disabled) for fusion in fusions), CleanupPass()]
+
+
+class _Backend:
+    __name__ = "torchweld"
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> lowering.Compiled:
+        chosen = parse(mode, options)
+        if lowering.declines_for_gradients(module):
+            return lowering.as_stock(module, inputs, chosen.inductor)
+        passes: list[hooks.Pass] = [*pipeline(chosen.disabled), functools.partial(force_path, chosen.all_reduce)]
+        key = repr((sorted(chosen.disabled), chosen.all_reduce))
+        return lowering.through_inductor(module, inputs, passes, key, chosen.inductor)
+
+    def reset(self) -> None:
+        """Frees recorded CUDA graphs on `torch.compiler.reset()`, as the stock backend does."""
+        reset_cuda_graphs()
+
+
+backend = _Backend()
+
+
+def uncompiled(module: GraphModule, inputs: Sequence[Any], disabled: Iterable[str] = ()) -> lowering.Compiled:
+    """The same rewrite as `backend`, run without generating code."""
+    if lowering.declines_for_gradients(module):
+        return module.forward
+    return lowering.directly(module, inputs, pipeline(disabled))

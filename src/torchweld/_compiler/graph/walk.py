@@ -1,0 +1,216 @@
+"""Moving through a graph: calls, casts, views, and where a value's memory ends up."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeGuard
+
+import torch
+from torch.fx import Graph, Node
+
+from torchweld import _compat
+from torchweld._compat import OpOverload
+from torchweld._compiler.graph import facts
+
+aten = torch.ops.aten
+
+FUNCTIONAL_FORM = torch.ops.higher_order.auto_functionalized_v2  # of an op that writes to its arguments
+CASTS = (torch.ops.prims.convert_element_type.default, _compat.TO_COPY)
+RESHAPES = (aten.view.default, _compat.UNSAFE_VIEW, aten.reshape.default)
+_AXIS_EDITS = (aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+# These keep every value in its place whenever they keep the shape.
+_COPIES = (
+    aten.alias.default,
+    aten.clone.default,
+    aten.detach.default,
+    aten.expand.default,
+    aten.slice.Tensor,
+)
+MATMULS = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    _compat.INT_MM,
+    _compat.SCALED_MM,
+    _compat.SCALED_MM_V2,
+)
+_INPUT_WRITES = ("aten::copy_", "aten::set_", "inductor::resize_storage_bytes_")
+
+
+def is_call(argument: object, *targets: object) -> TypeGuard[Node]:
+    return isinstance(argument, Node) and argument.op == "call_function" and argument.target in targets
+
+
+def op_of(node: Node) -> Any:
+    return node.args[0] if is_call(node, FUNCTIONAL_FORM) else node.target
+
+
+def is_own_op(node: Node) -> bool:
+    return getattr(op_of(node), "namespace", None) == "torchweld"
+
+
+def operand(node: Node, index: int = 0) -> Any:
+    return node.args[index]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by name, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        parameter.name: node.args[index]
+        if index < len(node.args)
+        else node.kwargs.get(parameter.name, parameter.default_value)
+        for index, parameter in enumerate(_compat.schema_of(node.target).arguments)
+    }
+
+
+def results(node: Node, index: int) -> list[Node]:
+    """The nodes that pick one of the results of `node`."""
+    return [user for user in node.users if is_call(user, operator.getitem) and user.args[1] == index]
+
+
+def written_operand(call: Node, index: int) -> Node | None:
+    """What a result of an op's functional form is the new value of, if it is not one of the op's own."""
+    written: Any = call.kwargs["_all_bases"] if is_call(call, FUNCTIONAL_FORM) else []
+    first = len(facts.value(call)) - len(written)
+    return written[index - first] if index >= first else None
+
+
+def is_cast(node: object) -> TypeGuard[Node]:
+    if not (is_call(node, *CASTS) and facts.is_tensor(node)):
+        return False
+    return facts.device(node) == facts.device(operand(node))
+
+
+def is_widening(node: object) -> TypeGuard[Node]:
+    """A cast that changes no value."""
+    if not is_cast(node):
+        return False
+    source, target = facts.dtype(operand(node)), facts.dtype(node)
+    return source == target or (source in (torch.float16, torch.bfloat16) and target == torch.float32)
+
+
+def widenings(node: object) -> Iterator[Node]:
+    """The exact casts that end in `node`, last first."""
+    while is_widening(node):
+        yield node
+        node = operand(node)
+
+
+def before_widening(node: Node) -> Node:
+    casts = list(widenings(node))
+    return operand(casts[-1]) if casts else node
+
+
+def is_reshaping(node: Node) -> bool:
+    return is_call(node, *RESHAPES, *_AXIS_EDITS)
+
+
+def keeps_order(node: Node) -> bool:
+    """`node` holds the values of its operand in the same row-major order, in any shape."""
+    if not facts.is_tensor(node):
+        return False
+    if is_call(node, *_COPIES):
+        return facts.same_count(node, operand(node))
+    return is_reshaping(node) or is_widening(node)
+
+
+def keeps_rows(node: Node) -> bool:
+    return keeps_order(node) and facts.same_rows(node, operand(node))
+
+
+def lineage(node: Node, keeps: Callable[[Node], bool] = keeps_rows) -> list[Node]:
+    """The nodes that hold the same rows as `node`, from the first of them down to `node`."""
+    chain = [node]
+    while keeps(chain[-1]):
+        chain.append(operand(chain[-1]))
+    return chain[::-1]
+
+
+def descendants(node: Node) -> Iterator[Node]:
+    """`node`, and every node that holds the same rows and comes from it."""
+    yield node
+    for user in node.users:
+        if keeps_rows(user) and operand(user) is node:
+            yield from descendants(user)
+
+
+def cheapest_to_read(chain: Sequence[Node]) -> Node:
+    """The first of a lineage that the row kernel can read without a copy, if any is."""
+    return next((node for node in chain if facts.has_plain_rows(node)), chain[-1])
+
+
+def writes_in_place(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return _compat.schema_of(node.target).is_mutable
+    return node.op == "call_function" and getattr(node.target, "__name__", "").endswith("_mutation")
+
+
+def is_view(node: Node) -> bool:
+    """`node` may share memory with its operand."""
+    is_aten_view = isinstance(node.target, OpOverload) and node.target.is_view
+    return is_aten_view or is_call(node, operator.getitem, _compat.UNSAFE_VIEW)
+
+
+def starts_its_memory(node: Node) -> bool:
+    """`node` is no view, and its first element is the first of its storage."""
+    is_part = is_view(node) and not (is_call(node, operator.getitem) and not is_view(operand(node)))
+    return not is_part and facts.equal(facts.value(node).storage_offset(), 0)
+
+
+def memory_readers(node: Node) -> Iterator[Node]:
+    """Every user of `node` or of a view of it."""
+    for user in node.users:
+        yield user
+        if is_view(user):
+            yield from memory_readers(user)
+
+
+def escapes(node: Node) -> bool:
+    """Whether anyone could tell if `node` shared its memory with another value."""
+    return any(reader.op == "output" or writes_in_place(reader) for reader in memory_readers(node))
+
+
+def first_unsafe_write(graph: Graph) -> Node | None:
+    """An in-place write that a rewrite could move a read across.
+
+    A functionalized graph writes only to its inputs, after all of its computation.
+    """
+    first_write = None
+    for node in graph.nodes:
+        if writes_in_place(node):
+            first_write = first_write or node
+            name = _compat.schema_of(node.target).name if isinstance(node.target, OpOverload) else None
+            if name not in _INPUT_WRITES or operand(node).op != "placeholder":
+                return node
+        elif first_write and node.op != "output" and not is_view(node):
+            return first_write
+    return None
+
+
+def _makes_new_memory(node: Node) -> bool:
+    """For certain. Inductor may drop a copy or a product with 1, and may run an indexed write in place."""
+    target = node.target
+    return isinstance(target, OpOverload) and (target.namespace == "torchweld" or target in MATMULS)
+
+
+def may_read_memory_of(nodes: Iterable[Node], written: Node) -> bool:
+    """Whether any of `nodes` could end up as a view of the memory that `written` lies in."""
+    while written.args and isinstance(written.args[0], Node) and not _makes_new_memory(written):
+        written = operand(written)
+    pending, seen = list(nodes), set()
+    while pending:
+        if (node := pending.pop()) is written:
+            return True
+        if node not in seen and not _makes_new_memory(node) and not isinstance(facts.value(node), torch.SymInt):
+            seen.add(node)
+            pending += node.all_input_nodes
+    return False
+
+
+def is_training_graph(graph: Graph) -> bool:
+    """A forward and a backward in one graph, as AOTAutograd traces them."""
+    return any(str(node.target).startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
+def positions(graph: Graph) -> dict[Node, int]:
+    return {node: index for index, node in enumerate(graph.nodes)}

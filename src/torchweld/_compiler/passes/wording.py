@@ -1,0 +1,87 @@
+"""Names and descriptions of fusions, for remarks."""
+
+import torch
+from torch.fx import Node
+
+from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.recognize.records import Attended
+from torchweld._ir.specs import (
+    FP8,
+    FP8_FNUZ,
+    PRODUCERS,
+    Activation,
+    AttentionOp,
+    Epilogue,
+    Matmul,
+    MatmulOp,
+    Norm,
+    Pad,
+    Producer,
+    Quantize,
+    RopeOp,
+    RowOp,
+)
+
+_FORMATS = {FP8: "FP8", FP8_FNUZ: "FP8 (fnuz)", torch.int8: "INT8"}
+_ACTIVATIONS = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "relu2": "squared ReLU"}
+
+
+def fusion_name(producer: Producer[Node], epilogue: Epilogue | None) -> str:
+    return f"{producer.fusion_name}_{(epilogue or Quantize).op_name}"
+
+
+def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
+    parts = []
+    if isinstance(op, AttentionOp):
+        parts.append("attention")
+    elif op.add is not None:
+        parts.append("add" if op.add.branch_scale == 1 else "scaled add")
+    if isinstance(op.producer, Activation):
+        parts.append(_activation(op.producer.function, op.producer.up is not None))
+    elif isinstance(op.producer, PRODUCERS):
+        parts.append(type(op.producer).__name__)
+    if isinstance(op.epilogue, Quantize):
+        parts.append(_quantization(op.epilogue))
+    elif isinstance(op.epilogue, Pad):
+        parts.append(f"pad by {op.epilogue.count}")
+    elif op.epilogue is not None:
+        parts.append(op.epilogue.op_name)
+    return " + ".join(parts) + (f", once for {readers} readers" if readers > 1 else "")
+
+
+def _activation(function: str, is_gated: bool) -> str:
+    return "gated " * is_gated + _ACTIVATIONS[function]
+
+
+def _quantization(quant: Quantize[Node]) -> str:
+    scales = {"static": "static", "group": f"group-{quant.group_size}"}.get(quant.granularity)
+    return f"{scales or 'per-' + quant.granularity} {_FORMATS[quant.code_dtype]}"
+
+
+def describe_matmul(spec: Matmul[Node]) -> str:
+    scales = " with block scales" if spec.block else " into int32" if spec.scale is None else ""
+    return f"{_FORMATS[facts.dtype(spec.codes)]} matmul{scales}"
+
+
+def describe_matmul_act(op: MatmulOp[Node]) -> str:
+    assert op.activation is not None
+    assert op.epilogue is not None
+    activation = _activation(op.activation.function, len(op.producer.weights) > 1)
+    return f"matmul + {activation} + {_quantization(op.epilogue)}"
+
+
+def describe_rope(op: RopeOp[Node]) -> str:
+    norm = ["RMSNorm of each head"] if isinstance(op.keys, Norm) else []
+    return " + ".join([*norm, "RoPE", *([_quantization(op.key_quant)] if op.key_quant else []), "cache write"])
+
+
+def describe_replacement(attention: Attended) -> str:
+    return "scaled_dot_product_attention" + (", with no copy of grouped keys and values" * attention.drops_repeat)
+
+
+def origin(node: Node) -> str:
+    while walk.is_view(node) or walk.is_cast(node) or walk.is_call(node, walk.aten.clone.default):
+        node = walk.operand(node)
+    if node.op != "call_function":
+        return "outside the graph"
+    return "attention" if "attention" in str(node.target) else str(getattr(node.target, "overloadpacket", node.target))

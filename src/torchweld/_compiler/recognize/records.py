@@ -1,0 +1,77 @@
+"""What recognisers find."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from torchweld._compiler.graph import walk
+from torchweld._ir.specs import Add, Attention, Epilogue, Producer, RowOp, output_names
+from torchweld._ops import rows
+
+
+class Declined(Exception):
+    """The code resembles a pattern, but is not proven to be it. Both texts are for the user."""
+
+    def __init__(self, reason: str, suggestion: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.suggestion = reason, suggestion
+
+
+def check_enabled(name: str, disabled: Container[str]) -> None:
+    if name in disabled:
+        raise Declined(f"{name} is disabled", f"take {name} out of the disabled fusions")
+
+
+@dataclass(frozen=True)
+class Produced:
+    """`output` holds the rows of `spec`."""
+
+    spec: Producer[Node]
+    root: Node  # the rare node; records that share it are stages of one producer
+    output: Node
+    members: frozenset[Node]  # the nodes whose work the spec does
+    add: Add[Node] | None = None
+    residuals: tuple[Node, ...] = ()  # the nodes that equal the stored sum
+
+
+@dataclass(frozen=True)
+class Consumed:
+    """`outputs` hold the results of `spec` on `input`, in row-major order."""
+
+    spec: Epilogue
+    root: Node
+    input: Node
+    outputs: dict[str, list[Node]]
+    members: frozenset[Node]  # the nodes whose work the spec does
+    covered: frozenset[Node]  # members that other code can read without keeping `input` alive
+
+
+@dataclass(frozen=True)
+class Attended:
+    """`outputs` hold the result of `spec`: as rows, or from PyTorch's op as [batch, heads, queries, head size]."""
+
+    spec: Attention[Node]
+    root: Node
+    outputs: list[Node]
+    is_pytorchs: bool = False
+    drops_repeat: bool = False  # the code copies keys and values for each query head, and the spec does not
+    blind_queries_see_all: bool = False  # a query that the mask shows nothing does not give zeros
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """`holders` hold the sum of `input` over the ranks of `group`, in row-major order."""
+
+    root: Node
+    input: Node
+    group: str
+    holders: frozenset[Node]  # waits, views, copies and exact casts
+
+
+def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
+    """For a call of one of torchweld's row ops: its spec, and the nodes that pick each output."""
+    if node.target not in rows.TARGETS:
+        return None
+    op = rows.decode(node.target, list(walk.arguments(node).values()))
+    return op, {name: walk.results(node, index) for index, name in enumerate(output_names(op))}

@@ -1,0 +1,1 @@
+"""`LLM`: requests, batches, sampling and workers."""

@@ -1,0 +1,156 @@
+"""`LLM`: offline text generation."""
+
+import gc
+import numbers
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from torchweld._compiler.report import Report, fusion_names
+from torchweld._engine.engine import Engine
+from torchweld._engine.parallel import start
+from torchweld._engine.requests import Request
+from torchweld._engine.sampling import SamplingParams
+from torchweld._engine.settings import Settings
+from torchweld._engine.text import Conversation, Tokenizer
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]  # with those that stopped it
+    text: str  # without them; empty if the model has no tokenizer
+    finish_reason: str  # "stop" or "length"
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str | None  # None if it came as token ids
+    prompt_token_ids: list[int]
+    outputs: list[Completion]
+
+
+class LLM:
+    """Loads a model as `load` does, compiles it, and generates text.
+
+    `backend` is any `torch.compile` backend, or None to run eagerly; `disable` names fusions to leave
+    out. `max_model_len` caps a prompt with its answer. It defaults to the model's context, or to what
+    fits beside the weights in `gpu_memory_utilization` of the GPU's memory.
+
+    `tensor_parallel_size` splits the model among that many processes, one for each GPU. It starts them
+    itself, unless this process is one of several that a launcher such as torchrun has started.
+    """
+
+    def __init__(
+        self,
+        folder_or_hub_id: str | os.PathLike[str],
+        quant: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+        max_model_len: int | None = None,
+        tensor_parallel_size: int = 1,
+        gpu_memory_utilization: float = 0.9,
+        backend: str | Callable[..., Any] | None = "torchweld",
+        disable: Iterable[str] = (),
+        cuda_graphs: bool = True,
+        *,
+        trust_remote_code: bool = False,
+    ) -> None:
+        if not 0 < gpu_memory_utilization <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
+        model = (os.fspath(folder_or_hub_id), quant, dtype, device, trust_remote_code)
+        settings = Settings(*model, max_model_len, gpu_memory_utilization, backend, fusion_names(disable), cuda_graphs)
+        self._engine: start.AnyEngine = start.engine(settings, tensor_parallel_size)
+        self._engine.compile()
+
+    @classmethod
+    def _around(cls, model: Any, backend: str, disable: Iterable[str], compile_batches: bool) -> Self:
+        """For a model that is in memory already. It takes token ids."""
+        llm = cls.__new__(cls)
+        llm._engine = Engine(model, Tokenizer(None), backend, fusion_names(disable))
+        llm._engine.compile(compile_batches)
+        return llm
+
+    def __del__(self) -> None:
+        """PyTorch's allocator would keep the memory from other processes."""
+        engine = vars(self).pop("_engine", None)
+        if isinstance(engine, Engine) and engine.device.type == "cuda" and not sys.is_finalizing():
+            del engine
+            gc.collect()
+            if not torch.cuda.is_current_stream_capturing():
+                torch.cuda.empty_cache()
+
+    @property
+    def report(self) -> Report:
+        """What fused and what did not, in every decoder layer."""
+        return self._engine.report
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continues each prompt as it is, with no chat template. A prompt is a string or token ids.
+
+        `sampling_params` is for all prompts, or a list with one for each.
+        """
+        return self._complete(_as_list(prompts), sampling_params, use_tqdm, render=None)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one list of {"role": ..., "content": ...} messages, or several, by the model's chat template."""
+        is_one = isinstance(messages, str | Mapping) or (bool(messages) and isinstance(messages[0], Mapping))
+        chats = [messages] if is_one else list(messages)
+        tokenizer = self._engine.processor.tokenizer
+        return self._complete(
+            chats, sampling_params, use_tqdm, lambda chat: tokenizer.render(chat, chat_template_kwargs)
+        )
+
+    def _complete(
+        self, given: list[Any], params: Params, use_tqdm: bool, render: Callable[[Any], str] | None
+    ) -> list[RequestOutput]:
+        # All are checked first, so that a bad one costs no finished work.
+        prompts, requests = [], []
+        for index, (each, own_params) in enumerate(zip(given, _one_for_each(params, len(given)), strict=True)):
+            try:
+                prompts.append(render(each) if render else each)
+                requests.append(self._engine.processor.request(prompts[-1], own_params, render is not None))
+            except ValueError as error:
+                raise ValueError(f"prompt {index}: {error}") from None
+        for _ in self._engine.run(requests, use_tqdm):
+            pass
+        return list(map(_output, prompts, requests))
+
+
+def _output(prompt: Prompt, request: Request) -> RequestOutput:
+    completion = Completion(request.tokens, request.text, str(request.finish_reason))
+    return RequestOutput(prompt if isinstance(prompt, str) else None, request.prompt, [completion])
+
+
+def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not (isinstance(params, Sequence) and all(isinstance(each, SamplingParams) for each in params)):
+        raise TypeError(f"sampling_params must be a SamplingParams or a list of them, not {params!r:.80}")
+    if len(params) != count:
+        raise ValueError(f"there are {count} prompts, but {len(params)} sampling_params")
+    return params
+
+
+def _as_list(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, str):
+        return [prompts]
+    if isinstance(prompts, Mapping | bytes):
+        raise TypeError(f"a prompt is a string or a list of token ids, not {prompts!r:.80}")
+    items = prompts.tolist() if isinstance(prompts, torch.Tensor) else list(prompts)
+    return [items] if items and isinstance(items[0], numbers.Integral) else items

@@ -1,0 +1,42 @@
+"""Starts an engine: alone, as one of the ranks that a launcher has started, or in processes of its own."""
+
+import numbers
+from dataclasses import replace
+
+import torch
+
+from torchweld._checkpoint import files
+from torchweld._engine.engine import Engine
+from torchweld._engine.parallel import groups
+from torchweld._engine.parallel.workers import Workers
+from torchweld._engine.settings import Settings
+from torchweld._hf.loading import loader, skeleton
+from torchweld._hf.tensor_parallel import splitting
+
+AnyEngine = Engine | Workers
+
+
+def engine(settings: Settings, ranks: int) -> AnyEngine:
+    if not isinstance(ranks, numbers.Integral) or ranks < 1:
+        raise ValueError(f"tensor_parallel_size must be a whole number of 1 or more, but is {ranks!r}")
+    if (ranks := int(ranks)) == 1:
+        return settings.engine()
+    files.check_folder(settings.name)
+    config = loader.read_config(settings.name, settings.trust_remote_code)
+    splitting.check(skeleton.empty_model(config, settings.trust_remote_code), ranks)
+    device = loader.resolve_device(settings.device)
+    if groups.is_launched():
+        device = groups.own_device(device)
+        return replace(settings, device=device).engine(groups.join(ranks, device))
+    return Workers([replace(settings, device=each) for each in _devices(device, ranks)])
+
+
+def _devices(first: torch.device, ranks: int) -> list[torch.device]:
+    if first.type != "cuda":
+        return [first] * ranks
+    start, count = first.index or 0, torch.cuda.device_count()
+    if start + ranks > count:
+        raise ValueError(
+            f"tensor_parallel_size={ranks} needs GPUs {start} to {start + ranks - 1}, but PyTorch sees {count}"
+        )
+    return [torch.device("cuda", start + rank) for rank in range(ranks)]

@@ -1,0 +1,95 @@
+"""The function that transformers' attention modules call, and what a cache hands it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from torchweld import ops
+from torchweld._ir.specs import ACTIVATION_DTYPES, FP8
+from torchweld._reference.attention import dequantized
+
+WITH_MASKS = "torchweld"
+WITH_LENGTHS = "torchweld_lengths"  # transformers builds no mask for it, so the cache must say what is seen
+NAMES = (WITH_MASKS, WITH_LENGTHS)
+# The dtype in which a cache holds FP8 codes. PyTorch cannot roll or index_copy FP8 itself.
+CODE_BYTES = torch.uint8
+
+
+@dataclass(frozen=True)
+class Cached:
+    """Keys or values with what is needed to read them. A probe has shown that the model only passes them on."""
+
+    tensor: Tensor
+    scale: Tensor | None = None  # if the tensor holds CODE_BYTES
+    lengths: Tensor | None = None
+    window: int | None = None
+
+    def operand(self) -> Tensor:
+        return self.tensor if self.scale is None else self.tensor.view(FP8)
+
+    def plain(self, dtype: torch.dtype) -> Tensor:
+        return dequantized(self.operand(), self.scale, dtype)
+
+
+def as_cached(tensor: Tensor | Cached) -> Cached:
+    return tensor if isinstance(tensor, Cached) else Cached(tensor)
+
+
+def wants_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
+    return getattr(module, "is_causal", True) if is_causal is None else is_causal
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | Cached,
+    value: Tensor | Cached,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    keys, values, count = as_cached(key), as_cached(value), query.shape[2]
+    is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
+    # transformers' own function warns that it returns no weights, but it has no soft cap.
+    if is_beyond_the_op or (kwargs.get("output_attentions") and softcap is None):
+        plain = keys.plain(query.dtype), values.plain(query.dtype)
+        kwargs["softcap"] = softcap
+        return sdpa_attention_forward(module, query, *plain, attention_mask, dropout, scaling, is_causal, **kwargs)
+
+    causal = attention_mask is None and wants_causal(module, is_causal)
+    k, v, scales = keys.operand(), values.operand(), (keys.scale, values.scale)
+    if torch.is_autocast_enabled(query.device.type):
+        query = query.to(torch.get_autocast_dtype(query.device.type))
+    if keys.scale is None:
+        k, v = k.to(query.dtype), v.to(query.dtype)
+    if causal and keys.lengths is None and count > 1:
+        # These are the first tokens, though a static cache has more slots. So many products pay for widening once.
+        k, v = (dequantized(each[:, :, :count], scale, query.dtype) for each, scale in zip((k, v), scales, strict=True))
+        scales = (None, None)
+    rows = ops.attention(
+        query,
+        k,
+        v,
+        causal=causal,
+        lengths=keys.lengths,
+        mask=attention_mask,
+        window=keys.window,
+        scale=scaling,
+        softcap=softcap,
+        key_scale=scales[0],
+        value_scale=scales[1],
+    )
+    return rows.unflatten(-1, (query.shape[1], -1)), None
+
+
+for _name in NAMES:
+    AttentionInterface.register(_name, attend)
+AttentionMaskInterface.register(WITH_MASKS, sdpa_mask)

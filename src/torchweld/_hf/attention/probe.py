@@ -1,0 +1,166 @@
+"""Finds out whether torchweld's op can do a model's attention, by watching one token go through.
+
+The cache and the mask builder hand out objects that are of no use as tensors, so a model that does
+anything but pass them to its attention function fails here, and not later.
+"""
+
+import contextlib
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
+
+from torchweld._compat import hf
+from torchweld._compiler.report import Remark
+from torchweld._hf.attention import interface
+from torchweld._ops.attention import HEAD_SIZES
+
+_ATTRIBUTE = "_torchweld_attention"  # of a model, and so of those that users have pickled
+_PROBING = "torchweld_probe"
+_UNUSED_TENSORS = ("position_ids", "cache_position")
+_FAR = 1 << 20  # a position past any window
+
+_log = logging.getLogger("torchweld")
+
+
+@dataclass(frozen=True)
+class AttentionSupport:
+    """It stays on the model. Unpickling it so registers the attention function that the model names."""
+
+    own: str | None  # the attention that transformers chose
+    windows: tuple[int | None, ...] = ()  # of each layer, if our op can do its attention
+    remarks: tuple[Remark, ...] = ()  # why the model keeps its own attention
+
+
+class _Lacking(Exception):
+    """The op cannot do what the model needs. The message is for the user."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    window: int | None
+
+
+@dataclass(frozen=True)
+class _Handed:
+    role: str
+    tensor_shape: torch.Size
+    layer: int
+    windows: dict[int, int | None]
+
+
+class _Cache(DynamicCache):
+    windows: dict[int, int | None]
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        super().update(keys, values, layer_idx, *args, **kwargs)
+        return _Handed("key", keys.shape, layer_idx, self.windows), _Handed(
+            "value", values.shape, layer_idx, self.windows
+        )
+
+
+def _mask(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> _Mask:
+    """Tries the rule on both sides of every edge that a causal mask or a window has."""
+    window = local_size or _FAR
+    edges = torch.tensor([0, window, 2 * window, _FAR], device="cpu")
+    slots = (edges[:, None] + torch.arange(-1, 3, device="cpu")).flatten().clamp(min=0)
+    behind, zero = slots[:, None] - slots, slots[0]
+    expected = (behind >= 0) & (behind < local_size) if local_size else behind >= 0
+    if use_vmap or not torch.equal(mask_function(zero, zero, slots[:, None], slots[None]).expand_as(behind), expected):
+        raise _Lacking("its mask is neither causal nor a sliding window")
+    return _Mask(local_size)
+
+
+def _attend(
+    module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    handed = [(each.role, each.layer) if isinstance(each, _Handed) else None for each in (key, value)]
+    if None in handed or handed != [("key", key.layer), ("value", key.layer)] or key.layer in key.windows:
+        raise _Lacking("its layers do not each attend once to their own cached keys and values")
+    if not (isinstance(attention_mask, _Mask) and interface.wants_causal(module, kwargs.get("is_causal"))):
+        raise _Lacking("its mask is neither causal nor a sliding window")
+    if extras := [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _UNUSED_TENSORS]:
+        raise _Lacking(f"its attention takes {extras[0]}")
+    if key.tensor_shape != value.tensor_shape or query.shape[3] not in HEAD_SIZES:
+        raise _Lacking("its head sizes are not all one multiple of 8 up to 256")
+    key.windows[key.layer] = attention_mask.window
+    return query.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(_PROBING, _attend)
+AttentionMaskInterface.register(_PROBING, _mask)
+
+
+@contextlib.contextmanager
+def _using(model: PreTrainedModel, name: str) -> Iterator[None]:
+    before = hf.attention_name(model.config.get_text_config())
+    hf.set_attention(model, name)
+    try:
+        yield
+    finally:
+        hf.set_attention(model, before)
+
+
+def _windows(model: PreTrainedModel) -> tuple[int | None, ...]:
+    if not hf.has_dot_product_attention(model):
+        raise _Lacking("its attention is more than scaled dot products")
+    cache, token = _Cache(config=model.config), torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    cache.windows = {}
+    try:
+        with torch.no_grad(), _using(model, _PROBING):
+            model(
+                input_ids=token,
+                attention_mask=torch.ones_like(token),
+                use_cache=True,
+                **{hf.cache_keyword(model): cache},
+            )
+    except (AttributeError, TypeError) as error:
+        raise _Lacking(f"it does more with its cached keys, values or mask than pass them on ({error})") from None
+    if list(cache.windows) != list(range(model.config.get_text_config().num_hidden_layers)):
+        raise _Lacking("not all of its layers go through transformers' attention interface")
+    return tuple(cache.windows.values())
+
+
+def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
+    """Gives `model` our attention if it can take it. `weightless` is its twin on the meta device."""
+    own = hf.attention_name(model.config.get_text_config())
+    vars(model)[_ATTRIBUTE] = AttentionSupport(own)
+    try:
+        try:
+            windows = _windows(weightless.eval())
+        except RuntimeError:  # it reads values, as experts and some RoPE do
+            windows = _windows(model)
+    except Exception as error:  # the model's own attention is always right
+        keep_own(model, str(error) if isinstance(error, _Lacking) else f"a trial forward failed ({error!r:.200})")
+    else:
+        if own == "eager":
+            keep_own(model, "that is eager, and returns weights where ours would not; LLM uses ours", windows)
+        else:
+            vars(model)[_ATTRIBUTE] = AttentionSupport(own, windows)
+            hf.set_attention(model, interface.WITH_MASKS)
+
+
+def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...] = ()) -> None:
+    own, message = support_of(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
+    vars(model)[_ATTRIBUTE] = AttentionSupport(own, windows, (Remark("attention", *_first_attention(model), message),))
+    hf.set_attention(model, own)
+    _log.info(message)
+
+
+def _first_attention(model: PreTrainedModel) -> tuple[str, str]:
+    """Its path and its source line, or else the model's."""
+    modules = (each for each in model.named_modules() if type(each[1]).__name__.endswith("Attention"))
+    name, module = next(modules, ("", model))
+    code = inspect.unwrap(type(module).forward).__code__
+    return name, f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def support_of(model: PreTrainedModel) -> AttentionSupport:
+    return vars(model)[_ATTRIBUTE]

@@ -1,0 +1,123 @@
+"""Learns how a decoder is built by watching one short forward, so that no model needs code of its own."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from torchweld._compat import hf
+
+
+@dataclass(frozen=True)
+class Decoder:
+    names: list[str]
+    layers: list[Module]
+    cache_samples: list[tuple[Tensor, Tensor]]
+    chained: bool  # each layer's output goes to the next layer, and nothing else looks at it
+    counts_slots: bool  # a layer takes its position from the cache's length, which padding would add to
+
+
+class LayerOutput:
+    """A layer's output on its way to the next layer. It is of no use as a tensor, so a model that peeks fails."""
+
+    __slots__ = ("is_partial", "terms")
+
+    def __init__(self, *terms: Tensor, is_partial: bool = False) -> None:
+        self.terms = terms
+        self.is_partial = is_partial  # the last term is yet to be summed over the ranks
+
+
+@contextlib.contextmanager
+def rerouted(layers: Sequence[Module], forward: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, calling layer i runs `forward(i, ...)`."""
+    for index, layer in enumerate(layers):
+        vars(layer)["forward"] = functools.partial(forward, index)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+class _WatchedCache(DynamicCache):
+    in_layer = asked_by_layer = False
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        self.asked_by_layer |= self.in_layer
+        return super().get_seq_length(*args, **kwargs)
+
+
+def inspect_decoder(model: PreTrainedModel) -> Decoder:
+    """Raises if the model does not keep plain keys and values, once for each layer."""
+    depth = model.config.get_text_config().num_hidden_layers
+    if depth < 1:
+        raise ValueError(f"num_hidden_layers must be 1 or more, but is {depth}")
+    stacks = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
+    if not stacks or not hf.compiles_whole(model):
+        raise _unsupported(model, "transformers cannot compile it with a cache of fixed size")
+    name, stack = max(stacks, key=lambda named: sum(t.numel() for t in named[1].state_dict().values()))
+    layers = list(stack)
+    try:
+        cache, chained = _watch(model, layers, opaque=True), True
+    except (AttributeError, TypeError):
+        cache, chained = _watch(model, layers, opaque=False), False
+    samples = [(layer.keys, layer.values) for layer in cache.layers]
+    return Decoder([f"{name}.{index}" for index in range(depth)], layers, samples, chained, cache.asked_by_layer)
+
+
+def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _WatchedCache:
+    cache = _WatchedCache(config=model.config)
+    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
+        raise _unsupported(model, "it keeps state other than attention's keys and values")
+    calls: list[int] = []
+    passed_on = LayerOutput()
+
+    def forward(index: int, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal passed_on
+        if opaque and index:
+            if hidden_states is not passed_on:
+                raise TypeError("a layer's input is not the output of the layer before it")
+            (hidden_states,) = hidden_states.terms
+        cache.in_layer = True
+        output = type(layers[index]).forward(layers[index], hidden_states, *args, **kwargs)
+        cache.in_layer = False
+        calls.append(index)
+        written = [cache.get_seq_length(other) for other in range(len(layers))]
+        given_cache = any(argument is cache for argument in (*args, *kwargs.values()))
+        if not given_cache or written != [int(other <= index) for other in range(len(layers))]:
+            raise _unsupported(model, "its layers do not each write their own keys and values once")
+        if opaque and not isinstance(output, Tensor):
+            raise TypeError("a layer returns more than its hidden states")
+        passed_on = LayerOutput(output)
+        return passed_on if opaque and index < len(layers) - 1 else output
+
+    with torch.no_grad(), rerouted(layers, forward):
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        model(input_ids=token, use_cache=True, **{hf.cache_keyword(model): cache})
+    if calls != list(range(len(layers))):
+        raise _unsupported(model, "its layers do not run once each, in order")
+    return cache
+
+
+def accepts(model: PreTrainedModel, keyword: str) -> bool:
+    return keyword in inspect.signature(model.forward).parameters
+
+
+def takes_logit_indices(model: PreTrainedModel) -> bool:
+    """Some models take only a count for `logits_to_keep`."""
+    parameter = inspect.signature(model.forward).parameters.get("logits_to_keep")
+    return parameter is not None and "Tensor" in str(parameter.annotation)
+
+
+def _unsupported(model: PreTrainedModel, reason: str) -> ValueError:
+    return ValueError(
+        f"LLM cannot run {type(model).__name__}: {reason}. Use torchweld.load() and the model's own generate()"
+    )

@@ -1,0 +1,1 @@
+"""Builds a transformers model and fills it from a checkpoint."""

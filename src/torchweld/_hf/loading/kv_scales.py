@@ -1,0 +1,51 @@
+"""Finds each attention module's KV-cache scales, wherever the checkpoint's writer put them."""
+
+import torch
+from torch.nn import Module
+
+from torchweld._checkpoint.scales import Scales
+from torchweld._hf.attention import kv_rounding
+from torchweld._hf.loading.skeleton import Skeleton
+from torchweld.nn import QuantLinear
+
+_SPELLINGS = ("{}_scale", "{}_proj.{}_scale", "{}_proj.output_scale", "kv_scale", "qkv_proj.output_scale")
+
+
+def _spellings(module: str, letter: str) -> list[str]:
+    return [f"{module}.{spelling.replace('{}', letter)}" for spelling in _SPELLINGS]
+
+
+def install(skeleton: Skeleton, scales: Scales, omits_unit_scales: bool) -> None:
+    """Call it once the linear layers are in place."""
+    model = skeleton.model
+    parents = {_parent(key): model.get_submodule(_parent(name)) for key, name in skeleton.places.items()}
+    scaled = {name for name in parents if scales.find(*_spellings(name, "k"), *_spellings(name, "v"))}
+    if not scaled:
+        attentions = [module for module in parents.values() if is_attention(module)]
+        if not (omits_unit_scales and attentions):
+            raise ValueError("the quantization config asks for an FP8 KV cache, but there is no k_scale or v_scale")
+        for module in attentions:
+            kv_rounding.install(module, *(torch.ones(1, dtype=torch.float32) for _ in "kv"))
+        return
+    kinds = {type(parents[name]) for name in scaled}
+    has_quantized_linears = _is_quantized(model)
+    for name, module in parents.items():
+        if type(module) not in kinds:
+            continue
+        if name not in scaled and has_quantized_linears and not _is_quantized(module):  # the writer left it out
+            kv_rounding.install(module, None, None)
+        else:
+            kv_rounding.install(module, *(scales.take_one(*_spellings(name, letter)) for letter in "kv"))
+
+
+def _parent(weight_name: str) -> str:
+    return ".".join(weight_name.split(".")[:-2])
+
+
+def is_attention(module: Module) -> bool:
+    """It takes a cache, and has no part to pass it on to."""
+    return [each for each in module.modules() if kv_rounding.cache_parameter(each)] == [module]
+
+
+def _is_quantized(module: Module) -> bool:
+    return any(isinstance(each, QuantLinear) for each in module.modules())

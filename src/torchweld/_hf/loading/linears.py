@@ -1,0 +1,133 @@
+"""Makes quantized linear layers, from a checkpoint's codes or from its unquantized weights."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from torchweld import _compat, ops
+from torchweld._checkpoint.scales import Scales
+from torchweld._checkpoint.schemes import Scheme
+from torchweld._checkpoint.shards import Cut, Entry, Shards
+from torchweld._ir.specs import FP8, FP8_FNUZ, GROUP_SIZES
+from torchweld._ops.library import native_fp8
+from torchweld._ops.products import check_weight
+from torchweld.nn import QuantLinear
+
+_NEGATIVE_ZERO = -128  # of e4m3fn, as a signed byte; e4m3fnuz has its NaN there
+_NAN = 127
+
+
+def is_linear(layer: torch.nn.Module) -> bool:
+    """A subclass counts if it multiplies as its base does. Some scale or route instead."""
+    if type(layer) is torch.nn.Linear or not isinstance(layer, torch.nn.Linear):
+        return type(layer) is torch.nn.Linear
+    x, weight, bias = (torch.arange(-5.0, 7.0, device="cpu").view(4, 3) * 16).split([1, 2, 1])
+    probe = copy.copy(layer)
+    _compat.replace_parameters(probe, weight=torch.nn.Parameter(weight), bias=torch.nn.Parameter(bias[0, :2]))
+    try:
+        return torch.equal(probe.forward(x), F.linear(x, weight, bias[0, :2]))
+    except (RuntimeError, TypeError):
+        return False
+
+
+def is_transposed_linear(layer: torch.nn.Module) -> bool:
+    """GPT-2's kind."""
+    return type(layer) is Conv1D
+
+
+def from_codes(
+    key: str, scheme: Scheme | None, bias: Tensor | None, shards: Shards, scales: Scales, device: torch.device
+) -> QuantLinear:
+    layer, entry = key.removesuffix(".weight"), shards.entries[key]
+    if scheme is None:
+        raise ValueError(f"{key} holds 8-bit codes, but the quantization config has no scheme for it")
+    if entry.dtype != scheme.codes:
+        raise ValueError(f"{key} is stored as {entry.stored_as}, but the quantization config says {scheme.codes}")
+    spellings = f"{layer}.weight_scale", f"{layer}.weight_scale_inv"  # the second multiplies too, despite its name
+    weight_scale = scales.take(*spellings)
+    input_scale = scales.take_one(f"{layer}.input_scale").to(device) if scheme.inputs is None else None
+    own_scheme = for_part(key, scheme, entry.cut)
+    try:
+        if entry.cut is not None:
+            weight_scale = _scales_of_part(weight_scale, entry, entry.cut, scheme, own_scheme)
+        return _layer(own_scheme, shards.read(key, device), weight_scale.to(device), input_scale, bias)
+    except ValueError as error:
+        raise ValueError(f"{scales.find(*spellings)} does not fit its weight: {error}") from None
+
+
+def for_part(key: str, scheme: Scheme, cut: Cut | None) -> Scheme:
+    """Where a cut would split blocks, they become smaller ones. So do the groups of the input."""
+    if cut is None or scheme.block is None:
+        return scheme
+    height, width = (math.gcd(size, cut.length) if axis == cut.axis else size for axis, size in enumerate(scheme.block))
+    if width not in GROUP_SIZES:
+        raise ValueError(
+            f"{key} has block scales, so each rank needs a multiple of {min(GROUP_SIZES)} of its columns, "
+            f"but gets {cut.length}; choose another tensor_parallel_size"
+        )
+    has_groups = scheme.inputs is not None and scheme.inputs.group_size is not None
+    inputs = dataclasses.replace(scheme.inputs, group_size=width) if scheme.inputs and has_groups else scheme.inputs
+    return Scheme(scheme.codes, inputs, (height, width))
+
+
+def _scales_of_part(scale: Tensor, entry: Entry, cut: Cut, whole: Scheme, part: Scheme) -> Tensor:
+    shape = [cut.whole if axis == cut.axis else size for axis, size in enumerate(entry.shape)]
+    check_weight(torch.empty(shape, dtype=whole.codes, device="meta").t(), scale.to("meta"), None, whole.block)
+    if whole.block is not None and part.block is not None:
+        size = part.block[cut.axis]
+        smaller = scale.repeat_interleave(whole.block[cut.axis] // size, cut.axis)
+        return smaller.narrow(cut.axis, cut.start // size, cut.length // size).contiguous()
+    is_per_channel = cut.axis == 0 and scale.numel() > 1
+    return scale.reshape(-1, 1)[cut.start : cut.start + cut.length].clone() if is_per_channel else scale
+
+
+def from_values(
+    pieces: Iterable[tuple[int, Tensor]], shape: torch.Size, bias: Tensor | None, scheme: Scheme, device: torch.device
+) -> QuantLinear:
+    """`pieces` are runs of the weight's rows, in order, that split no block."""
+    weight = torch.empty(shape, dtype=scheme.codes, device=device)
+    scales = []
+    for start, piece in pieces:
+        weight[start : start + len(piece)], scale = _quantize(piece.to(device), scheme)
+        scales.append(scale)
+    return _layer(scheme, weight, torch.cat(scales), None, bias)
+
+
+def _quantize(rows: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    if scheme.block is None:
+        return ops.quantize(rows, ops.Quant(scheme.codes))
+    (height, width), (count, depth) = scheme.block, rows.shape
+    padded = F.pad(rows, (0, -depth % width, 0, -count % height))
+    blocks = padded.view(len(padded) // height, height, -1, width).transpose(1, 2)
+    codes, scale = ops.quantize(blocks.flatten(2), ops.Quant(scheme.codes))
+    return codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)[:count, :depth], scale.view(blocks.shape[:2])
+
+
+def _layer(
+    scheme: Scheme, weight: Tensor, weight_scale: Tensor, input_scale: Tensor | None, bias: Tensor | None
+) -> QuantLinear:
+    inputs = scheme.inputs
+    if weight.dtype == FP8 and native_fp8(weight.device) == FP8_FNUZ:
+        # The same bits mean half as much in e4m3fnuz.
+        bits = weight.view(torch.int8)
+        bits.masked_fill_(bits == _NEGATIVE_ZERO, 0).masked_fill_(bits & _NAN == _NAN, _NEGATIVE_ZERO)
+        weight, weight_scale = bits.view(FP8_FNUZ), weight_scale * 2
+        input_scale = None if input_scale is None else input_scale * 2
+        inputs = inputs and dataclasses.replace(inputs, dtype=FP8_FNUZ)
+    bias = None if bias is None else bias.to(weight.device)
+    return QuantLinear(weight, weight_scale, input_scale, bias, block_size=scheme.block, input_quant=inputs).eval()
+
+
+def share_input_scales(model: torch.nn.Module) -> None:
+    """Siblings with equal scales get one tensor, so that a graph shows q, k and v to quantize alike."""
+    for parent in model.modules():
+        seen: dict[float, Tensor] = {}
+        for layer in parent.children():
+            if isinstance(layer, QuantLinear) and layer.input_scale is not None:
+                layer.input_scale = seen.setdefault(float(layer.input_scale), layer.input_scale)

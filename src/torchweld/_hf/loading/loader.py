@@ -1,0 +1,161 @@
+"""`load`: a transformers model from a checkpoint, quantized or not."""
+
+import functools
+import os
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from torchweld._checkpoint import files, formats
+from torchweld._checkpoint.scales import is_scale
+from torchweld._checkpoint.schemes import ON_LOAD, Recipe
+from torchweld._checkpoint.shards import Shards
+from torchweld._hf.attention import kv_rounding, probe
+from torchweld._hf.loading import quantized, skeleton
+from torchweld._hf.tensor_parallel import splitting
+from torchweld._hf.tensor_parallel.group import TensorParallelGroup
+from torchweld._ir.specs import ACTIVATION_DTYPES
+
+
+def load(
+    folder_or_hub_id: str | os.PathLike[str],
+    quant: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    *,
+    trust_remote_code: bool = False,
+    fp8_cache: bool = False,
+) -> PreTrainedModel:
+    """Loads a causal language model from safetensors, ready for inference.
+
+    An FP8 or INT8 checkpoint keeps its codes and scales. For an unquantized one, `quant` may be "fp8",
+    "fp8-block" or "int8", which quantizes the decoder's linear layers. `dtype` defaults to the
+    checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
+    codes by the checkpoint's KV-cache scales, and only this model can read them.
+    """
+    model = read(name := os.fspath(folder_or_hub_id), quant, dtype, device, trust_remote_code)
+    if fp8_cache:
+        for remark in probe.support_of(model).remarks:
+            raise ValueError(f"fp8_cache needs torchweld's attention, but {remark.reason}")
+        if not kv_rounding.cache_codes(model):
+            raise ValueError(f"fp8_cache needs KV-cache scales, and {name} has none")
+    return model
+
+
+def read(
+    name: str,
+    quant: str | None,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    trust_remote_code: bool,
+    tp: TensorParallelGroup | None = None,
+) -> PreTrainedModel:
+    """With a `tp`, this rank's part of the model."""
+    dtype, device = resolve_dtype(dtype), resolve_device(device)
+    files.check_folder(name)
+    config, recipe = read_config_and_recipe(name, quant, trust_remote_code)
+    _check_weight_files(name, config)
+    empty, shards = skeleton.empty_model(config, trust_remote_code), Shards(name)
+    dtype = dtype or _stored_dtype(config, shards)
+    narrow = functools.partial(splitting.narrow, tp) if tp else lambda *_: None
+    if recipe is not None:
+        model = quantized.read(empty, shards, recipe, dtype, device, narrow)
+    elif stray := [key for key, entry in shards.entries.items() if entry.holds_codes or is_scale(key)]:
+        raise ValueError(f"{name} holds {min(stray)}, which is part of a quantization, but no quantization config")
+    elif quant is not None:
+        model = quantized.quantize(empty, shards, ON_LOAD[quant], dtype, device, narrow)
+    elif tp is not None:
+        model = _read_parts(empty, shards, dtype, device, narrow)
+    else:
+        model = _read_unquantized(name, config, dtype, trust_remote_code)
+    if recipe or quant or tp:  # transformers built it from tensors, and never saw the folder
+        model.name_or_path = model.config.name_or_path = name
+        if files.find(name, "generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(name)
+    model.requires_grad_(False).to(device)
+    if tp is not None:
+        splitting.connect(tp, model)
+    probe.adopt(model, weightless=empty)
+    return model
+
+
+def resolve_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    by_name = {str(known).removeprefix("torch."): known for known in ACTIVATION_DTYPES}
+    if dtype is None or dtype == "auto":
+        return None
+    if (name := str(dtype).removeprefix("torch.")) not in by_name:
+        raise ValueError(f"dtype={dtype!r} is not supported; choose from {', '.join(by_name)}")
+    return by_name[name]
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device={device!r} is not a device; use cpu, cuda or cuda:N") from error
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"device={str(device)!r} is not supported; use cpu, cuda or cuda:N")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={str(device)!r} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return device
+
+
+def read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (StrictDataclassError, TypeError, ArithmeticError, AttributeError) as error:
+        raise ValueError(f"config.json of {name} is not valid: {error}") from error
+
+
+def read_config_and_recipe(
+    name: str, quant: str | None, trust_remote_code: bool
+) -> tuple[PreTrainedConfig, Recipe | None]:
+    """Raises unless `quant` can apply."""
+    if quant is not None and quant not in ON_LOAD:
+        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
+    recipe = formats.take_recipe(name, config := read_config(name, trust_remote_code))
+    if recipe is not None and quant is not None:
+        raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
+    return config, recipe
+
+
+def _check_weight_files(name: str, config: PreTrainedConfig) -> None:
+    # With either, transformers would read files that were not checked, and that may be pickles.
+    if (other := getattr(config, "transformers_weights", None)) is not None:
+        raise ValueError(f"transformers_weights is {other!r} in config.json, but only model.safetensors is read")
+    if files.find(name, "adapter_config.json"):
+        raise ValueError(f"{name} has an adapter_config.json; merge the adapter into the weights first")
+
+
+def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:
+    stored = [entry.dtype for key, entry in shards.entries.items() if len(entry.shape) == 2 and not is_scale(key)]
+    return next((dtype for dtype in (config.dtype, *stored) if dtype in ACTIVATION_DTYPES), torch.float32)
+
+
+def _read_parts(
+    empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, device: torch.device, narrow: quantized.Narrow
+) -> PreTrainedModel:
+    built = skeleton.build(empty, shards, dtype)
+    narrow(built, shards)
+    for key, name in built.places.items():
+        built.model.get_parameter(name).data = shards.read(key, device, dtype)
+    return built.model
+
+
+def _read_unquantized(
+    name: str, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool
+) -> PreTrainedModel:
+    model, info = AutoModelForCausalLM.from_pretrained(
+        name,
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below, by name
+    )
+    skeleton.check_complete(info)
+    return model

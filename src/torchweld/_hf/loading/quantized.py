@@ -1,0 +1,94 @@
+"""Fills a model's skeleton with 8-bit linear layers, one at a time."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from torchweld._checkpoint.scales import Scales
+from torchweld._checkpoint.schemes import Recipe, Scheme
+from torchweld._checkpoint.shards import Shards
+from torchweld._hf.loading import kv_scales, linears, skeleton
+
+Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
+
+
+def read(
+    empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device, narrow: Narrow
+) -> PreTrainedModel:
+    """A checkpoint that holds codes and scales."""
+    _check_dense(empty)
+    built, scales = skeleton.build(empty, shards, dtype), Scales(shards)
+    model = built.model
+    if built.unexpected:
+        raise ValueError(f"{built.unexpected[0]} is unused: {type(model).__name__} has no place for it")
+    narrow(built, shards)
+    for key in built.left_out:
+        scales.skip(key.rpartition(".")[0])
+    for key, name in tqdm(built.places.items(), desc="Reading layers"):
+        if not shards.entries[key].holds_codes:
+            model.get_parameter(name).data = shards.read(key, device, dtype)
+            continue
+        owner = name.removesuffix(".weight")
+        if owner == name or not linears.is_linear(linear := model.get_submodule(owner)):
+            raise ValueError(f"{key} holds 8-bit codes, but only the weights of torch.nn.Linear layers may")
+        scheme = recipe.scheme_of(key.removesuffix(".weight"))
+        model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
+    if recipe.has_kv_scales:
+        kv_scales.install(built, scales, recipe.omits_unit_kv_scales)
+    scales.check_all_used()
+    if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
+        raise ValueError("the checkpoint has a quantization config, but no 8-bit weights")
+    linears.share_input_scales(model)
+    return _unsaveable(model)
+
+
+def quantize(
+    empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device, narrow: Narrow
+) -> PreTrainedModel:
+    """An unquantized checkpoint, with the decoder's linear layers quantized as they are read."""
+    linears_to_quantize(empty)  # raises before anything is read
+    built = skeleton.build(empty, shards, dtype)
+    model, unread = built.model, {name: key for key, name in built.places.items()}
+    narrow(built, shards)
+    for name in tqdm(linears_to_quantize(model), desc="Quantizing layers"):
+        linear, key = model.get_submodule(name), unread.pop(f"{name}.weight", None)
+        weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
+        if is_transposed:
+            weight = (shards.read(key) if key else weight).t()
+        own = linears.for_part(key, scheme, shards.entries[key].cut) if key else scheme
+        pieces = shards.pieces(key, own.block[0] if own.block else 1) if key and not is_transposed else [(0, weight)]
+        model.set_submodule(name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
+    for name, key in unread.items():
+        model.get_parameter(name).data = shards.read(key, device, dtype)
+    return _unsaveable(model)
+
+
+def linears_to_quantize(model: PreTrainedModel) -> list[str]:
+    _check_dense(model)
+    chosen = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    chosen = {layer for layer in chosen if linears.is_linear(layer) or linears.is_transposed_linear(layer)}
+    if not chosen:
+        raise ValueError(f"{type(model).__name__} has no torch.nn.Linear layers to quantize")
+    return [name for name, layer in model.named_modules() if layer in chosen]
+
+
+def _check_dense(model: PreTrainedModel) -> None:
+    # Such models read the weights of some linear layers directly, and would take the codes for values.
+    if stacked := next((name for name, weight in model.get_decoder().named_parameters() if weight.dim() > 2), None):
+        kind = type(model).__name__
+        raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({stacked})")
+
+
+def _unsaveable(model: PreTrainedModel) -> PreTrainedModel:
+    model.save_pretrained = _refuse_to_save
+    return model
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "a quantized model cannot be saved, because transformers would read its codes back without their scales; "
+        "keep the checkpoint that it came from"
+    )

@@ -1,0 +1,90 @@
+"""Has transformers build a model and place a checkpoint's tensors, without reading the large ones.
+
+transformers renames tensors, ties them and sets up buffers in ways that differ by model. So it is handed
+a stand-in for each large matrix, one row of NaN that poses as many, and we see where each lands.
+"""
+
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from torchweld._checkpoint.scales import is_scale
+from torchweld._checkpoint.shards import Entry, Shards
+
+_IN_A_LAYER = re.compile(r"\.\d+\..*weight$")
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    model: PreTrainedModel
+    places: dict[str, str]  # each stand-in's name in the checkpoint, and in the model
+    left_out: list[str]  # those that transformers drops on purpose, such as the layers of a draft head
+    unexpected: list[str]
+
+
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    except KeyError as error:
+        raise ValueError(f"config.json names {error}, which transformers does not know") from error
+    except (ArithmeticError, AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"no model can be built from the config of {config.name_or_path}: {error}") from error
+
+
+def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleton:
+    stand_ins, tensors = {}, {}
+    for key, entry in shards.entries.items():
+        if is_scale(key):
+            continue
+        if _is_read_later(key, entry):
+            stand_ins[key] = torch.full(entry.shape[1:], torch.nan, dtype=dtype).expand(entry.shape)
+        elif entry.holds_codes:
+            raise ValueError(f"{key} holds 8-bit codes, but only the weights of linear layers may")
+        else:
+            # Small tensors keep their dtype, since transformers holds some of them in fp32.
+            tensors[key] = shards.read(key, dtype=dtype if len(entry.shape) == 2 and entry.dtype else None)
+    model, info = type(empty).from_pretrained(
+        None,
+        config=empty.config,
+        state_dict=tensors | stand_ins,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below, by name
+    )
+    check_complete(info)
+    names = {_identity(parameter): name for name, parameter in model.named_parameters()}
+    places = {key: names[_identity(each)] for key, each in stand_ins.items() if _identity(each) in names}
+    left_out = sorted(stand_ins.keys() - places.keys())
+    if left_out:
+        _check_no_stand_in_was_changed(model, set(places.values()))
+    return Skeleton(model, places, left_out, sorted(info["unexpected_keys"]))
+
+
+def check_complete(info: dict[str, Any]) -> None:
+    """transformers would carry on with random weights, or with weights that have lost their scales."""
+    if scales := sorted(key for key in info["unexpected_keys"] if "scale" in key.rpartition(".")[2]):
+        raise ValueError(f"{scales[0]} is unused: the model has no place for it")
+    if missing := sorted(info["missing_keys"]):
+        raise ValueError(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
+    for key, stored, expected in sorted(info["mismatched_keys"]):
+        raise ValueError(f"{key} has shape {list(stored)}, but the config needs {list(expected)}")
+
+
+def _is_read_later(key: str, entry: Entry) -> bool:
+    return len(entry.shape) == 2 and (entry.holds_codes or bool(entry.dtype and _IN_A_LAYER.search(key)))
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _check_no_stand_in_was_changed(model: PreTrainedModel, placed: set[str]) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name not in placed and tensor.is_floating_point() and tensor.sum().isnan():
+            raise ValueError(f"transformers rearranges or casts {name} as it loads, so it cannot be 8-bit or split")

@@ -1,0 +1,1 @@
+"""Splits a transformers model among ranks."""

@@ -1,0 +1,1 @@
+"""What ops compute, as frozen values, and what each GPU can run."""

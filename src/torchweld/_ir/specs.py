@@ -1,0 +1,294 @@
+"""What an op computes, as frozen values: a producer of rows, an attention or a matmul, and an epilogue.
+
+`T` is a tensor when an op runs and a graph node when a recogniser describes code. An op's schema is
+generated from these fields, so a compiled graph holds the whole spec. Fields named `*_steps` are
+programs of `torchweld._ir.steps`. Arithmetic is in fp32, and each dtype field is a rounding.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+Written = Annotated[T, "the op writes to it"]
+
+ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+FP8 = torch.float8_e4m3fn
+FP8_FNUZ = torch.float8_e4m3fnuz
+CODE_RANGES = {FP8: (-448.0, 448.0), FP8_FNUZ: (-240.0, 240.0), torch.int8: (-128.0, 127.0)}
+GROUP_SIZES = (32, 64, 128)
+ALL_REDUCE_PATHS = ("auto", "kernel", "collective")
+MOST_RANKS = 8  # of the all-reduce kernel
+
+
+@dataclass(frozen=True)
+class Add(Generic[T]):
+    """Turns the producer's x into x * branch_scale + residual, and stores that as `sum_dtype`."""
+
+    residual: T
+    sum_dtype: torch.dtype
+    round_sum: bool  # the producer reads the stored sum, not the fp32 one
+    branch_scale: float = 1.0  # the product is rounded to x's dtype
+
+
+@dataclass(frozen=True)
+class Producer(Generic[T]):
+    """Rows along the last axis of `x`. On its own, it yields them unchanged."""
+
+    op_name: ClassVar[str]  # its part of the names of ops
+    fusion_name: ClassVar[str]  # and of fusions
+    one_row_fields: ClassVar[tuple[str, ...]] = ()  # tensors that all rows share; any other has the shape of x
+
+    x: T
+
+
+@dataclass(frozen=True)
+class Norm(Producer[T]):
+    """dtype(weighted_dtype(normed_dtype(v * root) * weight_steps(weight)) + bias).
+
+    The root is `root_steps`, with `eps` as their operand, of the mean or sum of square_dtype(v * v).
+    """
+
+    fusion_name = "norm"
+    one_row_fields = ("weight", "bias")
+
+    weight: T | None = None
+    bias: T | None = None
+    eps: float = 0.0
+    square_dtype: torch.dtype = torch.float32
+    averages: bool = True
+    root_steps: str = "add $; rsqrt"
+    divides: bool = False  # v / root
+    weight_steps: str = ""
+    weight_first: bool = False  # normed_dtype(v * weight) * root
+    normed_dtype: torch.dtype = torch.float32
+    weighted_dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
+
+
+@dataclass(frozen=True)
+class RMSNorm(Norm[T]):
+    """v = x."""
+
+    op_name = "rms_norm"
+
+
+@dataclass(frozen=True)
+class LayerNorm(Norm[T]):
+    """v = x - mean(x)."""
+
+    op_name = "layer_norm"
+
+
+@dataclass(frozen=True)
+class Activation(Producer[T]):
+    """dtype(activated_dtype(function(x)) * up). Each op within the function rounds to `inner_dtype`."""
+
+    op_name = fusion_name = "act"
+
+    function: str
+    up: T | None = None
+    inner_dtype: torch.dtype = torch.float32
+    activated_dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
+
+
+class Epilogue:
+    """What is stored of a producer's rows."""
+
+    op_name: ClassVar[str]  # its part of the names of ops and fusions
+
+    def outputs(self) -> dict[str, torch.dtype]:
+        """In order. Each has the shape of the rows, unless `_ops/shapes.py` gives another."""
+        raise NotImplementedError(f"{type(self).__name__} must name its outputs")
+
+
+@dataclass(frozen=True)
+class Quantize(Epilogue, Generic[T]):
+    """codes = code_steps(value), whose operand is the factor.
+
+    If `granularity` is "static", the factor is `factor_steps` of `operand`. If it is "tensor", "token" or
+    "group", the factor and the stored scale are their steps of the largest magnitude there, and `operand`
+    is the operand of both.
+    """
+
+    op_name = "quant"
+
+    code_dtype: torch.dtype
+    granularity: str
+    code_steps: str
+    operand: T | None = None  # one element
+    factor_steps: str = ""
+    scale_steps: str = ""
+    scale_dtype: torch.dtype = torch.float32
+    group_size: int = 0
+    column_alignment: int = 0  # if not 0, scales are column-major, and columns start at multiples of it
+
+    def outputs(self) -> dict[str, torch.dtype]:
+        if self.granularity == "static":
+            return {"codes": self.code_dtype}
+        return {"codes": self.code_dtype, "scales": self.scale_dtype}
+
+
+@dataclass(frozen=True)
+class Pad(Epilogue):
+    """`count` zeros after each row."""
+
+    op_name = "pad"
+
+    count: int
+    padded_dtype: torch.dtype
+
+    def outputs(self) -> dict[str, torch.dtype]:
+        return {"padded": self.padded_dtype}
+
+
+# Each pair of these is an op, and a fusion.
+PRODUCERS: tuple[type[Producer[object]], ...] = (RMSNorm, LayerNorm, Activation)
+EPILOGUES: tuple[type[Epilogue], ...] = (Quantize, Pad)
+
+
+@dataclass(frozen=True)
+class RowOp(Generic[T]):
+    producer: Producer[T]
+    epilogue: Epilogue | None = None
+    add: Add[T] | None = None
+    store_value: bool = False  # the producer's own result is wanted beside the epilogue's
+
+
+@dataclass(frozen=True)
+class AllReduce(Generic[T]):
+    """Turns the producer's x into its sum over the ranks of a process group, rounded to its dtype."""
+
+    group: str  # its name
+    path: str = "auto"  # one of ALL_REDUCE_PATHS
+    after: T | None = None  # unread; the result of a collective that must run first
+    store_reduced: bool = True
+
+
+@dataclass(frozen=True)
+class AllReduceOp(Generic[T]):
+    all_reduce: AllReduce[T]
+    rows: RowOp[T]
+
+
+@dataclass(frozen=True)
+class Attention(Generic[T]):
+    """softmax(capped(queries @ keys.mT * scale) + mask) @ values, as rows: [batch, queries, heads * head size].
+
+    A sequence fills the first `lengths` of its slots, and its queries stand at the last of those. A query
+    that sees no slot gives zeros, and a length that does not fit gives NaN.
+    """
+
+    queries: T  # [batch, heads, queries, head size]
+    keys: T  # [batch, heads that divide the queries', slots, head size]
+    values: T
+    scale: float | None = None  # head size ** -0.5
+    causal: bool = False
+    lengths: T | None = None  # [batch]
+    mask: T | None = None  # True where a slot is seen, or a bias; broadcasts to [batch, heads, queries, slots]
+    window: int | None = None  # with `causal`, a query sees this many slots, its own included
+    softcap: float | None = None  # capped(x) = softcap * tanh(x / softcap)
+    key_scale: T | None = None  # one element each, for FP8 keys and values
+    value_scale: T | None = None
+    sizes_vary: bool = False  # from call to call, so a kernel that must be planned for each size does not pay
+
+
+@dataclass(frozen=True)
+class AttentionOp(Generic[T]):
+    producer: Attention[T]
+    epilogue: Quantize[T] | None = None
+    store_value: bool = False
+
+
+@dataclass(frozen=True)
+class Matmul(Generic[T]):
+    """For each weight, product_dtype(codes @ weight * scale * weight_scale + bias).
+
+    Without a `scale`, the products of INT8 codes stay as they are, in int32.
+    """
+
+    codes: T  # [tokens, depth]
+    weights: Sequence[T]  # [depth, channels]
+    scale: T | None  # one element, one for each token, or with a `block` [tokens, groups]
+    weight_scales: Sequence[T]  # one element, one for each channel, or with a `block` [rows of blocks, groups]
+    biases: Sequence[T]  # none, or one for each weight
+    product_dtype: torch.dtype
+    block: Sequence[int] | None = None  # (channels, depth) of the weights under one scale
+    fast_accumulation: bool = False  # PyTorch's kernel may skip the sums in fp32
+
+
+@dataclass(frozen=True)
+class Activate:
+    """An `Activation` of a matmul's first product, gated by the second if there is one."""
+
+    function: str
+    inner_dtype: torch.dtype
+    activated_dtype: torch.dtype
+    dtype: torch.dtype
+
+    def of(self, x: T, up: T | None = None) -> Activation[T]:
+        return Activation(x, self.function, up, self.inner_dtype, self.activated_dtype, self.dtype)
+
+
+@dataclass(frozen=True)
+class MatmulOp(Generic[T]):
+    producer: Matmul[T]
+    activation: Activate | None = None
+    epilogue: Quantize[T] | None = None
+    store_value: bool = False
+
+
+@dataclass(frozen=True)
+class Rotation(Generic[T]):
+    """rotated_dtype(x * cos + cat(-x[half:], x[:half]) * sin), with each op rounded to `inner_dtype`.
+
+    Columns past the width of `cos` are only cast.
+    """
+
+    cos: T  # broadcasts to [batch, 1, tokens, width]
+    sin: T
+    inner_dtype: torch.dtype
+    rotated_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class CacheWrite(Generic[T]):
+    """cache[:, :, slots] = new, or for one token in each sequence cache[rows, :, slots] = new."""
+
+    values: T  # [batch, heads, tokens, head size]
+    key_cache: Written[T]
+    value_cache: Written[T]
+    slots: T
+    rows: T | None = None
+
+
+@dataclass(frozen=True)
+class RopeOp(Generic[T]):
+    """Rotates queries and keys, each plain or normalized head by head, and caches keys and values or their codes."""
+
+    queries: Producer[T]  # [batch, heads, tokens, head size]
+    keys: Producer[T]
+    rotation: Rotation[T]
+    write: CacheWrite[T]
+    key_quant: Quantize[T] | None = None  # static
+    value_quant: Quantize[T] | None = None
+    store_value: bool = False  # what is cached is wanted outside the cache too
+
+
+def fits_in_a_head(quant: Quantize[T], head_size: int) -> bool:
+    """Whether a kernel that holds one head at a time has all that `quant` needs."""
+    whole_groups = quant.granularity == "group" and head_size >= quant.group_size and head_size.bit_count() == 1
+    return quant.granularity == "static" or whole_groups
+
+
+def output_names(op: RowOp[T] | AttentionOp[T]) -> list[str]:
+    """The tensors that `op` returns, in order."""
+    names = ["value"] if op.store_value or op.epilogue is None else []
+    if isinstance(op, RowOp) and op.add is not None:
+        names.append("residual")
+    if op.epilogue is not None:
+        names += list(op.epilogue.outputs())
+    return names

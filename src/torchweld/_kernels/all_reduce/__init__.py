@@ -1,0 +1,1 @@
+"""The row kernel behind an all-reduce."""

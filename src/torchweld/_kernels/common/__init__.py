@@ -1,0 +1,1 @@
+"""Device functions and launch code that several kernels share."""

@@ -1,0 +1,182 @@
+"""Producers: device functions from the input `v` to the value, in fp32 but rounded as eager code rounds it.
+
+fetch(source, tile)                             loads other operands, before anything waits for a load
+term(source, v, sums, tile, WIDTH)              what to add up for the next of the row's sums
+apply(source, v, fetched, sums, WIDTH)          the value
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torchweld._ir.specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
+from torchweld._kernels.common.operands import Rows, aligned, as_rows, constexprs, load_rows
+from torchweld._kernels.common.steps import LOG2_E, follow, quotient, round_to
+
+
+class BoundProducer(NamedTuple):
+    source: tuple[Any, ...] | None
+    fetch: Any
+    apply: Any
+    term: Any = None
+    sums: int = 0
+    operands: tuple[Rows, ...] = ()  # beside the input
+
+
+@triton.jit
+def _fetch_nothing(source: None, tile: tl.tuple) -> tl.tensor:
+    return 0.0
+
+
+@triton.jit
+def _unchanged(source: None, v: tl.tensor, fetched: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    return v
+
+
+class _NormSource(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    square_dtype: tl.constexpr
+    normed_dtype: tl.constexpr
+    weighted_dtype: tl.constexpr
+    dtype: tl.constexpr
+    centered: tl.constexpr
+    averages: tl.constexpr
+    root_steps: tl.constexpr
+    divides: tl.constexpr
+    weight_steps: tl.constexpr
+    weight_first: tl.constexpr
+
+
+@triton.jit
+def fetch_weight_and_bias(source: tl.tuple, tile: tl.tuple) -> tl.tuple:
+    weight = 1.0 if source.weight is None else tl.load(source.weight + tile.columns, tile.inside, 0.0)
+    bias = 0.0 if source.bias is None else tl.load(source.bias + tile.columns, tile.inside, 0.0)
+    return weight, bias
+
+
+@triton.jit
+def norm_term(source: tl.tuple, v: tl.tensor, sums: tl.tuple, tile: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    if source.centered and len(sums) == 0:
+        term = v
+    else:
+        if source.centered:
+            v = tl.where(tile.inside, v - sums[0] * (1.0 / WIDTH), 0.0)
+        term = round_to(v * v, source.square_dtype)
+    return term
+
+
+@triton.jit
+def normalize(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    if source.centered:
+        v -= sums[0] * (1.0 / WIDTH)
+    squares = sums[len(sums) - 1]
+    root = follow(source.root_steps, squares * (1.0 / WIDTH) if source.averages else squares, source.eps)
+    if source.weight is not None:
+        weight = follow(source.weight_steps, fetched[0].to(tl.float32), None)
+    if source.weight_first:
+        v = round_to(v * weight, source.normed_dtype)
+    value = quotient(v, root, True) if source.divides else v * root
+    if not source.weight_first:
+        value = round_to(value, source.normed_dtype)
+        if source.weight is not None:
+            value *= weight
+    if source.bias is not None:
+        value = round_to(value, source.weighted_dtype) + fetched[1].to(tl.float32)
+    return round_to(value, source.dtype)
+
+
+def _bind_norm(norm: Norm[Tensor]) -> BoundProducer:
+    centered = isinstance(norm, LayerNorm)
+    dtypes = (norm.square_dtype, norm.normed_dtype, norm.weighted_dtype, norm.dtype)
+    constants = (centered, norm.averages, norm.root_steps, norm.divides, norm.weight_steps, norm.weight_first)
+    source = _NormSource(aligned(norm.weight), aligned(norm.bias), norm.eps, *constexprs(*dtypes, *constants))
+    return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
+
+
+_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
+_SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))  # squared below: two instructions, where `/` takes seven
+    return root * root
+
+
+@triton.jit
+def _silu(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    return x * round_to(_sigmoid(x), R)
+
+
+@triton.jit
+def _gelu(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    return round_to(x * 0.5, R) * round_to(round_to(tl.erf(round_to(x * _SQRT_HALF, R)), R) + 1.0, R)
+
+
+@triton.jit
+def _gelu_tanh(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    cube = round_to(round_to(x * x, R) * x, R)
+    inner = round_to(round_to(x + round_to(cube * 0.044715, R), R) * _SQRT_2_OVER_PI, R)
+    tail = _sigmoid(tl.abs(inner) * -2.0) * 2.0  # 1 - |tanh|, precise where that is small
+    tanh = round_to(tl.where(inner < 0, tail - 1.0, 1.0 - tail), R)
+    return round_to(x * 0.5, R) * round_to(tanh + 1.0, R)
+
+
+@triton.jit
+def _relu2(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
+    positive = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
+    return positive * positive
+
+
+_FUNCTIONS = {
+    "silu": tl.constexpr(_silu),
+    "gelu": tl.constexpr(_gelu),
+    "gelu_tanh": tl.constexpr(_gelu_tanh),
+    "relu2": tl.constexpr(_relu2),
+}
+
+
+class _ActivationSource(NamedTuple):
+    up: Rows | None
+    function: tl.constexpr
+    gated: tl.constexpr
+    inner_dtype: tl.constexpr
+    activated_dtype: tl.constexpr
+    dtype: tl.constexpr
+
+
+@triton.jit
+def _fetch_up(source: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    return load_rows(source.up, tile) if source.gated else 1.0
+
+
+@triton.jit
+def activate(source: tl.tuple, v: tl.tensor, up: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    value = round_to(source.function(v, source.inner_dtype), source.activated_dtype)
+    return round_to(value * up if source.gated else value, source.dtype)
+
+
+def activation_source(spec: Activation[Tensor] | Activate, is_gated: bool, up: Rows | None = None) -> tuple[Any, ...]:
+    """Without `up`, for a kernel that computes that itself."""
+    dtypes = (spec.inner_dtype, spec.activated_dtype, spec.dtype)
+    return _ActivationSource(up, _FUNCTIONS[spec.function], *constexprs(is_gated, *dtypes))
+
+
+def _bind_activation(spec: Activation[Tensor]) -> BoundProducer:
+    up = None if spec.up is None else as_rows(spec.up)
+    source = activation_source(spec, up is not None, up)
+    return BoundProducer(source, _fetch_up, activate, operands=() if up is None else (up,))
+
+
+BINDERS: dict[type, Callable[[Any], BoundProducer]] = {
+    Producer: lambda rows: BoundProducer(None, _fetch_nothing, _unchanged),
+    RMSNorm: _bind_norm,
+    LayerNorm: _bind_norm,
+    Activation: _bind_activation,
+}

@@ -1,0 +1,194 @@
+"""The kernel between the projections and attention: norm, rotate, quantize and cache a few heads of one token."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from torchweld._ir.specs import Norm, Producer, Quantize, RopeOp
+from torchweld._kernels.common import producers
+from torchweld._kernels.common.codes import choose_encoding, encode
+from torchweld._kernels.common.heads import Heads, as_heads, row_of, with_plain_rows
+from torchweld._kernels.common.launcher import Launch, identity, launch_options
+from torchweld._kernels.common.operands import Tile, constexprs
+from torchweld._kernels.common.steps import follow, round_to
+from torchweld._kernels.common.target import Target
+
+_VALUES_OF_A_PROGRAM = 1024
+
+
+class _Stream(NamedTuple):
+    """The queries, the keys or the values."""
+
+    x: Heads
+    norm: tuple[Any, ...] | None
+    operand: Tensor | None
+    out: Heads | None
+    cache: Heads | None
+    heads: tl.constexpr
+    is_normed: tl.constexpr
+    is_rotated: tl.constexpr
+    encoding: tl.constexpr  # empty if the cache holds values
+    code_steps: tl.constexpr
+    factor_steps: tl.constexpr
+
+
+class _Shape(NamedTuple):
+    heads: tl.constexpr  # of a program
+    size: tl.constexpr
+    block: tl.constexpr
+    rotated: tl.constexpr  # the first columns of a head
+    inner_dtype: tl.constexpr
+    dtype: tl.constexpr
+
+
+@triton.jit
+def _index(pointer: tl.tensor, count: tl.tensor) -> tl.tensor:
+    index = tl.load(pointer).to(tl.int64)
+    tl.device_assert((index >= -count) & (index < count), "a cache index is out of bounds")
+    return tl.where(index < 0, index + count, index)
+
+
+@triton.jit
+def _rotated(
+    stream: tl.tuple, rows: tl.tensor, tile: tl.tuple, cos: tl.tensor, sin: tl.tensor, shape: tl.tuple
+) -> tl.tensor:
+    HALF: tl.constexpr = shape.rotated // 2
+    columns, turns = tile.columns, tile.columns < shape.rotated
+    partners = tl.where(columns < HALF, columns + HALF, columns - HALF)
+    x = tl.load(rows + columns, tile.inside, 0.0).to(tl.float32)
+    partner = tl.load(rows + partners, turns, 0.0).to(tl.float32)
+    cos, sin = tl.load(cos + columns, turns, 0.0).to(tl.float32), tl.load(sin + columns, turns, 0.0).to(tl.float32)
+    if stream.is_normed:
+        weights = producers.fetch_weight_and_bias(stream.norm, tile)
+        partner_weights = producers.fetch_weight_and_bias(stream.norm, Tile(tile.rows, partners, 0, turns, 0))
+        sums = (tl.sum(producers.norm_term(stream.norm, x, (), tile, shape.size), 1, keep_dims=True),)
+        x = producers.normalize(stream.norm, x, weights, sums, shape.size)
+        partner = producers.normalize(stream.norm, partner, partner_weights, sums, shape.size)
+    turned = round_to(partner * tl.where(columns < HALF, -1.0, 1.0) * sin, shape.inner_dtype)
+    return round_to(
+        tl.where(turns, round_to(round_to(x * cos, shape.inner_dtype) + turned, shape.inner_dtype), x), shape.dtype
+    )
+
+
+@triton.jit
+def _pass_on(
+    stream: tl.tuple,
+    part: tl.tensor,
+    token: tl.tuple,
+    angles: tl.tuple,
+    slots: tl.tensor,
+    owners: "tl.tensor | None",
+    counts: tl.tuple,
+    shape: tl.tuple,
+) -> None:
+    batch, index = token
+    row_count, slot_count = counts  # of the cache
+    # Spare threads repeat the last head, which needs no mask.
+    heads = tl.minimum(part * shape.heads + tl.arange(0, shape.heads), stream.heads - 1)[:, None]
+    columns = tl.arange(0, shape.block)[None, :]
+    tile, rows = Tile(heads, columns, 0, columns < shape.size, 0), row_of(stream.x, batch, heads, index)
+    scalar = None if stream.operand is None else tl.load(stream.operand).to(tl.float32)
+    if stream.is_rotated:
+        value = _rotated(stream, rows, tile, angles[0], angles[1], shape)
+    else:
+        value = tl.load(rows + columns, tile.inside, 0.0)
+    if stream.encoding != "":
+        factor = None if scalar is None else follow(stream.factor_steps, scalar, None)
+        value = encode(follow(stream.code_steps, value.to(tl.float32), factor), stream.encoding)
+    if stream.cache is not None:
+        row = batch if owners is None else _index(owners + batch, row_count)
+        slot = _index(slots + (index if owners is None else batch), slot_count)
+        fits = (row >= 0) & (row < row_count) & (slot >= 0) & (slot < slot_count)
+        tl.store(row_of(stream.cache, row, heads, slot) + columns, value, tile.inside & fits)
+    if stream.out is not None:
+        tl.store(row_of(stream.out, batch, heads, index) + columns, value, tile.inside)
+
+
+@triton.jit(
+    repr=lambda kernel: kernel.constants["NAME"],
+    do_not_specialize=["token_count", "key_rows", "key_slots", "value_rows", "value_slots"],
+)
+def rope_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    slots: tl.tensor,
+    rows: "tl.tensor | None",
+    token_count: tl.int32,  # of a sequence
+    key_rows: tl.int32,
+    key_slots: tl.int32,
+    value_rows: tl.int32,
+    value_slots: tl.int32,
+    shape: tl.tuple,
+    NAME: tl.constexpr,
+    SOURCE_DIGEST: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    QUERY_PARTS: tl.constexpr = (q.heads + shape.heads - 1) // shape.heads
+    KEY_PARTS: tl.constexpr = (k.heads + shape.heads - 1) // shape.heads
+    place, part = tl.program_id(0) // (QUERY_PARTS + 2 * KEY_PARTS), tl.program_id(0) % (QUERY_PARTS + 2 * KEY_PARTS)
+    token, head = ((place // token_count).to(tl.int64), place % token_count), tl.full([], 0, tl.int32)
+    angles = (row_of(cos, token[0], head, token[1]), row_of(sin, token[0], head, token[1]))
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+    if part < QUERY_PARTS:
+        _pass_on(q, part, token, angles, slots, rows, (key_rows, key_slots), shape)
+    elif part < QUERY_PARTS + KEY_PARTS:
+        _pass_on(k, part - QUERY_PARTS, token, angles, slots, rows, (key_rows, key_slots), shape)
+    else:
+        _pass_on(v, part - QUERY_PARTS - KEY_PARTS, token, angles, slots, rows, (value_rows, value_slots), shape)
+
+
+def _bind(
+    rows: Producer[Tensor],
+    is_rotated: bool,
+    quant: Quantize[Tensor] | None,
+    targets: tuple[Tensor | None, Tensor | None],
+    target: Target,
+) -> _Stream:
+    """`targets` are the output and the cache."""
+    norm = producers.BINDERS[type(rows)](rows).source
+    operand, steps = None, ("", "", "")
+    if quant is not None:
+        encoding, code_steps = choose_encoding(quant.code_dtype, None, quant.code_steps, target.casts_to_fp8)
+        dtype = torch.uint8 if encoding in ("fn", "fnuz") else quant.code_dtype
+        targets = tuple(None if each is None else each.view(dtype) for each in targets)  # type: ignore[assignment]
+        operand, steps = quant.operand, (encoding, code_steps, quant.factor_steps)
+    out, cache = (None if each is None else as_heads(each) for each in targets)
+    constants = constexprs(rows.x.shape[1], isinstance(rows, Norm), is_rotated, *steps)
+    return _Stream(as_heads(with_plain_rows(rows.x)), norm, operand, out, cache, *constants)
+
+
+def plan(op: RopeOp[Tensor], outputs: dict[str, Tensor], target: Target) -> Iterator[Launch]:
+    """`outputs` are [batch, heads, tokens, head size]."""
+    rotation, write = op.rotation, op.write
+    (batch, heads, tokens, size), key_heads = op.queries.x.shape, op.keys.x.shape[1]
+    streams = (
+        _bind(op.queries, True, None, (outputs["queries"], None), target),
+        _bind(op.keys, True, op.key_quant, (outputs.get("keys"), write.key_cache), target),
+        _bind(Producer(write.values), False, op.value_quant, (outputs.get("values"), write.value_cache), target),
+    )
+    block = triton.next_power_of_2(size)
+    at_once = min(max(_VALUES_OF_A_PROGRAM // block, 1), triton.next_power_of_2(key_heads))
+    shape = _Shape(
+        *constexprs(at_once, size, block, rotation.cos.shape[-1], rotation.inner_dtype, rotation.rotated_dtype)
+    )
+    angles = (as_heads(with_plain_rows(each[(None,) * (4 - each.dim())])) for each in (rotation.cos, rotation.sin))
+    indices = (write.slots.contiguous(), None if write.rows is None else write.rows.contiguous())
+    counts = (tokens, *write.key_cache.shape[::2], *write.value_cache.shape[::2])
+    # As in Inductor's kernels, an index out of bounds stops the program. That check needs `debug`.
+    checks = {"debug": True, "sanitize_overflow": False}
+    yield Launch(
+        rope_kernel,
+        (batch * tokens * (triton.cdiv(heads, at_once) + 2 * triton.cdiv(key_heads, at_once)),),
+        (*streams, *angles, *indices, *counts, shape, *identity("torchweld_rope_cache", target)),
+        {"num_warps": 4, **launch_options(target), **checks},
+    )

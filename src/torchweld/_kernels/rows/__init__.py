@@ -1,0 +1,1 @@
+"""The row kernel: a norm or an activation, and its epilogue."""

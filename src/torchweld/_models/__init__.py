@@ -1,1 +1,0 @@
-"""Loading and running transformers models."""

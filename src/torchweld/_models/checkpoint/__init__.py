@@ -1,1 +1,0 @@
-"""Reads checkpoints, quantized or not, into transformers models."""

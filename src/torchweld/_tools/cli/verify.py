@@ -1,0 +1,47 @@
+"""`torchweld verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torchweld._tools.cli import prompts
+from torchweld._tools.cli.common import (
+    AsJson,
+    Device,
+    Dtype,
+    MaxModelLen,
+    Model,
+    Quant,
+    TrustRemoteCode,
+    errors_as_messages,
+    fail_check,
+    messages,
+    show,
+)
+
+
+def verify(
+    model: Model,
+    quant: Quant = None,
+    file: Annotated[Path | None, typer.Option(help="The text to run on.", show_default="a short sample")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of that file.", show_default="UTF-8, -16 or -32")] = None,
+    tokens: Annotated[int, typer.Option(help="The most tokens of it to use.")] = 1024,
+    as_json: AsJson = False,
+    dtype: Dtype = None,
+    device: Device = None,
+    max_model_len: MaxModelLen = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Check each fused op, and the logits, against unfused code. A mismatch exits with 3."""
+    with errors_as_messages():
+        text = None if file is None else prompts.decode(file.read_bytes(), encoding, str(file))
+        # Imported here so that --help does not wait for transformers.
+        from torchweld._engine.settings import Settings
+        from torchweld._tools.verify import engine as verification
+        from torchweld._tools.verify.results import as_tables
+
+        settings = Settings(model, quant, dtype, device, trust_remote_code, max_model_len)
+        result = verification.verify(settings, text, tokens, lambda step: messages.print(step, style="dim"))
+    show(result, as_tables(result), as_json)
+    fail_check(result.mismatches)

@@ -1,0 +1,154 @@
+"""A backend that runs each fused op beside the code that it replaces, on the same inputs.
+
+A pass adds its ops before it erases anything. A copy of the graph at that moment computes both, and every new op
+still reads the old values, so no difference is handed on to the next.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from torchweld._compiler.backend import entry, lowering
+from torchweld._compiler.graph import edit, facts, remarks, walk
+from torchweld._ir import steps as _steps
+from torchweld._ir.specs import ACTIVATION_DTYPES, CODE_RANGES
+from torchweld._ops.library import as_references
+from torchweld._tools.verify.results import Check
+from torchweld._tools.verify.tally import Tally
+
+_BELOW_A_16_BIT_STEP = 2**-12
+
+
+class _Site(NamedTuple):
+    op: str
+    module: str
+    source: str
+
+
+class _Result(NamedTuple):
+    site: _Site
+    number: int  # tells the op's results apart
+    new_tally: Callable[[], Tally]
+    code_dtype: torch.dtype | None
+    scales_follow: bool  # these are codes, and the op's next result is their scales
+
+
+class _SideBySide(Interpreter):
+    """The old code may hold torchweld's ops too, and a kernel is no check on itself."""
+
+    def run_node(self, node: Node) -> Any:
+        with as_references(node.meta.get("is_old", False)):
+            return super().run_node(node)
+
+
+class Checker:
+    def __init__(self) -> None:
+        self.prefix = ""  # the path of the module that is running, if graphs are compiled for a part of the model
+        self.is_on = True
+        self._tallies: dict[_Site, dict[Hashable, Tally]] = {}
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> lowering.Compiled:
+        if lowering.declines_for_gradients(module):
+            return module.forward
+        return lowering.directly(module, inputs, [self._rewrite])
+
+    @property
+    def checks(self) -> list[Check]:
+        return [_check(site, list(tallies.values())) for site, tallies in self._tallies.items()]
+
+    def _rewrite(self, graph: Graph) -> None:
+        copies: list[Graph] = []
+        for graph_pass in entry.pipeline(()):
+            with edit.watching(functools.partial(self._copy, copies, set(graph.nodes))):
+                graph_pass(graph)
+        owner = graph.owning_module
+
+        def compare(*inputs: Any) -> None:
+            for each in copies if self.is_on else ():
+                _SideBySide(owner, graph=each).run(*inputs, enable_io_processing=False)
+
+        edit.call_first(graph, compare)
+
+    def _copy(self, copies: list[Graph], old_nodes: set[Node], graph: Graph, replacements: Mapping[Node, Node]) -> None:
+        """Leaves out the writes to the inputs, which the rewritten graph makes."""
+        position, copy, copied = walk.positions(graph), Graph(), dict[Node, Node]()
+        due: dict[Node, list[tuple[_Result, list[Node | None]]]] = {}
+        origins = {(new, old): _origin(new, old_nodes) for old, new in replacements.items()}
+        pairs = {origin: pair for pair, origin in origins.items()}
+        for pair, (call, index) in origins.items():
+            result = _describe(call, index)
+            scales = pairs.get((call, index + 1), ()) if result.scales_follow else ()
+            operands = [*pair, walk.written_operand(call, index), *scales]
+            due.setdefault(max((*pair, *scales), key=position.__getitem__), []).append((result, operands))
+        for node in graph.nodes:
+            if node.op == "output" or walk.writes_in_place(node):
+                break
+            copied[node] = copy.node_copy(node, copied.__getitem__)
+            copied[node].meta["is_old"] = node in old_nodes
+            for result, operands in due.get(node, ()):
+                record: Any = functools.partial(self._record, result)
+                copy.call_function(operator.call, (record, *(each and copied[each] for each in operands)))
+        if replacements:
+            copy.output(None)
+            copies.append(copy)
+
+    def _record(
+        self, result: _Result, actual: Tensor, expected: Tensor, before: Tensor | None, *scales: Tensor
+    ) -> None:
+        key = result.number, actual.shape  # or a prompt's rows would hide a fault in the few of decode
+        if before is not None:  # a cache, of which only the new slots count
+            held = [each.view(torch.uint8) for each in (actual, expected, before)]
+            is_new = ((held[0] != held[2]) | (held[1] != held[2])).any(-1)
+            actual, expected = (each[is_new].view(result.code_dtype or actual.dtype) for each in held[:2])
+        site = result.site._replace(module=f"{self.prefix}.{result.site.module}".strip("."))
+        tallies = self._tallies.setdefault(site, {})
+        if key not in tallies:
+            tallies[key] = result.new_tally()
+        tallies[key].add(actual, expected, _differ(*scales) if scales else None)
+
+
+def _differ(actual: Tensor, expected: Tensor) -> Tensor:
+    """Of scales. The last bits of an fp32 one move next to no code, so they excuse none."""
+    return ~torch.isclose(actual.float(), expected.float(), rtol=_BELOW_A_16_BIT_STEP, atol=0, equal_nan=True)
+
+
+def _origin(new: Node, old_nodes: set[Node]) -> tuple[Node, int]:
+    """The fused op that `new` is a view or a copy of, and which of its results."""
+    pending = [new]
+    while not (walk.is_call(node := pending.pop(0), operator.getitem) and walk.is_own_op(walk.operand(node))):
+        pending += [each for each in node.all_input_nodes if each not in old_nodes and facts.is_tensor(each)]
+    return walk.operand(node), walk.operand(node, 1)
+
+
+def _describe(call: Node, index: int) -> _Result:
+    given: Mapping[str, Any] = call.kwargs if walk.is_call(call, walk.FUNCTIONAL_FORM) else walk.arguments(call)
+    name = walk.op_of(call).overloadpacket.__name__
+    dtypes = [each for each in given.values() if isinstance(each, torch.dtype)]
+    dtypes += [facts.dtype(each) for each in call.all_input_nodes if facts.is_tensor(each)]
+    narrowest = max((each for each in dtypes if each in ACTIVATION_DTYPES), key=_step, default=torch.float32)
+    programs = [each for key, each in given.items() if key.endswith("code_steps")]
+    clamps: list[Any] = [step.argument for each in programs for step in _steps.parse(each) if step.name == "min"]
+    code_dtype = next((each for key, each in given.items() if key.endswith("code_dtype")), None)
+    largest = None if code_dtype is None else min(CODE_RANGES[code_dtype][1], *clamps[-1:], torch.inf)
+    is_sum = name.startswith(("attention", "matmul", "all_reduce"))
+    new_tally = functools.partial(Tally, narrowest, is_sum, is_sum or "rope" in name, largest)
+    scales_follow = given.get("granularity", "static") != "static" and facts.value(call)[index].dtype in CODE_RANGES
+    site = _Site(name, remarks.module_of(call), remarks.source_of(call))
+    return _Result(site, index, new_tally, code_dtype, scales_follow)
+
+
+def _step(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
+
+
+def _check(site: _Site, tallies: list[Tally]) -> Check:
+    values, unequal, codes, saturated = (
+        sum(getattr(tally, name) for tally in tallies) for name in ("values", "unequal", "codes", "saturated")
+    )
+    mismatch = next(filter(None, (tally.mismatch for tally in tallies)), "")
+    return Check(*site, values, 1 - unequal / max(values, 1), saturated / codes if codes else None, mismatch)

@@ -1,0 +1,88 @@
+"""What `LLM` would fuse, from a config alone. The model is built of fake tensors, which have shapes and no values."""
+
+import fnmatch
+import os
+import re
+
+import torch
+from transformers import PreTrainedModel
+
+from torchweld._checkpoint import files
+from torchweld._checkpoint.schemes import ON_LOAD, Recipe, Scheme
+from torchweld._compat.compiler import FakeTensorMode
+from torchweld._compiler.report import Report
+from torchweld._engine.engine import Engine
+from torchweld._engine.text import Tokenizer
+from torchweld._hf.attention import kv_rounding, probe
+from torchweld._hf.loading import kv_scales, linears, loader, quantized, skeleton
+from torchweld._ir.specs import ACTIVATION_DTYPES
+from torchweld.nn import QuantLinear
+
+
+class NeedsWeights(ValueError):
+    """The model's forward looks at values, or has an op that fake tensors lack."""
+
+
+def report(
+    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None
+) -> Report:
+    """`name` may be that of a JSON file."""
+    if not os.path.isfile(name):
+        files.check_folder(name)
+    config, recipe = loader.read_config_and_recipe(name, quant, trust_remote_code)
+    chosen = loader.resolve_dtype(dtype) or (config.dtype if config.dtype in ACTIVATION_DTYPES else torch.bfloat16)
+    model, twin = (skeleton.empty_model(config, trust_remote_code).eval() for _ in range(2))
+    if quant is not None:
+        recipe = Recipe(lambda layer: ON_LOAD[quant], has_kv_scales=False)
+    schemes = {} if recipe is None else _schemes(model, recipe)
+    with (fake := FakeTensorMode(allow_non_fake_inputs=True)):
+        _fill(model, chosen)
+        _quantize(model, schemes, recipe is not None and recipe.has_kv_scales)
+    probe.adopt(model, twin)
+    try:
+        with fake:
+            engine = Engine(model, Tokenizer(None), "torchweld", frozenset(), max_model_len)
+            engine.compile(batches=False)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise NeedsWeights(f"{type(model).__name__} does not run without its weights ({cause})") from error
+    return engine.report
+
+
+def _schemes(model: PreTrainedModel, recipe: Recipe) -> dict[str, Scheme]:
+    names = [
+        name for name in quantized.linears_to_quantize(model) if not any(_matches(name, p) for p in recipe.ignored)
+    ]
+    return {name: scheme for name in names if (scheme := recipe.scheme_of(name)) is not None}
+
+
+def _matches(layer: str, pattern: str) -> bool:
+    """Tools write a regular expression, a glob, or a part of the layer's path."""
+    if not pattern.startswith("re:"):
+        return fnmatch.fnmatchcase(f".{layer}.", f"*.{pattern}.*")
+    try:
+        return re.match(pattern.removeprefix("re:"), layer) is not None
+    except re.error as error:
+        raise ValueError(f"the quantization config ignores {pattern!r}, which is no regular expression") from error
+
+
+def _fill(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(torch.empty(weight.shape, dtype=dtype), requires_grad=False))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+
+
+def _quantize(model: PreTrainedModel, schemes: dict[str, Scheme], has_kv_scales: bool) -> None:
+    """Siblings get one static scale, since calibration gives those that read one input the same."""
+    static_scales: dict[str, torch.Tensor] = {}
+    for name, scheme in schemes.items():
+        linear = model.get_submodule(name)
+        shape = linear.weight.shape[:: -1 if linears.is_transposed_linear(linear) else 1]
+        blocks = [-(-size // step) for size, step in zip(shape, scheme.block or (1, shape[1]), strict=True)]
+        scale = None if scheme.inputs else static_scales.setdefault(name.rpartition(".")[0], torch.empty(1))
+        operands = torch.empty(shape, dtype=scheme.codes), torch.empty(blocks), scale, linear.bias
+        model.set_submodule(name, QuantLinear(*operands, block_size=scheme.block, input_quant=scheme.inputs).eval())
+    for module in [each for each in model.modules() if has_kv_scales and kv_scales.is_attention(each)]:
+        kv_rounding.install(module, torch.empty(1), torch.empty(1))

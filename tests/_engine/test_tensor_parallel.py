@@ -1,0 +1,205 @@
+"""A model that is split among ranks which are running already. Functions that start with `_on` run on each rank."""
+
+import copy
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import checkpoints
+from support.checks import relative_error, typical_error
+from support.graphs import in_layers, rewrites
+from support.models import byte_tokenizer, save, tiny_decoder
+from support.ranks import Ranks
+from torch._dynamo.utils import counters
+
+import torchweld
+from torchweld import LLM, SamplingParams
+from torchweld._checkpoint.shards import Shards
+from torchweld._engine.parallel import groups
+from torchweld._hf.loading import loader
+
+CPU = torch.device("cpu")
+PROMPTS = [[5], list(range(20, 57)), list(range(100, 109))]
+GREEDY = SamplingParams(temperature=0, max_tokens=12)
+TOKENS = torch.arange(256).view(4, 64)
+# Half of the MLP is one and a half blocks, and half of the keys is half a block.
+WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "num_hidden_layers": 2, "initializer_range": 0.04}
+
+
+@pytest.fixture(scope="module")
+def two():
+    with Ranks(2) as ranks:
+        yield ranks
+
+
+def answers(llm, params=GREEDY):
+    return [each.outputs[0].token_ids for each in llm.generate(PROMPTS, params, use_tqdm=False)]
+
+
+def with_biases(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            torch.nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+def _on_generating(folder, size, device, quant=None, backend="torchweld"):
+    counters.clear()
+    # On a GPU the ranks share it.
+    llm = LLM(folder, quant, "float32", device, 256, size, 0.1, backend)
+    return answers(llm), rewrites(llm.report), counters["stats"]["unique_graphs"]
+
+
+def test_two_ranks_give_one_ranks_tokens_from_as_many_graphs(two, llama_folder, device):
+    device = "cuda:0" if device == "cuda" else device
+    tokens, counts, graphs = _on_generating(llama_folder, 1, device)
+    assert two.run(_on_generating, llama_folder, 2, device) == [(tokens, counts | {"all_reduce_norm": 6}, graphs)] * 2
+    assert len({token for answer in tokens for token in answer}) > 12
+
+
+def test_each_all_reduce_of_a_quantized_model_fuses_with_its_norm_and_quantizer(two, llama_folder):
+    for _, counts, _ in two.run(_on_generating, llama_folder, 2, "cpu", "fp8"):
+        assert counts == in_layers(3, "attention_quant", "rope_cache") | {"all_reduce_norm": 6}
+
+
+FAMILIES = {
+    "one key head for both ranks": ("qwen3", {"num_key_value_heads": 1, "tie_word_embeddings": True}, None),
+    "biases, and a whole head": ("llama", {"attention_bias": True, "mlp_bias": True, "vocab_size": 259}, None),
+    "a norm over all heads": ("olmo2", {}, None),
+    "a norm before the add": ("gemma3_text", {"sliding_window": 8}, "torchweld"),
+    "fused projections": ("phi3", {}, "torchweld"),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_families_give_one_ranks_tokens(two, family, tmp_path):
+    kind, overrides, backend = FAMILIES[family]
+    save(tmp_path, with_biases(tiny_decoder(kind, num_hidden_layers=2, **overrides)))
+    expected = _on_generating(tmp_path, 1, "cpu", None, None)[0]
+    for tokens, counts, _ in two.run(_on_generating, tmp_path, 2, "cpu", None, backend):
+        assert (tokens, counts.get("all_reduce_norm")) == (expected, backend and 4)
+
+
+def _on_loading(folder, quant):
+    """The logits, the share of the layers' weights that was read, and each linear layer's weight as it counts."""
+    read, pieces = [], Shards.pieces
+
+    def counting(shards, key, *arguments):
+        for start, piece in pieces(shards, key, *arguments):
+            read.append(piece.numel() * ("_proj.weight" in key and "scale" not in key))
+            yield start, piece
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Shards, "pieces", counting)
+        model = loader.read(str(folder), quant, "float32", CPU, False, groups.join(2, CPU))
+    return model(TOKENS).logits.numpy(), sum(read), {name: each.numpy() for name, each in weights(model).items()}
+
+
+def weights(model):
+    def dequantized(layer):
+        scale = layer.weight_scale
+        if layer.block_size is not None:
+            scale = torch.kron(scale, torch.ones(layer.block_size))[: layer.out_features, : layer.in_features]
+        return layer.weight.float() * (scale if layer.block_size else scale.reshape(-1, 1))
+
+    return {name: dequantized(each) for name, each in model.named_modules() if type(each) is torchweld.nn.QuantLinear}
+
+
+@pytest.fixture(scope="module")
+def original():
+    torch.manual_seed(0)
+    return tiny_decoder(**WIDE).bfloat16().float().requires_grad_(False)
+
+
+def check_against_one_rank(results, whole, original):
+    (logits, read, _), (others, _, _) = results
+    expected = original(TOKENS).logits
+    assert (logits == others).all()
+    assert relative_error(torch.from_numpy(logits), expected) < 1.1 * relative_error(whole(TOKENS).logits, expected)
+    assert 2 * read == sum(each.numel() for name, each in original.named_parameters() if "_proj.weight" in name)
+
+
+@pytest.mark.parametrize("layout", checkpoints.LAYOUTS)
+def test_each_rank_reads_its_half_of_the_codes_and_their_scales(two, layout, original, tmp_path):
+    checkpoints.write(tmp_path, copy.deepcopy(original), checkpoints.LAYOUTS[layout], shards=2)
+    results, whole = two.run(_on_loading, tmp_path, None), torchweld.load(tmp_path, dtype="float32", device="cpu")
+    check_against_one_rank(results, whole, original)
+    assert len(weights(whole)) == 14
+    for name, weight in weights(whole).items():
+        axis = int(name.endswith(("o_proj", "down_proj")))
+        assert torch.equal(torch.cat([torch.from_numpy(parts[name]) for _, _, parts in results], axis), weight)
+    if checkpoints.LAYOUTS[layout].inputs == "static":  # the same codes, so only the sums' order differs
+        assert typical_error(torch.from_numpy(results[0][0]), whole(TOKENS).logits) < 1e-5
+
+
+@pytest.mark.parametrize("quant", ["fp8", "fp8-block", "int8"])
+def test_quantizing_on_load_is_as_close_as_on_one_rank(two, quant, original, tmp_path):
+    results = two.run(_on_loading, save(tmp_path, original), quant)
+    check_against_one_rank(results, torchweld.load(tmp_path, quant, "float32", "cpu"), original)
+
+
+def _on_a_refusal(folder, quant, size=2):
+    with pytest.raises(ValueError, match=r".") as error:
+        LLM(folder, quant, device="cpu", tensor_parallel_size=size, backend=None)
+    return str(error.value)
+
+
+def test_sizes_that_the_layers_do_not_allow_are_errors(two, llama_folder, original, tmp_path):
+    assert "a multiple of 32 of its columns, but gets 48" in two.run(_on_a_refusal, llama_folder, "fp8-block")[1]
+    assert "does not divide the 2 processes" in two.run(_on_a_refusal, llama_folder, None, 4)[1]
+    odd = save(tmp_path / "odd", tiny_decoder(intermediate_size=97))
+    assert "does not divide the 97 features of model.layers.0.mlp.gate_proj" in two.run(_on_a_refusal, odd, None)[1]
+    bad = checkpoints.write(tmp_path / "bad", copy.deepcopy(original), checkpoints.LAYOUTS["ct_token"])
+    key = "model.layers.0.mlp.up_proj.weight_scale"
+    checkpoints.edit_tensors(bad, lambda tensors: tensors.update({key: tensors[key].repeat(2, 1)}))
+    assert f"{key} does not fit its weight" in two.run(_on_a_refusal, bad, None)[1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "size", "message"),
+    [
+        ("llama", {}, 3, "does not divide the model's 4 attention heads; choose from 1, 2, 4"),
+        ("llama", {"num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 96}, 3, "4 key-value heads"),
+        ("mixtral", {}, 2, "works for plain dense decoders"),
+        ("cohere", {"use_qk_norm": True}, 2, "its plan leaves out model.layers.0.self_attn.q_norm.weight"),
+        ("gpt2", {}, 2, "GPT2LMHeadModel has none"),
+        ("llama", {}, 1.5, "a whole number"),
+    ],
+)
+def test_a_size_that_the_config_rules_out_is_an_error_before_any_process_starts(
+    kind, overrides, size, message, tmp_path
+):
+    tiny_decoder(kind, num_hidden_layers=1, **overrides).config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        LLM(tmp_path, tensor_parallel_size=size)
+
+
+def _on_sampling(folder):
+    llm = LLM(folder, device="cpu", tensor_parallel_size=2, backend=None)
+    with pytest.raises(ValueError, match="must all be given the same prompts"):
+        llm.generate([dist.get_rank()])
+    torch.manual_seed(dist.get_rank())
+    return answers(llm, SamplingParams(max_tokens=12, stop="e"))
+
+
+def test_ranks_follow_the_first_ones_random_numbers_and_refuse_different_prompts(two, tmp_path):
+    folder = save(tmp_path, tiny_decoder(), byte_tokenizer())
+    alone = LLM(folder, device="cpu", backend=None)
+    torch.manual_seed(0)
+    assert two.run(_on_sampling, folder) == [answers(alone, SamplingParams(max_tokens=12, stop="e"))] * 2
+
+
+def _on_a_death(folder):
+    llm = LLM(folder, device="cpu", tensor_parallel_size=2, backend=None)
+    answers(llm)
+    if dist.get_rank():
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(dist.DistError) as error:
+        answers(llm)
+    return str(error.value)
+
+
+def test_a_dead_rank_is_a_clear_error(two, llama_folder):
+    assert "another rank has died" in two.run(_on_a_death, llama_folder, may_die=[1])[0]
