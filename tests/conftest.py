@@ -38,11 +38,11 @@ def kernel_device(request):
 
 
 @pytest.fixture
-def no_shortcuts(monkeypatch):
-    """For tests that patch what an op does: a replay of its earlier work would pass the patch by."""
-    from torchweld._ir.shortcuts import Shortcuts
+def fresh_plans():
+    from support.interpreter import planning_anew
 
-    monkeypatch.setattr(Shortcuts, "__call__", lambda self, arguments, setting: self._run(*arguments))
+    with planning_anew():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -8,15 +8,11 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from torchweld._ir import conventions as _conventions
 from torchweld._ir import specs as _specs
-from torchweld._ops import attention as _attention
-from torchweld._ops import rows as _rows
-from torchweld._ops.library import check_dtype as _check_dtype
+from torchweld._ops import functional as _functional
+from torchweld._ops.checks import check_dtype as _check_dtype
 from torchweld._ops.linear import linear as _linear
 from torchweld._ops.quant import Quant
-from torchweld._ops.quant import epilogue_of as _epilogue_of
-from torchweld._reference.producers import ACTIVATIONS as _ACTIVATIONS
 
 __all__ = [
     "Quant",
@@ -34,17 +30,12 @@ __all__ = [
 ]
 
 
-def _quantized(producer: _specs.Producer[Tensor], quant: Quant, residual: Tensor | None = None) -> tuple[Tensor, ...]:
-    add = _conventions.add(producer.x, residual)
-    outputs = _rows.call(_specs.RowOp(producer, _epilogue_of(quant, producer.x), add))
-    pair = outputs["codes"], outputs["scales"] if quant.scale is None else quant.scale
-    return pair if residual is None else (*pair, outputs["residual"])
+_PER_TOKEN = {dtype: Quant(dtype) for dtype in _specs.CODE_RANGES}
 
 
 def quantize(x: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
     """Returns (codes, scale), with x ~ codes * scale."""
-    codes, scale = _quantized(_specs.Producer(x), quant)
-    return codes, scale
+    return _functional.quantize(x, quant)
 
 
 @overload
@@ -55,31 +46,27 @@ def rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, *, residual: Tensor | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The norm of `x` over its last axis; with a residual, (the norm of x + residual, x + residual)."""
-    outputs = _rows.call(_specs.RowOp(_conventions.rms_norm(x, weight, eps), add=_conventions.add(x, residual)))
-    return outputs["value"] if residual is None else (outputs["value"], outputs["residual"])
+    value, *total = _functional.rms_norm(x, weight, eps, residual)
+    return (value, total[0]) if total else value
 
 
 def rms_norm_quant(
     x: Tensor, weight: Tensor | None, eps: float, quant: Quant, *, residual: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """`rms_norm` then `quantize`: (codes, scale), and x + residual too if there is a residual."""
-    return _quantized(_conventions.rms_norm(x, weight, eps), quant, residual)
+    return _functional.norm_quant(x, weight, None, eps, False, quant, residual)
 
 
 def layer_norm_quant(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, quant: Quant, *, residual: Tensor | None = None
 ) -> tuple[Tensor, ...]:
     """`F.layer_norm` over the last axis then `quantize`; returns what `rms_norm_quant` does."""
-    return _quantized(_specs.LayerNorm(x, weight, bias, eps, dtype=x.dtype), quant, residual)
+    return _functional.norm_quant(x, weight, bias, eps, True, quant, residual)
 
 
 def act_quant(x: Tensor, activation: str, quant: Quant, *, up: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Quantizes activation(x), or activation(x) * up. `activation` is silu, gelu, gelu_tanh or relu2."""
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"activation={activation!r} is not supported; choose from {', '.join(_ACTIVATIONS)}")
-    dtype = x.dtype if up is None else torch.promote_types(x.dtype, up.dtype)
-    codes, scale = _quantized(_specs.Activation(x, activation, up, activated_dtype=x.dtype, dtype=dtype), quant)
-    return codes, scale
+    return _functional.act_quant(x, activation, up, quant)
 
 
 def attention(
@@ -102,10 +89,8 @@ def attention(
     `lengths` of their slots, and with `causal` its queries stand at the last of those and see `window`
     slots each. `mask` is True where a slot is seen, or is added to the scores.
     """
-    spec = _specs.Attention(
-        queries, keys, values, scale, causal, lengths, mask, window, softcap, key_scale, value_scale, sizes_vary=True
-    )
-    return _attention.call(_specs.AttentionOp(spec))["value"]
+    tensors = (queries, keys, values, lengths, mask, key_scale, value_scale)
+    return _functional.attention(tensors, None, scale, causal, window, softcap)[0]
 
 
 def attention_quant(
@@ -124,11 +109,8 @@ def attention_quant(
     value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attention` then `quantize`: (codes, scale)."""
-    spec = _specs.Attention(
-        queries, keys, values, scale, causal, lengths, mask, window, softcap, key_scale, value_scale, sizes_vary=True
-    )
-    outputs = _attention.call(_specs.AttentionOp(spec, _epilogue_of(quant, _attention.stand_in_for_rows(spec))))
-    return outputs["codes"], outputs["scales"] if quant.scale is None else quant.scale
+    tensors = (queries, keys, values, lengths, mask, key_scale, value_scale)
+    return _functional.with_scale(_functional.attention(tensors, quant, scale, causal, window, softcap), quant)
 
 
 def scaled_fp8_quant(
@@ -160,7 +142,9 @@ def rms_norm_dynamic_per_token_quant(
     residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns (codes, scales [tokens, 1]) for the norm of x + residual, and writes that sum to `residual`."""
-    outputs = rms_norm_quant(x, weight, eps, Quant(quant_dtype, scale_ub=scale_ub), residual=residual)
+    is_usual = scale_ub is None and quant_dtype in _PER_TOKEN  # making a Quant takes a tenth of the call
+    quant = _PER_TOKEN[quant_dtype] if is_usual else Quant(quant_dtype, scale_ub=scale_ub)
+    outputs = _functional.norm_quant(x, weight, None, eps, False, quant, residual)
     if residual is not None:
         residual.copy_(outputs[2])
     return outputs[0], outputs[1]

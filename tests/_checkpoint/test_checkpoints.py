@@ -18,8 +18,7 @@ import torchweld
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import entry
 from torchweld._hf.loading import linears
-from torchweld._ops import matmul, products, rows
-from torchweld._reference import matmul as reference_matmul
+from torchweld._ops.matmul import MATMUL
 from torchweld.nn import QuantLinear
 from torchweld.passes import FusionPass
 from torchweld.testing import TestBackend, find_op_nodes
@@ -33,23 +32,23 @@ TOLERANCE = {"cpu": 1e-4, "cuda": 0.04}
 
 
 @pytest.fixture
-def checked_matmuls(monkeypatch, no_shortcuts):
+def checked_matmuls(monkeypatch, fresh_plans):
     """Holds each matmul to its reference and goes on with the latter, since a tensor core's 14 bits flip many codes."""
-    compute, activate = products.compute, matmul._activated_in_the_kernel
+    prepare = MATMUL.prepare
 
-    def checked(spec, prefers_ours):
-        exact = [reference_matmul.product(spec, *layer) for layer in products._layers(spec)]
-        assert products.runs_on_gpu(spec) == spec.codes.is_cuda
-        assert max(map(relative_error, compute(spec, prefers_ours), exact)) < 1e-3
-        return exact
+    def checked(op, device):
+        plan = prepare(op, device)
+        assert (MATMUL.plan_kernels(op, device) is not None) == (device.type == "cuda")
 
-    def checked_with_activation(op, like):
-        exact = rows.call(matmul._row_op(op, checked(op.producer, prefers_ours=True)))
-        assert relative_error(activate(op, like)["codes"].float(), exact["codes"].float()) < 0.01
-        return exact
+        def run(*tensors):
+            exact = MATMUL.run_reference(op, *tensors)
+            for name, actual, expected in zip(MATMUL.output_names(op), plan(*tensors), exact, strict=True):
+                assert relative_error(actual, expected) < (1e-3 if name.startswith("product") else 0.01)
+            return exact
 
-    monkeypatch.setattr(products, "compute", checked)
-    monkeypatch.setattr(matmul, "_activated_in_the_kernel", checked_with_activation)
+        return run
+
+    monkeypatch.setattr(MATMUL, "prepare", checked)
 
 
 def decoder(kind="llama", **overrides):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
+from support.calls import passes_opcheck
 from support.cases import make_op, norm_weight
 from support.checks import Contract, assert_same_bits, saturated_share
 from support.graphs import OPS, assert_like_eager, rewrite, rewrites
@@ -22,9 +23,11 @@ import torchweld
 from torchweld import nn, ops
 from torchweld._compiler import report as _report
 from torchweld._compiler.graph import walk
+from torchweld._compiler.graph.calls import read as read_call
 from torchweld._compiler.recognize import collective
 from torchweld._ir.specs import AllReduce, AllReduceOp
 from torchweld._ops import all_reduce as fused_ops
+from torchweld._ops import registry
 from torchweld.distributed import all_reduce
 from torchweld.passes import CleanupPass, FusionPass, NoOpEliminationPass
 from torchweld.testing import TestBackend
@@ -33,6 +36,7 @@ ALL_REDUCE, WAIT = torch.ops._c10d_functional.all_reduce, torch.ops._c10d_functi
 WIDTH = 128
 COLUMN_MAJOR = ops.Quant(group_size=32, column_major=True)
 WEIGHT = 1 + 0.2 * part_of(0, WIDTH, seed=9)
+TARGETS = {getattr(torch.ops.torchweld, name).default for name in fused_ops.ALL_REDUCE.op_names}
 
 
 @pytest.fixture(scope="module")
@@ -218,9 +222,7 @@ def _assert_tied_in_order(graph):
     """Wherever one of two neighbouring collectives is ours, the second reads the first."""
     position, calls = walk.positions(graph), list(filter(collective.may_communicate, graph.nodes))
     for earlier, later in itertools.pairwise(calls):
-        assert fused_ops.TARGETS.isdisjoint({earlier.target, later.target}) or collective.needs(
-            [later], earlier, position
-        )
+        assert TARGETS.isdisjoint({earlier.target, later.target}) or collective.needs([later], earlier, position)
 
 
 def _on_a_spelling(name, dynamic):
@@ -248,8 +250,8 @@ def test_one_graph_serves_every_token_count(two, name):
 
 def _on_storing():
     def stores(model):
-        (call,) = (n for n in rewrite(model, own_part(4, WIDTH)).graphs[-1].nodes if n.target in fused_ops.TARGETS)
-        return walk.arguments(call)["store_reduced"]
+        (call,) = (n for n in rewrite(model, own_part(4, WIDTH)).graphs[-1].nodes if n.target in TARGETS)
+        return read_call(call).op.all_reduce.store_reduced
 
     return stores(lambda x: norm(all_reduce(x))), stores(lambda x: _as_the_residual(x, None))
 
@@ -278,7 +280,7 @@ DECLINED = {
 def _on_a_near_miss(reason):
     result = rewrite(DECLINED[reason], own_part(3, 5, WIDTH), own_part(3, 5, WIDTH, seed=1))
     assert reason in result.missed
-    assert not any(node.target in fused_ops.TARGETS for node in result.graphs[-1].nodes)
+    assert not any(node.target in TARGETS for node in result.graphs[-1].nodes)
 
 
 @pytest.mark.parametrize("reason", DECLINED)
@@ -313,7 +315,7 @@ def test_each_half_can_be_disabled(two):
 
 def _on_order_under_inductor():
     """Inductor would run each op just before its reader, and these are read in the opposite order."""
-    sizes, run = [], fused_ops.collective.run
+    sizes, run = [], fused_ops.collective.summed
 
     def model(x, y, z):
         a, b, c = (ops.rms_norm(all_reduce(each), WEIGHT, 1e-6) for each in (x, y, z))
@@ -321,7 +323,7 @@ def _on_order_under_inductor():
 
     inputs = [own_part(rows, WIDTH) for rows in (200, 30, 4)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused_ops.collective, "run", lambda op: sizes.append(len(op.rows.producer.x)) or run(op))
+        patch.setattr(fused_ops.collective, "summed", lambda x, group: sizes.append(len(x)) or run(x, group))
         assert_like_eager(torch.compile(model, backend="torchweld"), model, *inputs)
     return sizes
 
@@ -356,8 +358,8 @@ def _on_losing_a_rank(dies):
     compiled = torch.compile(_own_layer, backend="torchweld")
     # A CPU's first compilation can outlast the short timeout, and so the ranks meet after it.
     with pytest.MonkeyPatch.context() as patch:
-        run = fused_ops.collective.run
-        patch.setattr(fused_ops.collective, "run", lambda op: dist.barrier() or run(op))
+        run = fused_ops.collective.summed
+        patch.setattr(fused_ops.collective, "summed", lambda *sum_of: dist.barrier() or run(*sum_of))
         compiled(*inputs)
     if dist.get_rank() == 1:
         return os.kill(os.getpid(), signal.SIGKILL) if dies else time.sleep(6)
@@ -393,11 +395,10 @@ def test_the_option_chooses_a_path(two):
 def _on_opcheck():
     checked = set()
     for cell in itertools.product(("norm", "add_norm"), ("none", "token", "pad")):
-        op = AllReduceOp(AllReduce(dist.group.WORLD.group_name), make_op(*cell, own_part(3, 5, 192)))
-        target, arguments = fused_ops.encode(op)
-        assert set(torch.library.opcheck(target, arguments).values()) == {"SUCCESS"}
-        checked.add(target)
-    assert checked == fused_ops.TARGETS
+        op = AllReduceOp(make_op(*cell, own_part(3, 5, 192)), AllReduce(dist.group.WORLD.group_name))
+        assert passes_opcheck(op)
+        checked.add(registry.encode(op)[0])
+    assert checked == TARGETS
 
 
 def test_every_op_passes_opcheck(two):

@@ -176,7 +176,8 @@ def test_the_log_shows_what_fused(caplog):
 CACHED_RUN = """
 import json, torch, torchweld
 from torch._dynamo.utils import counters
-from torchweld import _report, nn
+from torchweld import nn
+from torchweld._compiler import report as _report
 
 model = torch.nn.Sequential(nn.RMSNorm(64), nn.QuantLinear.from_linear(torch.nn.Linear(64, 32)))
 x = torch.randn(4, 64)
@@ -191,7 +192,7 @@ def test_a_second_process_hits_the_cache_and_changed_source_misses_it(tmp_path):
     package = shutil.copytree(Path(torchweld.__file__).parent, tmp_path / "lib" / "torchweld")
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(package.parent)}
     runs = [json.loads(run_python("-c", CACHED_RUN, **environment)) for _ in range(2)]
-    with (package / "_kernels" / "rows.py").open("a") as kernel:
+    with (package / "_kernels" / "rows" / "kernel.py").open("a") as kernel:
         kernel.write("# changed\n")
     runs.append(json.loads(run_python("-c", CACHED_RUN, **environment)))
     assert runs == [{"hit": hit, "equal": True, "fused": ["0", "1"]} for hit in (False, True, False)]

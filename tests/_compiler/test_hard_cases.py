@@ -3,6 +3,7 @@
 Those that need ranks, a second process or a bare kernel are beside the tests of that part.
 """
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -11,12 +12,14 @@ import torch.nn.functional as F
 from support.cases import activations, norm_weight
 from support.checks import Contract, assert_same_bits, relative_error
 from support.graphs import OPS, assert_meets_contract, rewrite, rewrites
-from support.interpreter import running_kernels
+from support.interpreter import INTERPRETED, exact_arithmetic, on_this_gpu, running_kernels
 from support.models import quant_linear
 
-from torchweld import nn, ops
+from torchweld import _compat, nn, ops
 from torchweld._compiler.backend import entry
-from torchweld._kernels.common import launcher as launching
+from torchweld._ir.gpus import Gpu
+from torchweld._kernels.common.launcher import Launcher
+from torchweld._ops.rows import RowFamily
 
 FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
@@ -104,7 +107,7 @@ def test_a_view_between_the_norm_and_the_quantizer(device):
     assert result.count(OPS.add_rms_norm_quant) == 1
 
 
-def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, no_shortcuts):
+def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, fresh_plans):
     model = torch.nn.Sequential(
         nn.RMSNorm(7168, dtype=torch.float16, device=device), quant_linear(7168, 16, None, device)
     )
@@ -115,13 +118,16 @@ def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, no_shortcuts
         result = rewrite(model, rows[0], passes=entry.pipeline(()), check=lambda compiled, _, x: compiled(x))
     for x, expected in zip(rows, products, strict=True):
         with (
-            running_kernels(device),
-            mock.patch("torchweld._ops.matmul.is_measured", return_value=True),
-            mock.patch.object(launching, "run", wraps=launching.run) as launches,
-            mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm if x.is_cuda else _scaled_mm) as pytorchs,
+            on_this_gpu(INTERPRETED) if device == "cpu" else contextlib.nullcontext(),
+            mock.patch.object(Gpu, "is_measured", True),
+            mock.patch.object(Launcher, "__call__", autospec=True, side_effect=Launcher.__call__) as launches,
+            mock.patch.object(_compat, "scaled_mm", wraps=torch._scaled_mm if x.is_cuda else _scaled_mm) as pytorchs,
+            mock.patch.object(_compat, "CUBLAS_SCALES_ROWS", True),
+            mock.patch.object(RowFamily, "plan_kernels", return_value=None),
+            exact_arithmetic(),
         ):
             assert relative_error(result.function(x), expected) < 0.005
-        ran.append((launches.call_count - x.is_cuda, pytorchs.call_count))  # a GPU launches the norm too
+        ran.append((launches.call_count, pytorchs.call_count))
     assert (ran, len(result.graphs)) == ([(1, 0), (0, 1)], 1)
 
 

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import torchweld
 from torchweld._compiler.backend import entry
+from torchweld._compiler.graph import calls
+from torchweld._compiler.recognize.notes import Notes
 from torchweld._ir import gpus
 
 aten = torch.ops.aten
@@ -200,11 +202,10 @@ def test_a_token_count_that_depends_on_data(kind):
 
 
 def test_dependent_launch_is_reported_and_can_be_disabled(monkeypatch):
-    monkeypatch.setattr(gpus, "compiled_for", lambda device: gpus.NAMED["h100"])
+    monkeypatch.setattr(Notes, "gpu_of", lambda self, node: gpus.NAMED["h100"])
     assert fuse(MLP(), rows(), tolerance=0.01).report.counts["dependent_launch"] == 1
     result = fuse(MLP(), rows(), disable=["dependent_launch"], tolerance=0.01)
-    calls = [node for node in result.graphs[-1].nodes if getattr(node.target, "namespace", "") == "torchweld"]
-    assert [node.kwargs for node in calls] == [{"dependent_launch": False}] * 3
+    assert [call.op.dependent_launch for call in filter(None, map(calls.read, result.graphs[-1].nodes))] == [False] * 3
     assert "dependent_launch is disabled" in result.missed
 
 

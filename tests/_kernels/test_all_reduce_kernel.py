@@ -14,23 +14,23 @@ import pytest
 import torch
 import torch.distributed as dist
 import triton.language as tl
+from support import calls
 from support.cases import DTYPES, EPILOGUES, make_op
 from support.checks import Contract, assert_same_bits, bits
-from support.interpreter import DividingLikeAGpu, exact_arithmetic
+from support.interpreter import INTERPRETED, DividingLikeAGpu, exact_arithmetic
 from support.processes import launched_kernels
 from support.ranks import Ranks, group_with_timeout, own_part, part_of
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.runtime import interpreter
 
 from torchweld import _reference, ops
+from torchweld._compat.distributed import group_by_name
 from torchweld._ir.specs import AllReduce, AllReduceOp
-from torchweld._kernels.all_reduce import kernel
-from torchweld._kernels.common.target import Target
-from torchweld._ops import all_reduce as fused_ops
+from torchweld._kernels.all_reduce import kernel, plan
 from torchweld._ops.all_reduce import choice, collective, trials, workspace
 from torchweld.distributed import all_reduce
 
-_SMALL_GPU = Target(casts_to_fp8=True, multiprocessors=3)
+_SMALL_GPU = INTERPRETED._replace(multiprocessors=3)
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +48,8 @@ def running_the_kernel(device, folder):
 
     def allocate(device):
         def share(name):
-            paths = (f"{folder}/{name}-{rank}" for rank in range(choice.groups.by_name(name).size()))
-            return [torch.from_file(path, True, kernel.BUFFER_BYTES, dtype=torch.uint8) for path in paths]
+            paths = (f"{folder}/{name}-{rank}" for rank in range(group_by_name(name).size()))
+            return [torch.from_file(path, True, plan.BUFFER_BYTES, dtype=torch.uint8) for path in paths]
 
         return share
 
@@ -58,11 +58,11 @@ def running_the_kernel(device, folder):
         mock.patch.multiple(
             choice,
             _is_nvidia=lambda device: True,
-            _rank_info=lambda device: choice._Seat("node", "model", "gpu"),
+            _rank_info=lambda device: choice._RankInfo("node", "model", "gpu"),
             _reachable_gpus=lambda device: {"gpu"},
-            runs_kernels=lambda *_: True,
+            gpu_for=lambda *_: _SMALL_GPU,
         ),
-        mock.patch.multiple(workspace, allocate=allocate, target_of=lambda device: _SMALL_GPU),
+        mock.patch.multiple(workspace, allocate=allocate),
         mock.patch.object(trials, "_CHECKED_ROWS", (1, 4)),
         mock.patch.multiple(kernel, globaltimer=lambda: tl.full([], time.monotonic_ns(), tl.int64)),
         mock.patch.object(
@@ -75,9 +75,7 @@ def running_the_kernel(device, folder):
 
 
 def call(row_op, group, path="kernel", store_reduced=True):
-    op = AllReduceOp(AllReduce(group.group_name, path, None, store_reduced), row_op)
-    target, arguments = fused_ops.encode(op)
-    return dict(zip(fused_ops.results_of(op), target(*arguments), strict=True))
+    return calls.call(AllReduceOp(row_op, AllReduce(group.group_name, path, None, store_reduced)))
 
 
 def with_x(op, x):
@@ -106,7 +104,7 @@ def make(group, producer, epilogue, shape, dtype, device, seed):
 def only_the_kernel(group, device):
     """After the set-up, which compares the two paths."""
     call(make(group, "norm", "none", (1, 64), torch.bfloat16, device, 0), group)
-    with mock.patch.object(collective, "run", side_effect=AssertionError("the group's own all-reduce ran")):
+    with mock.patch.object(collective, "summed", side_effect=AssertionError("the group's own all-reduce ran")):
         yield
 
 
@@ -224,7 +222,7 @@ def _on_a_compiled_layer(device, folder, mode):
     expected = [layer(*each) for each in inputs]
     with running_the_kernel(device, folder), kernel_wins, Contract() as contract:
         contract.check(compiled(*inputs[0]), expected[0], torch.bfloat16)  # sets the workspace up
-        with mock.patch.object(collective, "run", side_effect=AssertionError("the group's own all-reduce ran")):
+        with mock.patch.object(collective, "summed", side_effect=AssertionError("the group's own all-reduce ran")):
             for each, wanted in zip(inputs[1:], expected[1:], strict=True):
                 contract.check(compiled(*each), wanted, torch.bfloat16)
 
@@ -238,9 +236,13 @@ def _withhold_flags(group):
     """So that this rank stops first, and the other at its timeout. On one GPU, the driver reports only one of two
     assertions that fail together, and leaves the other process waiting."""
     (set_up,) = choice._set_ups[group].values()
-    meetings = set_up.workspace._meetings
-    for dtype, meeting in meetings.items():
-        meetings[dtype] = meeting._replace(flags=(torch.zeros_like(meeting.own_flags), meeting.own_flags))
+    set_up.workspace._plans.clear()
+
+    def with_other_flags(*arguments, bind=plan._peer_buffers):
+        peers = bind(*arguments)
+        return peers._replace(flags=(torch.zeros_like(peers.own_flags), peers.own_flags))
+
+    plan._peer_buffers = with_other_flags
 
 
 def _on_a_failing_kernel(device, folder, fault):
@@ -275,7 +277,7 @@ def _paths(group, device, row_counts):
     for rows in row_counts:
         op = make(group, "add_norm", "none", (rows, 7168), torch.bfloat16, device, rows)
         call(op, group, "auto")
-        with mock.patch.object(collective, "run", wraps=collective.run) as spy, Contract() as contract:
+        with mock.patch.object(collective, "summed", wraps=collective.summed) as spy, Contract() as contract:
             check(contract, call(op, group, "auto"), op, group, rows)
         taken.append("collective" if spy.called else "kernel")
     return taken
@@ -304,25 +306,25 @@ def test_ranks_agree_whatever_they_measure(two):
     assert first[-1] == "collective"
 
 
-def _spoiled(run):
-    return lambda *arguments: {name: output + 1 for name, output in run(*arguments).items()}
+def _spoiled(plan_of):
+    return lambda *op: lambda *tensors: [output + 1 for output in plan_of(*op)(*tensors)]
 
 
-def _seated(**changes):
+def _claiming(**changes):
     rank_info = choice._rank_info
     return mock.patch.object(choice, "_rank_info", lambda device: rank_info(device)._replace(**changes))
 
 
 OBSTACLES = {
-    "on rank 0, not all ranks are on this node": lambda: _seated(node="another"),
-    "GPUs are of different models": lambda: _seated(model="another"),
-    "unequal numbers of other groups": lambda: _seated(earlier_groups=-1),
+    "on rank 0, not all ranks are on this node": lambda: _claiming(node="another"),
+    "GPUs are of different models": lambda: _claiming(model="another"),
+    "unequal numbers of other groups": lambda: _claiming(earlier_groups=-1),
     "on rank 1, the GPU has no access": lambda: mock.patch.object(choice, "_reachable_gpus", return_value=set()),
     "on rank 1, its set-up failed with MemoryError": lambda: mock.patch.object(
         workspace, "allocate", side_effect=MemoryError
     ),
     "on rank 1, the kernel's results differ": lambda: mock.patch.object(
-        workspace.Workspace, "run", _spoiled(workspace.Workspace.run)
+        workspace.Workspace, "plan", _spoiled(workspace.Workspace.plan)
     ),
 }
 

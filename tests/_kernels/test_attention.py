@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from support.attention import MASKS, assert_within_contract, exact, make_attention
+from support.calls import call
 from support.cases import EPILOGUES
 from support.checks import Contract, assert_same_bits, relative_error, saturated_share
 from support.interpreter import DividingLikeAGpu, interpret_attention
@@ -13,7 +14,7 @@ from support.processes import launched_kernels
 
 from torchweld import _reference, ops
 from torchweld._ir.specs import AttentionOp, Producer, RowOp
-from torchweld._ops import attention
+from torchweld._ops import registry
 
 BF16, FP32 = torch.bfloat16, torch.float32
 RAGGED = [0, 1, 70, 150]
@@ -45,7 +46,7 @@ CASES = {
 
 def run(op):
     """The kernels, wherever they can run."""
-    return attention.call(op) if op.producer.queries.is_cuda else interpret_attention(op)
+    return call(op) if op.producer.queries.is_cuda else interpret_attention(op)
 
 
 def rows_of(spec):
@@ -63,7 +64,7 @@ def test_the_reference_meets_the_contract(name):
     spec = make_attention(**CASES[name])
     if spec.key_scale is not None:  # it rounds what it dequantizes, which these scales make exact
         spec = dataclasses.replace(spec, key_scale=torch.tensor(2.0**-5), value_scale=torch.tensor(2.0**-6))
-    assert_within_contract(attention.call(AttentionOp(spec))["value"], spec)
+    assert_within_contract(call(AttentionOp(spec))["value"], spec)
 
 
 @pytest.mark.gpu
@@ -169,16 +170,16 @@ def test_a_cuda_graph_follows_changing_lengths(batch, fp8):
     full = make_attention("cuda", lengths=[9000] * batch, slots=9000, heads=(32, 8), size=128, dtype=BF16, fp8=fp8)
     spec = dataclasses.replace(full, keys=full.keys.clone(), values=full.values.clone())
     op = AttentionOp(spec, EPILOGUES["token"](spec.queries), store_value=True)
-    attention.call(op)
+    call(op)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        replayed = [attention.call(op) for _ in range(3)]
+        replayed = [call(op) for _ in range(3)]
     for longest in (9000, 1, 64, 65, 4097, 700):
         spec.lengths.copy_(torch.randint(longest + 1, (batch,)))[0] = longest
         unused = (torch.arange(9000, device="cuda") >= spec.lengths[:, None])[:, None, :, None]
         for cache, whole in ((spec.keys, full.keys), (spec.values, full.values)):
             cache.copy_(whole.float().masked_fill(unused, torch.nan))
-        launched = attention.call(op)
+        launched = call(op)
         for _ in range(30):  # a race in the merge would show in some
             graph.replay()
             for outputs, name in itertools.product(replayed, launched):
@@ -207,8 +208,8 @@ def test_which_kernels_run(case, quantizer, kernels):
         pytest.skip("the choices are those for an H100")
     spec = make_attention("cuda", **case, heads=(32, 8), size=128, dtype=BF16)
     op = AttentionOp(spec, EPILOGUES[quantizer](spec.queries))
-    attention.call(op)
-    launched = launched_kernels(lambda: attention.call(op))
+    call(op)
+    launched = launched_kernels(lambda: call(op))
     assert [name.removeprefix("torchweld_") for name in launched if "torchweld" in name] == kernels
     assert any("cudnn" in name for name in launched) == (kernels == ["quantize"])
 
@@ -221,8 +222,7 @@ def test_opcheck(case, device):
     checks = ("test_faketensor", "test_aot_dispatch_dynamic", *(("test_schema",) * (spec.key_scale is None)))
     spec = dataclasses.replace(spec, values=spec.keys.clone())
     for op in (AttentionOp(spec), AttentionOp(spec, EPILOGUES["int8_token"](spec.queries), store_value=True)):
-        target, arguments = attention.encode(op)
-        assert set(torch.library.opcheck(target, tuple(arguments), test_utils=checks).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(*registry.encode(op), test_utils=checks).values()) == {"SUCCESS"}
 
 
 def test_the_public_functions(device):

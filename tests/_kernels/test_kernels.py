@@ -5,26 +5,24 @@ import dataclasses
 
 import pytest
 import torch
+from support.calls import empty_outputs
 from support.cases import CELLS, activations, dtype_of, make_op
 from support.checks import Contract, assert_same_bits, saturated_share
-from support.interpreter import DividingLikeAGpu, interpret
+from support.interpreter import DividingLikeAGpu, interpret, run_row_kernel
 
 from torchweld import _reference, ops
 from torchweld._ir import conventions
+from torchweld._ir.gpus import installed
 from torchweld._ir.specs import FP8, FP8_FNUZ, Producer, Quantize, RowOp
-from torchweld._kernels.common import launcher as launching
-from torchweld._kernels.common.target import Target, target_of
+from torchweld._ir.steps import NO_STEPS, parse
 from torchweld._kernels.rows.kernel import row_kernel
-from torchweld._kernels.rows.plan import plan
-from torchweld._ops.shapes import empty_outputs
 
 
 def run_kernel(op, outputs=None):
     outputs = outputs or empty_outputs(op)
     if op.producer.x.is_cuda:
         name = f"test_{type(op.producer).__name__}_{type(op.epilogue).__name__}"
-        launching.run(plan(name, op, outputs, target_of(op.producer.x.device)))
-        return outputs
+        return run_row_kernel(op, outputs, installed(op.producer.x.device), name)
     return interpret(op, outputs)
 
 
@@ -34,7 +32,7 @@ def reference(op):
 
 
 def static_quantize(x, scale, dtype=FP8):
-    return RowOp(Producer(x), conventions.static_quantize(dtype, torch.tensor([scale], device=x.device)))
+    return RowOp(Producer(x), conventions.quantize(torch.tensor([scale], device=x.device), dtype, "static"))
 
 
 @pytest.mark.parametrize(("producer", "epilogue"), CELLS)
@@ -155,7 +153,7 @@ def test_fp8_by_integer_arithmetic_equals_the_cast(kernel_device):
     op = static_quantize(x.to(kernel_device).view(1, -1), 1.0)
     outputs = empty_outputs(op)
     if kernel_device == "cuda":
-        launching.run(plan("test", op, outputs, Target(casts_to_fp8=False)))
+        run_row_kernel(op, outputs, installed(op.producer.x.device)._replace(casts_to_fp8=False))
     else:
         interpret(op, outputs, casts_to_fp8=False)
     torch.testing.assert_close(outputs["codes"].float(), reference(op)["codes"].float(), rtol=0, atol=0, equal_nan=True)
@@ -176,7 +174,10 @@ STEPS = [
 @pytest.mark.parametrize("steps", STEPS)
 def test_each_step_equals_its_reference(steps, kernel_device):
     x = torch.tensor([0, 0.3337, 0.5, 1, 1.5, 2.5, 4, 4.001, 77.7, torch.nan], device=kernel_device)[:, None]
-    op = RowOp(Producer(x), Quantize(FP8, "token", "min 1.0", torch.tensor(2.3, device=kernel_device), "", steps))
+    op = RowOp(
+        Producer(x),
+        Quantize(FP8, "token", parse("min 1.0"), torch.tensor(2.3, device=kernel_device), NO_STEPS, parse(steps)),
+    )
     torch.testing.assert_close(run_kernel(op)["scales"], reference(op)["scales"], rtol=1e-6, atol=0, equal_nan=True)
 
 

@@ -4,31 +4,33 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.cases import EPILOGUES
+from support import calls
+from support.cases import EPILOGUES, epilogue_of
 from support.checks import Contract, assert_same_bits, relative_error
-from support.interpreter import running_kernels
+from support.interpreter import INTERPRETED, running_kernels
 from support.matmul import FP8, exact_products, make_matmul, operands, values
 from support.processes import launched_kernels
 
 from torchweld import _reference, nn, ops
-from torchweld._ir.specs import Activate, MatmulOp, RowOp, output_names
-from torchweld._ops import matmul, products
-from torchweld._ops.quant import epilogue_of
+from torchweld._ir.gpus import installed
+from torchweld._ir.specs import Activate, MatmulOp, RowOp
+from torchweld._kernels.matmul.plan import MatmulKernel
 
 SCHEMES = [(FP8, None), (torch.int8, None), (FP8, [128, 128]), (FP8, [1, 32]), (torch.int8, [48, 64])]
 
 
 def call(op):
-    target, arguments = matmul.encode(op)
-    return target(*arguments)
+    return list(calls.call(op).values())
 
 
 def run_kernel(spec):
     """Each product lies inside a larger buffer, whose edges must stay as they were."""
     device, tokens = spec.codes.device, len(spec.codes)
     buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device=device) for w in spec.weights]
+    (op, tensors), products = calls.as_planned(MatmulOp(spec)), dict(enumerate(each[1:-1] for each in buffers))
     with running_kernels(device.type):
-        products.launch(MatmulOp(spec), [buffer[1:-1] for buffer in buffers], {})
+        kernel = MatmulKernel(op, calls.at_the_end(products), installed(device) or INTERPRETED)
+        kernel([*tensors, *products.values()], tokens)
     assert all((buffer[[0, -1]] == 7).all() for buffer in buffers)
     return [buffer[1:-1] for buffer in buffers]
 
@@ -51,13 +53,8 @@ def test_ragged_products_are_those_of_the_dequantized_operands(
     spec = make_matmul(tokens, widths, depth, codes, block, dtype, kernel_device, **flags)
     # Tensor cores keep about 14 bits while they accumulate FP8 products.
     tolerance = max(torch.finfo(dtype).eps, 1e-3 if (kernel_device, codes) == ("cuda", FP8) else 1e-6)
-    layer = (spec.weights[0], spec.scale, spec.weight_scales[0], next(iter(spec.biases), None))
-    for results in (
-        run_kernel(spec),
-        call(MatmulOp(spec)),
-        [torch.ops.torchweld.scaled_mm(spec.codes, *layer, dtype, block)],
-    ):
-        for product, exact in zip(results, exact_products(spec), strict=False):
+    for results in (run_kernel(spec), call(MatmulOp(spec)), call(MatmulOp(spec, is_unfused=True))):
+        for product, exact in zip(results, exact_products(spec), strict=True):
             assert (product.dtype, product.shape) == (dtype, exact.shape)
             assert relative_error(product, exact) < tolerance
 
@@ -89,8 +86,8 @@ def test_an_activation_on_ragged_tiles_is_that_of_the_products(
         spec = make_matmul(tokens, [width] * (1 + gated), 256, torch.int8, device=kernel_device, biased=True)
         given = call(MatmulOp(spec))
         row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
-        outputs = call(MatmulOp(spec, activation, row_op.epilogue, store_value))
-        contract.check(dict(zip(output_names(row_op), outputs, strict=True)), _reference.run(row_op), torch.bfloat16)
+        outputs = calls.call(MatmulOp(spec, activation, row_op.epilogue, store_value))
+        contract.check(outputs, _reference.run(row_op), torch.bfloat16)
 
 
 def test_a_nan_spoils_its_own_token_alone(kernel_device):
@@ -146,14 +143,13 @@ def test_a_layer_runs_two_kernels_on_a_gpu(codes, block):
 
 
 def test_the_op_passes_every_opcheck_on_int8(device):
-    x, weight, scale, weight_scale = operands(5, 32, 96, torch.int8, [16, 64], device)
-    arguments = (x, weight.t(), scale, weight_scale, None, torch.bfloat16, [16, 64])
-    assert set(torch.library.opcheck(torch.ops.torchweld.scaled_mm.default, arguments).values()) == {"SUCCESS"}
-    grouped = matmul.encode(MatmulOp(make_matmul(5, [32, 16], 96, torch.int8, device=device)))
-    assert set(torch.library.opcheck(*grouped).values()) == {"SUCCESS"}
+    assert calls.passes_opcheck(
+        MatmulOp(make_matmul(5, [32], 96, torch.int8, [16, 64], device=device), is_unfused=True)
+    )
+    assert calls.passes_opcheck(MatmulOp(make_matmul(5, [32, 16], 96, torch.int8, device=device)))
     silu, quant = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16), ops.Quant(torch.int8)
-    gated = MatmulOp(make_matmul(5, [32, 32], 96, torch.int8, device=device), silu, epilogue_of(quant, x))
-    assert set(torch.library.opcheck(*matmul.encode(gated)).values()) == {"SUCCESS"}
+    gated = MatmulOp(make_matmul(5, [32, 32], 96, torch.int8, device=device), silu, epilogue_of(quant, None))
+    assert calls.passes_opcheck(gated)
 
 
 def test_full_range_int8_divides_by_127_5(device):

@@ -5,19 +5,16 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support import calls
 from support.checks import assert_same_bits, steps_apart
 from support.interpreter import running_kernels
 from support.rope import make_rope
 
-from torchweld._ops import rope
 from torchweld._reference import rope as reference
 
 
 def call(op):
-    target, arguments = rope.encode(op)
-    return {
-        name: result.transpose(1, 2) for name, result in zip(rope.output_names(op), target(*arguments), strict=False)
-    }
+    return {name: result.transpose(1, 2) for name, result in calls.call(op).items()}
 
 
 def with_caches(op, outputs):
@@ -70,8 +67,7 @@ def test_negative_places_count_from_the_end(kernel_device):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
 def test_the_ops_pass_opcheck(normed, fp8, device):
-    target, arguments = rope.encode(make_rope(tokens=2, device=device, normed=normed, fp8=fp8))
-    assert set(torch.library.opcheck(target, arguments).values()) == {"SUCCESS"}
+    assert calls.passes_opcheck(make_rope(tokens=2, device=device, normed=normed, fp8=fp8))
 
 
 @pytest.mark.parametrize(

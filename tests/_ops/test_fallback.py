@@ -5,30 +5,33 @@ from unittest import mock
 
 import pytest
 import torch
+from support.calls import call
+from support.interpreter import on_this_gpu
 
-from torchweld import LLM, SamplingParams, ops
+from torchweld import LLM, SamplingParams, _compat, ops
 from torchweld._ir import gpus
 from torchweld._ir.gpus import Gpu, Needs
-from torchweld._ops import library, products
-from torchweld._ops.scaled_mm import as_spec
+from torchweld._ir.specs import Matmul, MatmulOp
+from torchweld._kernels.common.launcher import Launcher
+from torchweld._ops import family
 
 
 @pytest.fixture
-def gpu_without_fp8(monkeypatch, no_shortcuts):
-    def forget():
-        library.runs_kernels.cache_clear()
-        library.fall_back.cache_clear()
-
-    forget()
-    monkeypatch.setattr(gpus, "installed", lambda device: gpus.NAMED["a100"] if device.type == "cuda" else None)
+def gpu_without_fp8(monkeypatch, fresh_plans):
+    family.warn_of_fallback.cache_clear()
+    monkeypatch.setattr(family, "installed", lambda device: gpus.NAMED["a100"] if device.type == "cuda" else None)
     yield
-    forget()
+    family.warn_of_fallback.cache_clear()
 
 
 def test_only_fp8_falls_back(gpu_without_fp8):
     gpu = torch.device("cuda", 0)
     with pytest.warns(UserWarning, match="it has no FP8") as caught:
-        assert [library.runs_kernels(gpu, needs_fp8) for needs_fp8 in (True, False, True)] == [False, True, False]
+        assert [bool(family.gpu_for(gpu, needs)) for needs in (Needs.FP8, Needs.KERNELS, Needs.FP8)] == [
+            False,
+            True,
+            False,
+        ]
     assert len(caught) == 1
 
 
@@ -65,15 +68,15 @@ def test_what_each_gpu_runs(gpu, runs):
     ],
 )
 def test_a_matmul_that_pytorch_has_no_kernel_for_takes_ours(gpu, cuda, dtype, block, is_ours, monkeypatch):
-    monkeypatch.setattr(gpus, "installed", lambda device: gpus.NAMED[gpu])
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    codes, weight = (torch.ones(rows, 512).to(torch.float8_e4m3fn) for rows in (4, 128))
-    scales = (torch.ones(4, 4), torch.ones(1, 4)) if block else (torch.ones(4, 1), torch.ones(128))
+    monkeypatch.setattr(_compat, "CUBLAS_SCALES_ROWS", cuda == "13.0")
+    codes, weight = (torch.ones(rows, 512).to(torch.float8_e4m3fn) for rows in (200, 128))
+    scales = (torch.ones(200, 4), torch.ones(1, 4)) if block else (torch.ones(200, 1), torch.ones(128))
     with (
-        mock.patch.multiple(products, runs_on_gpu=lambda spec: True, launch=(launch := mock.Mock())),
-        mock.patch.object(torch, "_scaled_mm", return_value=torch.ones(4, 128)) as theirs,
+        on_this_gpu(gpus.NAMED[gpu]),
+        mock.patch.object(Launcher, "__call__") as launch,
+        mock.patch.object(_compat, "scaled_mm", return_value=torch.ones(200, 128)) as theirs,
     ):
-        products.compute(as_spec(codes, weight.t(), *scales, None, dtype, block), prefers_ours=False)
+        call(MatmulOp(Matmul.of_one(codes, weight.t(), *scales, None, dtype, block)))
     assert (launch.called, theirs.called) == (is_ours, not is_ours)
 
 

@@ -5,14 +5,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from support.calls import passes_opcheck
 from support.cases import CELLS, DTYPES, activations, make_op, norm_weight
 from support.checks import Contract, assert_same_bits, relative_error
 from support.processes import launched_kernels
 from torch.autograd import forward_ad
 
-from torchweld import nn, ops
-from torchweld._ir.specs import Activation, RMSNorm
-from torchweld._ops import all_reduce, rows, schemas
+from torchweld import _compat, nn, ops
+from torchweld._ir.specs import Matmul, MatmulOp
+from torchweld._ops import all_reduce, registry
 
 FP8 = torch.float8_e4m3fn
 
@@ -41,25 +42,25 @@ OPCHECKED = [
 @pytest.mark.parametrize(("producer", "epilogue"), OPCHECKED)
 def test_row_ops_pass_opcheck(producer, epilogue, device):
     op = make_op(producer, epilogue, activations(3, 5, 192, device=device), store_value=producer == "norm")
-    assert set(torch.library.opcheck(*rows.encode(op)).values()) == {"SUCCESS"}
+    assert passes_opcheck(op)
 
 
 def test_every_registered_row_op_is_opchecked():
-    checked = {rows.encode(make_op(*cell, activations(1, 64)))[0].name() for cell in OPCHECKED}
+    checked = {registry.encode(make_op(*cell, activations(1, 64)))[0].name() for cell in OPCHECKED}
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchweld::")}
     ropes = (f"{norm}rope{quant}_cache" for norm in ("", "norm_") for quant in ("", "_quant"))
     others = ("scaled_mm", "matmul", "matmul_act_quant", "attention", "attention_quant", *ropes)
-    with_ranks = {target.name() for target in all_reduce.TARGETS}
+    with_ranks = {f"torchweld::{name}" for name in all_reduce.ALL_REDUCE.op_names}
     assert registered - checked - with_ranks == {f"torchweld::{name}" for name in others}
 
 
 def test_scaled_mm_passes_opcheck(device):
     codes, scale = ops.quantize(activations(5, 64, device=device), ops.Quant())
     weight, weight_scale = ops.quantize(activations(32, 64, device=device), ops.Quant())
-    arguments = (codes, weight.t(), scale, weight_scale, None, torch.bfloat16, None)
+    op = MatmulOp(Matmul.of_one(codes, weight.t(), scale, weight_scale, None, torch.bfloat16, None), is_unfused=True)
     # The fourth check, test_schema, compares inputs with an op that FP8 tensors lack.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
-    results = torch.library.opcheck(torch.ops.torchweld.scaled_mm.default, arguments, test_utils=checks)
+    results = torch.library.opcheck(*registry.encode(op), test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -215,9 +216,11 @@ def test_fused_forms_equal_pytorch_then_quantize(fused, unfused, device):
 def test_kernels_launch_on_their_inputs_device():
     x = activations(8, 512, device=f"cuda:{torch.cuda.device_count() - 1}")
     expected = expected_codes(x, expected_scale(x.abs().amax(-1, keepdim=True)))
-    # With one GPU the switch changes nothing, so it is watched as well.
+    ops.quantize(x, ops.Quant())
+    # With one GPU there is none to switch from, so the op is told that another is current, and the switch is watched.
     with (
         torch.cuda.device(0),
+        mock.patch.object(_compat, "current_device", return_value=-1),
         mock.patch.object(torch.cuda, "_exchange_device", wraps=torch.cuda._exchange_device) as switch,
     ):
         for _ in range(2):  # the second launch takes the short path
@@ -342,8 +345,3 @@ def test_forward_mode_derivatives_are_those_of_reverse_mode():
         value, tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, change)))
     assert_same_bits(value, model(x))
     torch.testing.assert_close(tangent, expected)
-
-
-def test_stages_of_an_op_cannot_share_the_name_of_a_field():
-    with pytest.raises(TypeError, match="but share dtype, x"):
-        schemas.declare([RMSNorm, Activation])

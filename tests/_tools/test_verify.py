@@ -17,9 +17,11 @@ from support.processes import torchweld_command
 import torchweld
 from torchweld import _reference, nn, ops
 from torchweld._compiler.passes import noop
-from torchweld._ir.specs import Activation
-from torchweld._ops import attention, matmul, products, rope, rows
-from torchweld._ops.library import as_references, only_references
+from torchweld._ir.specs import Activation, AttentionOp, MatmulOp, RopeOp, RowOp
+from torchweld._ir.steps import parse
+from torchweld._kernels.matmul.plan import MatmulKernel
+from torchweld._ops import registry
+from torchweld._ops.rows import RowFamily
 from torchweld._tools.verify import language
 from torchweld._tools.verify.tally import Tally
 
@@ -27,17 +29,21 @@ FP8, BF16 = torch.float8_e4m3fn, torch.bfloat16
 TOKENS = torch.arange(3, 83).view(2, 40) * 3
 
 
-def plant(monkeypatch, module, stage, **changes):
-    """The passes build ops of `module` whose `stage` is off."""
-    encode = module.encode
+def plant(monkeypatch, kind, stage, **changes):
+    """The passes build ops of `kind` whose `stage` is off."""
 
-    def faulty(op):
-        target, arguments = encode(op)
-        if isinstance(arguments[0], torch.fx.Node) and getattr(op, stage) is not None:
-            return encode(dataclasses.replace(op, **{stage: dataclasses.replace(getattr(op, stage), **changes)}))
-        return target, arguments
+    def faulty(op, encode=registry.encode):
+        if isinstance(op, kind) and getattr(op, stage) is not None:
+            op = dataclasses.replace(op, **{stage: dataclasses.replace(getattr(op, stage), **changes)})
+        return encode(op)
 
-    monkeypatch.setattr(module, "encode", faulty)
+    monkeypatch.setattr(registry, "encode", faulty)
+
+
+def run_rows_as(stand_in, monkeypatch):
+    """On a CPU, row ops run `stand_in` as they would a kernel, and are still held against the reference."""
+    monkeypatch.setattr(RowFamily, "oracle", RowFamily.reference)
+    monkeypatch.setattr(RowFamily, "reference", stand_in)
 
 
 def test_a_right_model_passes(device):
@@ -69,7 +75,7 @@ def test_the_share_of_codes_that_saturate(device):
     ids=["a skipped rounding", "another eps"],
 )
 def test_a_planted_mismatch_is_found_at_its_op_alone(changes, message, monkeypatch, device):
-    plant(monkeypatch, rows, "producer", **changes)
+    plant(monkeypatch, RowOp, "producer", **changes)
     result = torchweld.verify(ThreeNorms(256, 1e-5, BF16, device), activations(64, 256, device=device))
     assert not result
     assert [bool(each.mismatch) for each in result.checks] == ["norm" in each.op for each in result.checks]
@@ -100,7 +106,7 @@ def test_a_language_models_scores(dtype, llama_folder, device):
     mask[1, 30:] = 0
     result = torchweld.verify(model, tokens, attention_mask=mask)
     scores = result.language
-    with as_references():  # unfused means without any kernel of ours
+    with registry.Oracles():  # unfused means without any kernel of ours
         loss = model(tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100)).loss
     assert result.passed
     assert (scores.tokens, scores.unfused.perplexity) == (70, pytest.approx(loss.exp().item(), rel=1e-4))
@@ -129,13 +135,12 @@ def test_a_fault_outside_any_fused_op_shows_in_the_logits(llama_folder, monkeypa
     assert result.mismatches == ["the fused model's KL divergence is over 4 times the noise"]
 
 
-def test_a_kernel_is_not_held_against_itself(device, monkeypatch, no_shortcuts):
-    def doubling(op, results, outputs, launch=products.launch):
-        launch(op, results, outputs)
-        for each in results:
-            each.mul_(2)
+def test_a_kernel_is_not_held_against_itself(device, monkeypatch, fresh_plans):
+    def doubling(self, tensors, tokens, launch=MatmulKernel.__call__):
+        launch(self, tensors, tokens)
+        tensors[-1].mul_(2)
 
-    monkeypatch.setattr(products, "launch", doubling)
+    monkeypatch.setattr(MatmulKernel, "__call__", doubling)
     layer = nn.QuantLinear(*ops.quantize(activations(32, 64, device=device), ops.Quant(torch.int8)))
     with running_kernels(device):
         result = torchweld.verify(layer, activations(4, 64, dtype=torch.float16, device=device))
@@ -168,13 +173,13 @@ def test_one_row_that_is_all_a_step_off_is_a_mismatch():
 def test_scales_may_differ_by_a_rounding_in_rows_that_are_alike_but_not_in_most(alike, passes, quant, monkeypatch):
     """A GPU's exp can round the SiLU of 5.9375 the other way, as it lies between two bf16 numbers."""
 
-    def other_way(op, run=_reference.run):
-        if not isinstance(op.producer, Activation) or only_references():
+    def other_way(self, op, run=_reference.run):
+        if not isinstance(op.producer, Activation):
             return run(op)
         x = op.producer.x.float()
         return run(dataclasses.replace(op, producer=dataclasses.replace(op.producer, x=x.where(x != 5.9375, 5.938))))
 
-    monkeypatch.setattr(_reference, "run", other_way)
+    run_rows_as(other_way, monkeypatch)
     gates = torch.randn(64, 256).to(BF16)
     gates[:alike, ::128] = 5.9375
     (check,) = torchweld.verify(lambda x: ops.quantize(torch.nn.functional.silu(x), quant), gates).checks
@@ -183,14 +188,13 @@ def test_scales_may_differ_by_a_rounding_in_rows_that_are_alike_but_not_in_most(
 
 
 def test_the_last_bit_of_a_scale_excuses_no_code(monkeypatch):
-    def faulty(op, run=_reference.run):
-        outputs = run(op)
-        if not only_references():
-            outputs["codes"][:24, ::2] |= 1
-            outputs["scales"][:24] *= 1 + 2**-23
+    def faulty(self, op):
+        outputs = _reference.run(op)
+        outputs["codes"][:24, ::2] |= 1
+        outputs["scales"][:24] *= 1 + 2**-23
         return outputs
 
-    monkeypatch.setattr(_reference, "run", faulty)
+    run_rows_as(faulty, monkeypatch)
     result = torchweld.verify(lambda x: ops.quantize(x.relu().square(), ops.Quant(torch.int8)), activations(64, 256))
     assert "of its codes differ" in result.checks[0].mismatch
 
@@ -249,15 +253,15 @@ def test_the_command_checks_every_layers_ops(checkpoint, device):
 
 
 @pytest.mark.parametrize(
-    ("module", "stage", "changes", "op"),
+    ("kind", "stage", "changes", "op"),
     [
-        (attention, "producer", {"scale": 0.3}, "attention_quant"),
-        (matmul, "epilogue", {"code_steps": "div $; mul 1.1; max -448.0; min 448.0"}, "matmul_act_quant"),
-        (rope, "value_quant", {"code_steps": "div $; mul 1.01; max -448.0; min 448.0"}, "rope_quant_cache"),
+        (AttentionOp, "producer", {"scale": 0.3}, "attention_quant"),
+        (MatmulOp, "epilogue", {"code_steps": parse("div $; mul 1.1; max -448.0; min 448.0")}, "matmul_act_quant"),
+        (RopeOp, "value_quant", {"code_steps": parse("div $; mul 1.01; max -448.0; min 448.0")}, "rope_quant_cache"),
     ],
 )
-def test_the_command_exits_with_3_on_a_mismatch(module, stage, changes, op, checkpoint, monkeypatch):
-    plant(monkeypatch, module, stage, **changes)
+def test_the_command_exits_with_3_on_a_mismatch(kind, stage, changes, op, checkpoint, monkeypatch):
+    plant(monkeypatch, kind, stage, **changes)
     result = torchweld_command("verify", checkpoint, "--tokens", 32, "--device", "cpu")
     assert result.exit_code == 3
     assert set(re.findall(r"failed: (\w+) in model\.layers\.\d", result.stderr)) == {op}

@@ -7,7 +7,8 @@ import torch
 
 from torchweld._ir import conventions
 from torchweld._ir.specs import FP8_FNUZ, Activation, LayerNorm, Pad, Producer, Quantize, RowOp
-from torchweld._ops.quant import Quant, epilogue_of
+from torchweld._ir.steps import parse
+from torchweld._ops.quant import Quant, unpack
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 INT8 = torch.int8
@@ -58,11 +59,13 @@ PRODUCERS = {
     "scaled_rounded_add_norm": lambda x: RowOp(_rms(x), add=_add(x, round_sum=True, branch_scale=0.22)),
     "late_cast": lambda x: RowOp(_rms(x, normed_dtype=torch.float32)),
     "one_plus_weight": lambda x: RowOp(
-        _rms(x, weight=_weight(x) - 1, weight_steps="add 1.0", normed_dtype=torch.float32)
+        _rms(x, weight=_weight(x) - 1, weight_steps=parse("add 1.0"), normed_dtype=torch.float32)
     ),
     "no_weight": lambda x: RowOp(_rms(x, weight=None)),
     "fp32_weight": lambda x: RowOp(_rms(x, weight=_weight(x).float() * 1.001, dtype=torch.float32)),
-    "weight_first_over_root": lambda x: RowOp(_rms(x, weight_first=True, divides=True, root_steps="add $; sqrt")),
+    "weight_first_over_root": lambda x: RowOp(
+        _rms(x, weight_first=True, divides=True, root_steps=parse("add $; sqrt"))
+    ),
     "layer_norm": lambda x: RowOp(_layer(x)),
     "add_layer_norm": lambda x: RowOp(_layer(x), add=_add(x, round_sum=True)),
     "gated_silu": lambda x: RowOp(_act(x, "silu")),
@@ -74,6 +77,11 @@ PRODUCERS = {
 }
 
 
+def epilogue_of(quant, x):
+    operand, settings = unpack(quant, x)
+    return conventions.quantize(operand, *settings)
+
+
 def _own(x, dtype=torch.float8_e4m3fn, **fields):
     scalars = {name: torch.tensor([fields[name]], device=x.device) for name in ("scale", "scale_ub") if name in fields}
     return epilogue_of(Quant(dtype, **{**fields, **scalars}), x)
@@ -82,7 +90,15 @@ def _own(x, dtype=torch.float8_e4m3fn, **fields):
 def _in_own_dtype(x):
     """Like torchao's INT8: a scale rounded to the activation dtype, a guard, and a reciprocal."""
     scale = f"gt 0.0; div 127.5{_rounding(x)}; keep_if 1.0"
-    return Quantize(INT8, "token", "mul $; rint; max -128.0; min 127.0", None, f"{scale}; over 1.0", scale, x.dtype)
+    return Quantize(
+        INT8,
+        "token",
+        parse("mul $; rint; max -128.0; min 127.0"),
+        None,
+        parse(f"{scale}; over 1.0"),
+        parse(scale),
+        x.dtype,
+    )
 
 
 # The static scales saturate next to nothing, and the bound clips a minority of values.

@@ -10,24 +10,22 @@ import subprocess
 import sys
 import tempfile
 import types
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from support.attention import make_attention
+from support.calls import as_planned, at_the_end, call, empty_outputs
 from support.cases import EPILOGUES, activations, dtype_of, make_op
+from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
 from support.rope import make_rope
-from torchweld._ir.specs import Activate, AttentionOp, MatmulOp, RowOp
-from torchweld._kernels.all_reduce import kernel as all_reduce
-from torchweld._kernels.attention import plan as attention_launch
-from torchweld._kernels.common.target import AMD, Target
-from torchweld._kernels.matmul import plan as matmul_launch
-from torchweld._kernels.rope import kernel as rope_launch
-from torchweld._kernels.rows.plan import plan
-from torchweld._ops import attention, rope
-from torchweld._ops.shapes import empty_outputs
+from torchweld._ir.gpus import NAMED, Gpu
+from torchweld._ir.specs import Activate, AttentionOp, MatmulOp
+from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel
+from torchweld._kernels.common.launcher import Launcher
 
 
 def use_absent_gpu(arch):
@@ -38,11 +36,24 @@ def use_absent_gpu(arch):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    return Target.nvidia(number // 10) if number else AMD
+    return Gpu.nvidia(*divmod(number, 10)) if number else NAMED["mi300x"]
 
 
-def build(launches):
-    return [kernel.warmup(*arguments, grid=grid, **options) for kernel, grid, arguments, options in launches]
+def build(launch, *arguments):
+    """The kernels that `launch` would run."""
+    built = []
+
+    def compile_only(self, grid, read, integers):
+        built.append(self.kernel.warmup(*self._bound(self._arguments, [*read, *integers]), grid=grid, **self.options))
+
+    with mock.patch.object(Launcher, "_through_triton", compile_only):
+        launch(*arguments)
+    return built
+
+
+def build_op(op, gpu):
+    with kernels_on_the_cpu(gpu):
+        return build(call, op)
 
 
 def dump(kernel, option):
@@ -53,11 +64,11 @@ def dump(kernel, option):
 
 
 def build_rows(arch, cases):
-    target = use_absent_gpu(arch)
+    gpu = use_absent_gpu(arch)
     for producer, epilogue, width in cases:
         x = activations(2, width, dtype=dtype_of((producer, epilogue)))
         op = make_op(producer, epilogue, x)
-        for kernel in build(plan("test", op, empty_outputs(op), target)):
+        for kernel in build(run_row_kernel, op, empty_outputs(op), gpu):
             facts = {"case": [producer, epilogue, width], "bytes": len(kernel.kernel)}
             if arch == "sm_90":
                 facts["spilled_bytes"] = spilled_bytes(kernel)
@@ -68,7 +79,7 @@ def build_rows(arch, cases):
 
 def build_matmuls(arch):
     """Each tiling, with Llama-3.1-8B's widths since they choose it."""
-    target = use_absent_gpu(arch)
+    gpu = use_absent_gpu(arch)
     fp8 = {"sm_80": torch.int8, "gfx942": torch.float8_e4m3fnuz}.get(arch, torch.float8_e4m3fn)
     silu = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
     for tokens, widths, codes, block, epilogue in [
@@ -81,13 +92,8 @@ def build_matmuls(arch):
         (128, [14336] * 2, fp8, None, "int8_static"),
     ]:
         spec = make_matmul(tokens, widths, 512, codes, block)
-        products = [torch.empty(tokens, width, dtype=torch.bfloat16) for width in widths]
-        if epilogue is None:
-            launches = matmul_launch.plan(MatmulOp(spec), products, {}, target)
-        else:
-            op = MatmulOp(spec, silu, EPILOGUES[epilogue](products[0]))
-            launches = matmul_launch.plan(op, [], empty_outputs(RowOp(silu.of(*products), op.epilogue)), target)
-        (kernel,) = build(launches)
+        op = MatmulOp(spec) if epilogue is None else MatmulOp(spec, silu, EPILOGUES[epilogue](spec.codes))
+        (kernel,) = build_op(op, gpu)
         assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
         facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
         facts["spilled_bytes"] = spilled_bytes(kernel) if arch == "sm_90" else 0
@@ -95,17 +101,15 @@ def build_matmuls(arch):
 
 
 def build_rope(arch):
-    target = use_absent_gpu(arch)
+    gpu = use_absent_gpu(arch)
     for case in ({}, {"tokens": 5, "normed": True, "size": 80, "rotated": 40, "fp8": arch != "sm_80"}):
-        op = make_rope(**case)
-        outputs = {name: rope._empty_outputs(op)[name].transpose(1, 2) for name in rope.output_names(op)}
-        for kernel in build(rope_launch.plan(op, outputs, target)):
+        for kernel in build_op(make_rope(**case), gpu):
             print(json.dumps({"name": kernel.name}))
 
 
 def build_attention(arch):
     """Each tiling and each optional part at least once. The largest tiles are built, since they may not fit."""
-    target, fp8 = use_absent_gpu(arch), arch != "sm_80"
+    gpu, fp8 = use_absent_gpu(arch), arch != "sm_80"
     bf16 = {"heads": (32, 8), "size": 128, "dtype": torch.bfloat16}
     for case, epilogue in [
         ({**bf16, "lengths": [9], "slots": 1024, "fp8": fp8}, "token" if fp8 else "int8_token"),
@@ -116,13 +120,12 @@ def build_attention(arch):
     ]:
         spec = make_attention(**case)
         op = AttentionOp(spec, EPILOGUES[epilogue](spec.queries))
-        outputs = attention._empty_outputs(op, attention.stand_in_for_rows(spec))
-        for built in build(attention_launch.plan(op, outputs, target)):
+        for built in build_op(op, gpu):
             print(json.dumps({"name": built.name, "shared_bytes": built.metadata.shared}))
 
 
 def build_all_reduces(arch):
-    target = use_absent_gpu(arch)
+    gpu = use_absent_gpu(arch)
     token = "int8_token" if arch == "sm_80" else "token"
     for ranks, producer, epilogue, width, dtype in [
         (2, "norm", "none", 4096, torch.float16),
@@ -132,8 +135,9 @@ def build_all_reduces(arch):
     ]:
         op = make_op(producer, epilogue, activations(2, width, dtype=dtype))
         outputs = empty_outputs(op) | ({"reduced": torch.empty_like(op.producer.x)} if ranks == 2 else {})
-        peers = all_reduce.peer_buffers([torch.empty(all_reduce.BUFFER_BYTES, dtype=torch.uint8)] * ranks, 1, dtype)
-        (kernel,) = build([all_reduce.plan("test", op, outputs, peers, 1, 600.0, target)])
+        (planned, tensors), buffers = as_planned(op), [torch.empty(BUFFER_BYTES, dtype=torch.uint8)] * ranks
+        launch = AllReduceKernel("test", planned, at_the_end(outputs), gpu, buffers, 1, 600.0)
+        (kernel,) = build(launch, [*tensors, *outputs.values()], 2)
         ptx = kernel.asm["ptx"]
         facts = {
             "orders_memory": all(re.search(rf"atom\.global\.sys\.{order}", ptx) for order in ("release", "acquire")),

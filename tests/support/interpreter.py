@@ -8,12 +8,13 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from torchweld._kernels.attention import plan as attention_launch
-from torchweld._kernels.common import launcher as launching
-from torchweld._kernels.common.target import Target
-from torchweld._kernels.rows.plan import plan
-from torchweld._ops import attention, matmul, products, rope
-from torchweld._ops.shapes import empty_outputs
+from support.calls import as_planned, at_the_end, call, empty_outputs
+from torchweld._ir.gpus import Gpu
+from torchweld._kernels.rows.plan import RowKernel
+from torchweld._ops import attention, cublas, family, matmul, registry, rows
+
+# The interpreter has no dependent launch, and with few multiprocessors small problems are split as large ones are.
+INTERPRETED = Gpu.nvidia(8, 9)._replace(casts_to_fp8=True, multiprocessors=16)
 
 _TORCH_DTYPES = {
     tl.float8e4nv: torch.float8_e4m3fn,
@@ -48,25 +49,43 @@ def exact_arithmetic():
         yield
 
 
-def interpret(op, outputs=None, casts_to_fp8=True):
-    outputs = outputs or empty_outputs(op)
-    with exact_arithmetic():
-        launching.run(plan("interpreted", op, outputs, Target(casts_to_fp8=casts_to_fp8)))
+def run_row_kernel(op, outputs, gpu, name="test"):
+    planned, tensors = as_planned(op)
+    x = op.producer.x
+    RowKernel(name, planned, at_the_end(outputs), gpu)(tuple(tensors), list(outputs.values()), x.numel() // x.shape[-1])
     return outputs
 
 
+def interpret(op, outputs=None, casts_to_fp8=True):
+    with exact_arithmetic():
+        return run_row_kernel(op, outputs or empty_outputs(op), INTERPRETED._replace(casts_to_fp8=casts_to_fp8))
+
+
+def planning_anew():
+    """For tests that patch what an op chooses by: a plan from before would pass the patch by."""
+    return mock.patch.object(registry.Planner, "__call__", lambda self, *tensors: self.prepare(*tensors)(*tensors))
+
+
 @contextlib.contextmanager
-def kernels_on_the_cpu(multiprocessors=16):
-    """Attention, matmul and RoPE ops pick and run their launches as on a GPU, a small one for few programs."""
-    target = Target(casts_to_fp8=True, multiprocessors=multiprocessors)
-    with contextlib.ExitStack() as stack:
-        for module in (attention, matmul, products, rope):
-            stack.enter_context(mock.patch.object(module, "runs_kernels", return_value=True))
-        for module in (attention_launch, products, rope):
-            stack.enter_context(mock.patch.object(module, "target_of", return_value=target))
-        stack.enter_context(mock.patch.object(attention, "_pytorch_is_faster", return_value=False))
-        with exact_arithmetic(), DividingLikeAGpu():
-            yield
+def on_this_gpu(gpu):
+    """Ops plan for `gpu`, on any device."""
+    with planning_anew(), mock.patch.object(family, "installed", return_value=gpu):
+        yield
+
+
+@contextlib.contextmanager
+def kernels_on_the_cpu(gpu=INTERPRETED):
+    """Attention, matmul and RoPE ops pick and run their launches as on a GPU."""
+    with (
+        on_this_gpu(gpu),
+        mock.patch.object(rows.RowFamily, "plan_kernels", return_value=None),
+        mock.patch.object(attention, "_pytorch_is_faster", return_value=False),
+        mock.patch.object(matmul, "_prefers_pytorch", return_value=False),
+        mock.patch.object(cublas, "plan", return_value=None),
+        exact_arithmetic(),
+        DividingLikeAGpu(),
+    ):
+        yield
 
 
 def running_kernels(device):
@@ -75,7 +94,7 @@ def running_kernels(device):
 
 def interpret_attention(op):
     with kernels_on_the_cpu():
-        return attention._compute(op)
+        return call(op)
 
 
 class DividingLikeAGpu(torch.overrides.TorchFunctionMode):

@@ -2,11 +2,10 @@
 
 import torch
 
-from support.cases import norm_weight
+from support.cases import epilogue_of, norm_weight
 from torchweld import ops
 from torchweld._ir import conventions
 from torchweld._ir.specs import CacheWrite, Producer, RopeOp, Rotation
-from torchweld._ops.quant import epilogue_of
 
 
 def make_rope(batch=3, tokens=1, heads=(6, 2), size=32, rotated=None, dtype=torch.bfloat16, device="cpu", **flags):

@@ -46,6 +46,19 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
+def direct_launch(binary: Any) -> Callable[[tuple[int, int], tuple[Any, ...]], None] | None:
+    """A function of a grid and arguments that runs a compiled Triton kernel on the current stream.
+
+    None where Triton must launch it: in its interpreter, and on AMD, which also specializes on a storage's size.
+    """
+    if binary is None or torch.version.hip:
+        return None
+    run, function, metadata, device = binary.run, binary.function, binary.packed_metadata, current_device()
+    return lambda grid, arguments: run(
+        *grid, 1, current_stream(device), function, metadata, None, None, None, *arguments
+    )
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 

@@ -1,6 +1,8 @@
 """Dynamo, AOTAutograd, Inductor and fake tensors."""
 
+import contextlib
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,10 +17,12 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor import custom_graph_pass, list_mode_options
+from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 __all__ = [
@@ -56,3 +60,25 @@ def original_module(module: torch.nn.Module) -> Any:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
+
+
+@contextlib.contextmanager
+def writing_calls(ops: Iterable[Any], call: Callable[[str, str, list[str]], tuple[list[str], str]]) -> Iterator[None]:
+    """Inside the block, Inductor's Python code for `ops` comes from `call(op's name, its spec, its arguments)`.
+
+    That gives lines for the top of the module, and the expression.
+    """
+
+    def write(node: Any, writeline: Callable[[str], None]) -> None:
+        preamble, expression = call(node.op_overload.overloadpacket.__name__, node.kwargs["spec"], node.codegen_args())
+        for line in preamble:
+            V.graph.wrapper_code.add_import_once(line)
+        writeline(f"{node.get_name()} = {expression}")
+
+    names = [f"torch.ops.{op}" for op in ops]
+    CUSTOM_EXTERN_KERNEL_CODEGEN.update(dict.fromkeys(names, CustomCodegen(python=write)))
+    try:
+        yield
+    finally:
+        for name in names:
+            CUSTOM_EXTERN_KERNEL_CODEGEN.pop(name, None)

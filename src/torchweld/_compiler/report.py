@@ -14,21 +14,9 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from torchweld._ir.context import holding
-from torchweld._ir.specs import EPILOGUES, PRODUCERS
+from torchweld._ops import FAMILIES
 
-FUSIONS = (
-    *dict.fromkeys(f"{producer.fusion_name}_{epilogue.op_name}" for epilogue in EPILOGUES for producer in PRODUCERS),
-    "quant",
-    "attention",
-    "attention_quant",
-    "all_reduce_norm",
-    "rope_cache",
-    "matmul",
-    "matmul_group",
-    "matmul_act",
-    "dependent_launch",
-)
+FUSIONS = (*(name for family in FAMILIES for name in family.fusion_names), "dependent_launch")
 
 
 def fusion_names(names: Iterable[str]) -> frozenset[str]:
@@ -118,15 +106,18 @@ def as_table(report: Report) -> Table:
     return table
 
 
+# Dynamo calls a backend and takes only a function from it, so a report has no other way back to the caller.
 _listener: contextvars.ContextVar[Report | None] = contextvars.ContextVar("torchweld_report", default=None)
 
 
 @contextlib.contextmanager
 def collecting() -> Iterator[Report]:
     """Gathers all that is published inside the block. Only the innermost collector hears it."""
-    report = Report()
-    with holding(_listener, report):
+    token = _listener.set(report := Report())
+    try:
         yield report
+    finally:
+        _listener.reset(token)
 
 
 def is_collecting() -> bool:

@@ -1,14 +1,11 @@
-"""What each kind of GPU can run. Ops choose by it, and reports tell of it."""
+"""What each kind of GPU can run. Ops and kernels choose by it, and reports tell of it."""
 
-import contextvars
 import enum
 import functools
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
 
-from torchweld._ir.context import holding
 from torchweld._ir.specs import FP8, FP8_FNUZ, Quantize
 
 
@@ -27,21 +24,37 @@ class Needs(enum.IntEnum):
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     is_amd: bool = False
+    multiprocessors: int = 132
+    shared_bytes: int = 64 << 10  # the most for one program
+    casts_to_fp8: bool = False  # exactly: on sm_89, Triton before 3.9 rounds twice
+
+    @classmethod
+    def nvidia(cls, major: int, minor: int) -> "Gpu":
+        shared_kb = 227 if major in (9, 10) else 163 if (major, minor) in ((8, 0), (8, 7)) else 99
+        return cls((major, minor), shared_bytes=shared_kb << 10, casts_to_fp8=major >= 9)
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
+    def large_shared_memory(self) -> bool:
+        return self.shared_bytes > 200_000
 
     @property
     def native_fp8(self) -> torch.dtype:
         """The kind of FP8 that it multiplies."""
-        return FP8_FNUZ if self == NAMED["mi300x"] else FP8
+        return FP8_FNUZ if self.is_amd and self.capability == (9, 4) else FP8
 
     @property
-    def launches_early(self) -> bool:
+    def dependent_launch(self) -> bool:
         """Whether a kernel can start up while the one before it drains."""
         return not self.is_amd and self.capability >= (9, 0)
 
     @property
     def is_measured(self) -> bool:
         """Whether the choices between our kernels and PyTorch's were timed on its kind."""
-        return self == NAMED["h100"]
+        return not self.is_amd and self.capability == (9, 0)
 
     def lack(self, needs: Needs) -> str | None:
         """Why no kernel of ours runs, if so."""
@@ -57,14 +70,14 @@ class Gpu(NamedTuple):
 
 
 NAMED = {
-    "a100": Gpu((8, 0)),
-    "a10": Gpu((8, 6)),
-    "l4": Gpu((8, 9)),
-    "l40s": Gpu((8, 9)),
-    "rtx4090": Gpu((8, 9)),
-    "h100": Gpu((9, 0)),
-    "h200": Gpu((9, 0)),
-    "b200": Gpu((10, 0)),
+    "a100": Gpu.nvidia(8, 0),
+    "a10": Gpu.nvidia(8, 6),
+    "l4": Gpu.nvidia(8, 9),
+    "l40s": Gpu.nvidia(8, 9),
+    "rtx4090": Gpu.nvidia(8, 9),
+    "h100": Gpu.nvidia(9, 0),
+    "h200": Gpu.nvidia(9, 0),
+    "b200": Gpu.nvidia(10, 0),
     "mi300x": Gpu((9, 4), is_amd=True),
 }
 
@@ -79,16 +92,11 @@ def named(name: str) -> Gpu:
 def installed(device: torch.device) -> Gpu | None:
     if device.type != "cuda" or not torch.cuda.is_available():
         return None
-    return Gpu(torch.cuda.get_device_capability(device), bool(torch.version.hip))
+    found = torch.cuda.get_device_properties(device)
+    gpu = Gpu((found.major, found.minor), is_amd=True) if torch.version.hip else Gpu.nvidia(found.major, found.minor)
+    return gpu._replace(multiprocessors=found.multi_processor_count)
 
 
-_assumed: contextvars.ContextVar[Gpu | None] = contextvars.ContextVar("torchweld_gpu", default=None)
-
-
-def assuming(gpu: Gpu | None) -> AbstractContextManager[None]:
-    """Inside the block, the passes treat every device as `gpu`."""
-    return holding(_assumed, gpu)
-
-
-def compiled_for(device: torch.device) -> Gpu | None:
-    return _assumed.get() or installed(device)
+def native_fp8(device: torch.device) -> torch.dtype:
+    gpu = installed(device)
+    return FP8 if gpu is None else gpu.native_fp8

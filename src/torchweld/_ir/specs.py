@@ -1,18 +1,18 @@
 """What an op computes, as frozen values: a producer of rows, an attention or a matmul, and an epilogue.
 
-`T` is a tensor when an op runs and a graph node when a recogniser describes code. An op's schema is
-generated from these fields, so a compiled graph holds the whole spec. Fields named `*_steps` are
-programs of `torchweld._ir.steps`. Arithmetic is in fp32, and each dtype field is a rounding.
+`T` is a tensor when an op runs, a graph node when a recogniser describes code, and an `Operand` in a plan.
+Arithmetic is in fp32, and each dtype field is a rounding.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 
+from torchweld._ir.steps import NO_STEPS, OPERAND, Program, Step
+
 T = TypeVar("T")
-Written = Annotated[T, "the op writes to it"]
 
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8 = torch.float8_e4m3fn
@@ -21,6 +21,20 @@ CODE_RANGES = {FP8: (-448.0, 448.0), FP8_FNUZ: (-240.0, 240.0), torch.int8: (-12
 GROUP_SIZES = (32, 64, 128)
 ALL_REDUCE_PATHS = ("auto", "kernel", "collective")
 MOST_RANKS = 8  # of the all-reduce kernel
+
+_RSQRT_WITH_EPS = Program([Step("add", OPERAND), Step("rsqrt")])
+
+
+def _no_steps() -> Program:
+    """A factory, since Dynamo cannot trace a default value of our own class."""
+    return NO_STEPS
+
+
+@dataclass(frozen=True)
+class Op:
+    """All that one call computes. Each op family has a subclass."""
+
+    dependent_launch: bool = field(default=True, kw_only=True)  # its kernels may start while the one before drains
 
 
 @dataclass(frozen=True)
@@ -59,9 +73,9 @@ class Norm(Producer[T]):
     eps: float = 0.0
     square_dtype: torch.dtype = torch.float32
     averages: bool = True
-    root_steps: str = "add $; rsqrt"
+    root_steps: Program = field(default_factory=lambda: _RSQRT_WITH_EPS)
     divides: bool = False  # v / root
-    weight_steps: str = ""
+    weight_steps: Program = field(default_factory=_no_steps)
     weight_first: bool = False  # normed_dtype(v * weight) * root
     normed_dtype: torch.dtype = torch.float32
     weighted_dtype: torch.dtype = torch.float32
@@ -101,7 +115,7 @@ class Epilogue:
     op_name: ClassVar[str]  # its part of the names of ops and fusions
 
     def outputs(self) -> dict[str, torch.dtype]:
-        """In order. Each has the shape of the rows, unless `_ops/shapes.py` gives another."""
+        """In order. Each has the shape of the rows, unless `_ops/outputs.py` gives another."""
         raise NotImplementedError(f"{type(self).__name__} must name its outputs")
 
 
@@ -118,10 +132,10 @@ class Quantize(Epilogue, Generic[T]):
 
     code_dtype: torch.dtype
     granularity: str
-    code_steps: str
+    code_steps: Program
     operand: T | None = None  # one element
-    factor_steps: str = ""
-    scale_steps: str = ""
+    factor_steps: Program = field(default_factory=_no_steps)
+    scale_steps: Program = field(default_factory=_no_steps)
     scale_dtype: torch.dtype = torch.float32
     group_size: int = 0
     column_alignment: int = 0  # if not 0, scales are column-major, and columns start at multiples of it
@@ -151,7 +165,7 @@ EPILOGUES: tuple[type[Epilogue], ...] = (Quantize, Pad)
 
 
 @dataclass(frozen=True)
-class RowOp(Generic[T]):
+class RowOp(Op, Generic[T]):
     producer: Producer[T]
     epilogue: Epilogue | None = None
     add: Add[T] | None = None
@@ -169,9 +183,9 @@ class AllReduce(Generic[T]):
 
 
 @dataclass(frozen=True)
-class AllReduceOp(Generic[T]):
-    all_reduce: AllReduce[T]
+class AllReduceOp(Op, Generic[T]):
     rows: RowOp[T]
+    all_reduce: AllReduce[T]
 
 
 @dataclass(frozen=True)
@@ -197,7 +211,7 @@ class Attention(Generic[T]):
 
 
 @dataclass(frozen=True)
-class AttentionOp(Generic[T]):
+class AttentionOp(Op, Generic[T]):
     producer: Attention[T]
     epilogue: Quantize[T] | None = None
     store_value: bool = False
@@ -219,6 +233,12 @@ class Matmul(Generic[T]):
     block: Sequence[int] | None = None  # (channels, depth) of the weights under one scale
     fast_accumulation: bool = False  # PyTorch's kernel may skip the sums in fp32
 
+    @staticmethod
+    def of_one(
+        codes: T, weight: T, scale: T, weight_scale: T, bias: T | None, dtype: torch.dtype, block: Sequence[int] | None
+    ) -> "Matmul[T]":
+        return Matmul(codes, [weight], scale, [weight_scale], [] if bias is None else [bias], dtype, block)
+
 
 @dataclass(frozen=True)
 class Activate:
@@ -234,11 +254,12 @@ class Activate:
 
 
 @dataclass(frozen=True)
-class MatmulOp(Generic[T]):
+class MatmulOp(Op, Generic[T]):
     producer: Matmul[T]
     activation: Activate | None = None
     epilogue: Quantize[T] | None = None
     store_value: bool = False
+    is_unfused: bool = False  # a layer's own call, which leaves plain FP8 to PyTorch's kernel until a pass takes it
 
 
 @dataclass(frozen=True)
@@ -259,14 +280,14 @@ class CacheWrite(Generic[T]):
     """cache[:, :, slots] = new, or for one token in each sequence cache[rows, :, slots] = new."""
 
     values: T  # [batch, heads, tokens, head size]
-    key_cache: Written[T]
-    value_cache: Written[T]
+    key_cache: T
+    value_cache: T
     slots: T
     rows: T | None = None
 
 
 @dataclass(frozen=True)
-class RopeOp(Generic[T]):
+class RopeOp(Op, Generic[T]):
     """Rotates queries and keys, each plain or normalized head by head, and caches keys and values or their codes."""
 
     queries: Producer[T]  # [batch, heads, tokens, head size]
@@ -282,13 +303,3 @@ def fits_in_a_head(quant: Quantize[T], head_size: int) -> bool:
     """Whether a kernel that holds one head at a time has all that `quant` needs."""
     whole_groups = quant.granularity == "group" and head_size >= quant.group_size and head_size.bit_count() == 1
     return quant.granularity == "static" or whole_groups
-
-
-def output_names(op: RowOp[T] | AttentionOp[T]) -> list[str]:
-    """The tensors that `op` returns, in order."""
-    names = ["value"] if op.store_value or op.epilogue is None else []
-    if isinstance(op, RowOp) and op.add is not None:
-        names.append("residual")
-    if op.epilogue is not None:
-        names += list(op.epilogue.outputs())
-    return names

@@ -1,1 +1,8 @@
-"""The ops under `torch.ops.torchweld`: schemas, shape rules and the choice of implementation."""
+"""The ops under `torch.ops.torchweld`, by family. Importing this registers all of them."""
+
+from torchweld._ops import all_reduce, attention, matmul, registry, rope, rows
+
+FAMILIES = (rows.ROWS, attention.ATTENTION, all_reduce.ALL_REDUCE, rope.ROPE, matmul.MATMUL)
+
+for _family in FAMILIES:
+    registry.register(_family)

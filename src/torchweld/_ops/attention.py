@@ -1,4 +1,4 @@
-"""`attention` and `attention_quant`: their checks, and the choice among our kernels, PyTorch's and the reference."""
+"""The attention family: its checks, and the choice among our kernels, PyTorch's and the reference."""
 
 import dataclasses
 import functools
@@ -10,30 +10,13 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
-from torchweld._compat import OpOverload
-from torchweld._ir.specs import (
-    ACTIVATION_DTYPES,
-    FP8,
-    Attention,
-    AttentionOp,
-    Producer,
-    Quantize,
-    RowOp,
-    T,
-    output_names,
-)
-from torchweld._ops import rows, schemas
-from torchweld._ops.library import (
-    check_dtype,
-    check_operand,
-    check_shape,
-    define,
-    is_measured,
-    needs_derivative,
-    only_references,
-    runs_kernels,
-)
-from torchweld._ops.shapes import empty_outputs
+from torchweld import _reference
+from torchweld._ir.gpus import Gpu, Needs
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import ACTIVATION_DTYPES, FP8, Attention, AttentionOp, Producer, RowOp, fits_in_a_head
+from torchweld._ops import outputs, rows
+from torchweld._ops.checks import check_dtype, check_operand, check_shape
+from torchweld._ops.family import ALL_AXES, NO_AXES, Family, Plan, gpu_for
 from torchweld._reference import attention as reference
 
 HEAD_SIZES = range(8, 257, 8)  # that the kernels take
@@ -69,6 +52,11 @@ def _check(spec: Attention[Tensor]) -> None:
     _check_visibility(spec)
 
 
+def _broadcasts(mask: Tensor, shape: Sequence[int]) -> bool:
+    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
+    return mask.dim() <= 4 and all(have == want or have == 1 for have, want in sizes)
+
+
 def _check_visibility(spec: Attention[Tensor]) -> None:
     q = spec.queries
     if spec.lengths is not None:
@@ -77,8 +65,7 @@ def _check_visibility(spec: Attention[Tensor]) -> None:
     if spec.mask is not None:
         check_operand("mask", spec.mask, (torch.bool, *ACTIVATION_DTYPES), q)
         full = [*q.shape[:3], spec.keys.shape[2]]
-        sizes = zip(reversed(spec.mask.shape), reversed(full), strict=False)
-        if spec.mask.dim() > 4 or not all(have == want or have == 1 for have, want in sizes):
+        if not _broadcasts(spec.mask, full):
             raise ValueError(f"mask must broadcast to {full}, but has shape {list(spec.mask.shape)}")
     if spec.window is not None and not (spec.causal and 0 < spec.window < 2**31):
         raise ValueError(f"window must be a count of 1 or more and needs causal=True, but is {spec.window}")
@@ -86,114 +73,127 @@ def _check_visibility(spec: Attention[Tensor]) -> None:
         raise ValueError(f"softcap must be positive and finite, but is {spec.softcap}")
 
 
-def stand_in_for_rows(spec: Attention[Tensor]) -> Tensor:
-    """Checks `spec`, and gives a tensor of its result's shape that takes no memory."""
-    operands = [each for each in (spec.queries, spec.keys, spec.values, spec.mask, spec.lengths) if each is not None]
-    if all(isinstance(size, int) for each in operands for size in each.shape):  # or else at run time, with no guard
-        _check(spec)
-    batch, heads, count, head_size = spec.queries.shape
-    return spec.queries.new_empty(()).expand(batch, count, heads * head_size)
+def _outputs_of(op: AttentionOp[Any]) -> outputs.Outputs:
+    return outputs.Outputs(op.epilogue, op.store_value, value=op.producer.queries.dtype)
 
 
-def _empty_outputs(op: AttentionOp[Tensor], like: Tensor) -> dict[str, Tensor]:
-    return empty_outputs(RowOp(Producer(like), op.epilogue, store_value=op.store_value))
+def _gpu_for(spec: Attention[Any], device: torch.device) -> Gpu | None:
+    needs = Needs.FP8 if spec.keys.dtype == FP8 else Needs.KERNELS
+    return gpu_for(device, needs) if spec.queries.shape[3] in HEAD_SIZES else None
 
 
-def _pytorch_is_faster(spec: Attention[Tensor]) -> bool:
+def _with_epilogue(op: AttentionOp[Tensor], value: Tensor) -> dict[str, Tensor]:
+    return _reference.run(RowOp(Producer(value), op.epilogue)) if op.epilogue else {"value": value}
+
+
+def _may_be_faster_in_pytorch(spec: Attention[Operand]) -> bool:
+    """Our kernel skips what a boolean mask hides, and PyTorch's does not."""
+    if spec.keys.dtype == FP8 or spec.lengths is not None or spec.window or spec.softcap:
+        return False
+    return spec.mask is None or (spec.mask.dtype == spec.queries.dtype and not spec.causal)
+
+
+def _pytorch_is_faster(
+    spec: Attention[Operand], gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+) -> bool:
     """Never looks at the epilogue, so that fusing one changes no bit."""
-    q, k, bias = spec.queries, spec.keys, spec.mask
     (batch, heads, count, head_size), slots = q.shape, k.shape[2]
-    if k.dtype == FP8 or spec.lengths is not None or spec.window or spec.softcap:
+    if (spec.causal and count != slots) or (bias is None and count <= _MOST_QUERIES):
         return False
-    # Our kernel skips what a boolean mask hides, and PyTorch's does not.
-    if (bias is not None and bias.dtype != q.dtype) or (spec.causal and (bias is not None or count != slots)):
-        return False
-    if bias is None and count <= _MOST_QUERIES:
-        return False
-    if is_measured(q.device):
+    if gpu.is_measured:
         if spec.sizes_vary and (count % _RECURRING_LENGTHS or slots % _RECURRING_LENGTHS):
             return False
         rows, most_causal_rows = batch * heads * count, _MOST_CAUSAL_ROWS * (1 + (heads > k.shape[1]))
         is_small = rows <= most_causal_rows if spec.causal else rows * slots <= _MOST_SCORES
         if is_small and bias is None and head_size in (64, 128):
             return False
-    parameters = SDPAParams(q, k, spec.values, bias, 0.0, spec.causal, True)
+    parameters = SDPAParams(q, k, v, bias, 0.0, spec.causal, True)
     # On some other GPUs, PyTorch would build the whole matrix of scores rather than call cuDNN.
-    return (is_measured(q.device) and can_use_cudnn_attention(parameters)) or can_use_flash_attention(parameters)
+    return (gpu.is_measured and can_use_cudnn_attention(parameters)) or can_use_flash_attention(parameters)
 
 
-def _with_epilogue(op: AttentionOp[Tensor], value: Tensor) -> dict[str, Tensor]:
-    quantized = {} if op.epilogue is None else rows.call(RowOp(Producer(value), op.epilogue))
-    return {"value": value, **quantized}
+class _Plan:
+    def __init__(self, op: AttentionOp[Operand], gpu: Gpu, device: torch.device) -> None:
+        from torchweld._kernels.attention.plan import AttentionKernels, tiling_of  # a CPU needs no Triton
+
+        self._op, self._gpu, spec, quant = op, gpu, op.producer, op.epilogue
+        _, heads, _, head_size = spec.queries.shape
+        self._tiling = functools.lru_cache(maxsize=1024)(functools.partial(tiling_of, spec, gpu))
+        self._asks_pytorch = _may_be_faster_in_pytorch(spec)
+        self._epilogue = rows.plan_epilogue(op, spec.queries.dtype, heads * head_size, device)
+        plain = dataclasses.replace(op, epilogue=None)
+        self._plain = (allocate := _outputs_of(plain)), AttentionKernels(plain, allocate.operands, gpu)
+        self._fused = None
+        if quant is not None and quant.granularity != "tensor" and gpu_for(device, Needs.of(quant)):
+            self._fused = (allocate := _outputs_of(op)), AttentionKernels(op, allocate.operands, gpu)
+        self._always_fuses = quant is not None and fits_in_a_head(quant, head_size)  # or else only in the merge
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        spec = self._op.producer
+        q, k, v = tensors[spec.queries.index], tensors[spec.keys.index], tensors[spec.values.index]
+        (batch, heads, count, head_size), (key_batch, _, slots, _) = q.shape, k.shape
+        fits = batch and count and slots and batch == key_batch and v.shape == k.shape
+        fits = fits and (spec.lengths is None or tensors[spec.lengths.index].shape[0] == batch)
+        mask = None if spec.mask is None else tensors[spec.mask.index]
+        if not fits or (mask is not None and not _broadcasts(mask, (batch, heads, count, slots))):
+            return ATTENTION.run_reference(self._op, *tensors)
+        if self._asks_pytorch:
+            bias = None if mask is None else mask[(None,) * (4 - mask.dim())]  # as PyTorch's kernels need
+            if _pytorch_is_faster(spec, self._gpu, q, k, v, bias):
+                value = reference.through_pytorch(q, k, v, bias, spec.causal, spec.scale)
+                # With the strides that the shape rule promises, even on axes of one element.
+                return self._epilogue(*tensors, value.contiguous().view(-1).view(value.shape))
+        tiles = self._tiling(batch, count, slots)
+        fused = self._fused if self._always_fuses or tiles.splits > 1 else None
+        allocate, kernels = fused or self._plain
+        kernels(tensors, results := allocate(q, (batch, count, heads * head_size)), tiles)
+        return results if fused else self._epilogue(*tensors, *results)
 
 
-def _compute(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
-    spec, quant = op.producer, op.epilogue
-    device, like = spec.queries.device, stand_in_for_rows(spec)
-    has_work = spec.queries.numel() and spec.keys.numel()
-    if not (has_work and spec.queries.shape[3] in HEAD_SIZES and runs_kernels(device, spec.keys.dtype == FP8)):
-        return _with_epilogue(op, _fresh(reference.attend(spec, may_look=device.type == "cpu")))
-    if only_references():  # in fp32, since the kernels do not round an FP8 cache's values to 16 bits
+class AttentionFamily(Family):
+    kind = AttentionOp
+    op_names = fusion_names = ("attention", "attention_quant")
+    reorders_sums = terms_cancel = True
+
+    def name_of(self, op: AttentionOp[Any]) -> str:
+        return "attention" if op.epilogue is None else "attention_quant"
+
+    def output_names(self, op: AttentionOp[Any]) -> list[str]:
+        return outputs.names(op.epilogue, op.store_value)
+
+    def empty_outputs(self, op: AttentionOp[Tensor]) -> list[Tensor]:
+        spec = op.producer
+        sized = [each for each in (spec.queries, spec.keys, spec.values, spec.mask, spec.lengths) if each is not None]
+        if all(isinstance(size, int) for each in sized for size in each.shape):  # or else at run time, with no guard
+            _check(spec)
+        outputs.check_epilogue(op.epilogue, spec.queries)
+        batch, heads, count, head_size = spec.queries.shape
+        return _outputs_of(op)(spec.queries, (batch, count, heads * head_size))
+
+    def reference(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
+        return _with_epilogue(op, reference.attend(op.producer, may_look=op.producer.queries.is_cpu))
+
+    def oracle(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
+        """In fp32 where kernels run, since they do not round an FP8 cache's values to 16 bits."""
+        spec = op.producer
+        if _gpu_for(spec, spec.queries.device) is None:
+            return self.reference(op)
         keys, values = (each if each.dtype == FP8 else each.float() for each in (spec.keys, spec.values))
         wide = dataclasses.replace(spec, queries=spec.queries.float(), keys=keys, values=values)
-        return _with_epilogue(op, _fresh(reference.attend(wide).to(like.dtype)))
-    if spec.mask is not None:
-        spec = dataclasses.replace(spec, mask=spec.mask[(None,) * (4 - spec.mask.dim())])  # as PyTorch's kernels need
-    if _pytorch_is_faster(spec):
-        return _with_epilogue(
-            op, _fresh(reference.through_pytorch(spec, spec.keys, spec.values, spec.mask, spec.causal))
-        )
-    from torchweld._kernels.attention import plan as launch  # a CPU needs no Triton
+        return _with_epilogue(op, reference.attend(wide).to(spec.queries.dtype))
 
-    can_encode = quant is not None and runs_kernels(device, quant.code_dtype.is_floating_point)
-    fused = op if quant and can_encode and launch.takes(quant, spec, launch.target_of(device)) else AttentionOp(spec)
-    outputs = _empty_outputs(fused, like)
-    launch.launch(fused, outputs)
-    return outputs if fused is op else _with_epilogue(op, outputs["value"])
+    def differentiable(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
+        _check(op.producer)
+        return {} if op.epilogue else {"value": reference.attend(op.producer)}
 
+    def fixed_axes(self, stage: Any, field: str) -> slice:
+        if field in ("queries", "keys", "values"):
+            return slice(1, None, 2)
+        return NO_AXES if field in ("mask", "lengths") else ALL_AXES
 
-def _fresh(rows: Tensor) -> Tensor:
-    """With the strides that the shape rule promises, even on axes of one element."""
-    return rows.contiguous().view(-1).view(rows.shape).detach()
+    def plan_kernels(self, op: AttentionOp[Operand], device: torch.device) -> Plan | None:
+        gpu = _gpu_for(op.producer, device)
+        return gpu and _Plan(op, gpu, device)
 
 
-def _decode(kinds: Sequence[type], arguments: Sequence[Any]) -> AttentionOp[Any]:
-    return AttentionOp(*schemas.unflatten(kinds, arguments))
-
-
-def _run(kinds: Sequence[type], *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    outputs = _compute(op)
-    return [outputs[name] for name in output_names(op)]
-
-
-def _fake(kinds: Sequence[type], *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    return list(_empty_outputs(op, stand_in_for_rows(op.producer)).values())
-
-
-_TARGETS: dict[tuple[type, ...], OpOverload] = {
-    kinds: define(name, schemas.declare(kinds), "Tensor[]", *(functools.partial(f, kinds) for f in (_run, _fake)))
-    for name, kinds in (("attention", (Attention, schemas.Absent)), ("attention_quant", (Attention, Quantize)))
-}
-_KINDS = {target: kinds for kinds, target in _TARGETS.items()}
-TARGETS = frozenset(_KINDS)
-
-
-def encode(op: AttentionOp[T]) -> tuple[OpOverload, list[Any]]:
-    """The registered op that computes `op`, and its arguments."""
-    return _TARGETS[Attention, type(op.epilogue)], schemas.flatten((op.producer, op.epilogue), op.store_value)
-
-
-def decode(target: Any, arguments: Sequence[Any]) -> AttentionOp[Any]:
-    """The inverse of `encode`."""
-    return _decode(_KINDS[target], arguments)
-
-
-def call(op: AttentionOp[Tensor]) -> dict[str, Tensor]:
-    """Runs `op`. For derivatives of either direction and under `vmap`, attention runs as plain PyTorch."""
-    target, arguments = encode(op)
-    if not needs_derivative(arguments):
-        return dict(zip(output_names(op), target(*arguments), strict=True))
-    _check(op.producer)
-    return _with_epilogue(op, reference.attend(op.producer))
+ATTENTION = AttentionFamily()

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from torchweld import _compat
-from torchweld._ir.specs import Producer, RowOp
-from torchweld._ops import rows
-from torchweld._ops.quant import Quant, epilogue_of
-from torchweld._ops.scaled_mm import scaled_mm
+from torchweld._ir.specs import Matmul, MatmulOp
+from torchweld._ops import eager
+from torchweld._ops.functional import quantize
+from torchweld._ops.matmul import MATMUL
+from torchweld._ops.quant import Quant
 from torchweld._reference.matmul import scale_of_each_weight
 
 
@@ -23,16 +24,23 @@ def linear(
     block: Sequence[int] | None = None,
 ) -> Tensor:
     """`weight` is [K, N]."""
-    quantized = rows.call(RowOp(Producer(x), epilogue_of(quant, x)))
-    codes, scale = quantized["codes"].view(-1, x.shape[-1]), quantized.get("scales", quant.scale)
-    detached = [t.detach() if t is not None and t.requires_grad else t for t in (weight, scale, weight_scale, bias)]
-    product = scaled_mm(codes, *detached, x.dtype, block).view(*x.shape[:-1], weight.shape[-1])
+    codes, scale = quantize(x, quant)
+    tensors = [codes.view(-1, x.shape[-1]), weight, scale, weight_scale, bias]
+    detached = [each.detach() if each is not None and each.requires_grad else each for each in tensors]
+    (product,) = eager.call(MATMUL, _matmul_op, detached, x.dtype, *(block or ()))
+    product = product.view(*x.shape[:-1], weight.shape[-1])
     if _compat.in_forward_mode():  # adds zeros, which carry the derivatives
         change = (x - x.detach()).float() @ _dequantized(weight, weight_scale, block)
         return product + (change if bias is None else change + (bias - bias.detach())).to(x.dtype)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _StraightThrough.apply(product, x, weight, weight_scale, bias, block)
     return product
+
+
+def _matmul_op(
+    codes: Any, weight: Any, scale: Any, weight_scale: Any, bias: Any, dtype: torch.dtype, *block: int
+) -> MatmulOp[Any]:
+    return MatmulOp(Matmul.of_one(codes, weight, scale, weight_scale, bias, dtype, block or None), is_unfused=True)
 
 
 def _dequantized(weight: Tensor, weight_scale: Tensor, block: Sequence[int] | None) -> Tensor:

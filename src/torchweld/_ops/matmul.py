@@ -1,92 +1,132 @@
-"""`matmul` and `matmul_act_quant`: one input by several weights, on our kernel wherever that is ahead."""
+"""The matmul family: one input by several weights, on our kernel wherever that is ahead."""
 
-import functools
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchweld._compat import OpOverload
-from torchweld._ir.specs import Activate, Matmul, MatmulOp, Producer, Quantize, RowOp, T, output_names
-from torchweld._ops import products, rows, schemas
-from torchweld._ops.library import define, is_measured, runs_kernels
-from torchweld._ops.schemas import Absent
-from torchweld._ops.shapes import empty_outputs
+from torchweld import _reference
+from torchweld._ir.gpus import Gpu, Needs
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import MatmulOp, RowOp
+from torchweld._ops import cublas, outputs, products, rows
+from torchweld._ops.family import ALL_AXES, LAST_AXIS, NO_AXES, Family, Plan, gpu_for, warn_of_fallback
+from torchweld._reference import matmul as reference
 
 MOST_TOKENS = 128  # measured on an H100: up to here our kernel is ahead of cuBLAS in FP8
 
 
-def _row_op(op: MatmulOp[Tensor], given: Sequence[Tensor]) -> RowOp[Tensor]:
-    """What becomes of the products."""
+def _activated(op: MatmulOp[Any]) -> outputs.Outputs:
     assert op.activation is not None
-    return RowOp(op.activation.of(*given), op.epilogue, store_value=op.store_value)
+    return outputs.Outputs(op.epilogue, op.store_value, value=op.activation.dtype)
 
 
-def _stand_ins(op: MatmulOp[Tensor]) -> list[Tensor]:
-    """Checks `op`, and gives tensors of its products' shapes that take no memory."""
-    spec = op.producer
-    products.check(spec)
-    if op.activation is not None and not (len(spec.weights) <= 2 and spec.scale is not None):
-        raise ValueError("an activation takes the scaled products of one weight or of two")
-    element = spec.codes.new_empty((), dtype=spec.product_dtype)
-    return [element.expand(spec.codes.shape[0], weight.shape[1]) for weight in spec.weights]
+def _kernel_plan(op: MatmulOp[Operand], gpu: Gpu) -> Plan:
+    """One launch of our kernel."""
+    from torchweld._kernels.matmul.plan import MatmulKernel  # a CPU needs no Triton
+
+    first, dtype, widths = op.producer.codes.index, op.producer.product_dtype, [w.shape[1] for w in op.producer.weights]
+    allocate = op.activation and _activated(op)
+    of_products = {str(index): Operand(index, dtype) for index in range(-len(widths), 0)}
+    kernel = MatmulKernel(op, allocate.operands if allocate else of_products, gpu)
+
+    def plan(*tensors: Tensor) -> list[Tensor]:
+        tokens = (codes := tensors[first]).shape[0]
+        results = (
+            allocate(codes, (tokens, widths[0]))
+            if allocate
+            else [codes.new_empty((tokens, n), dtype=dtype) for n in widths]
+        )
+        kernel([*tensors, *results], tokens)
+        return results
+
+    return plan
 
 
-def _activated_in_the_kernel(op: MatmulOp[Tensor], like: RowOp[Tensor]) -> dict[str, Tensor]:
-    """A tile holds only part of a token's row, so a scale for all of it is left to a second kernel."""
-    quant = op.epilogue
-    assert quant is not None
-    can_encode = runs_kernels(op.producer.codes.device, quant.code_dtype.is_floating_point)
-    if can_encode and quant.granularity in ("static", "group"):
-        products.launch(op, [], outputs := empty_outputs(like))
-        return outputs
-    products.launch(MatmulOp(op.producer, op.activation), [], outputs := empty_outputs(RowOp(like.producer)))
-    return outputs | rows.call(RowOp(Producer(outputs["value"]), quant))
+def _prefers_pytorch(op: MatmulOp[Operand], gpu: Gpu) -> bool:
+    """Even with few tokens. On a GPU where the two were not timed, it keeps the matmuls that it has a kernel for."""
+    is_plain_fp8 = op.producer.codes.dtype.is_floating_point and op.producer.block is None
+    return is_plain_fp8 and (op.is_unfused or not gpu.is_measured)
 
 
-def _decode(kinds: Sequence[type], arguments: Sequence[Any]) -> MatmulOp[Any]:
-    return MatmulOp(*schemas.unflatten(kinds, arguments))
+class _Plan:
+    def __init__(self, op: MatmulOp[Operand], gpu: Gpu, device: torch.device) -> None:
+        self._op, spec, quant, act = op, op.producer, op.epilogue, op.activation
+        self._groups = -(-spec.codes.shape[1] // spec.block[1]) if spec.block else 1
+        self._most_tokens = 0 if _prefers_pytorch(op, gpu) else MOST_TOKENS
+        self._cublas = cublas.plan(spec, gpu)
+        self._fused = self._products = _kernel_plan(dataclasses.replace(op, activation=None, epilogue=None), gpu)
+        self._activate = None
+        if act is None:
+            return
+        width, is_gated = spec.weights[0].shape[1], len(spec.weights) == 2
+        self._activate = rows.plan_after(
+            op, lambda x, up: act.of(x, up if is_gated else None), spec.product_dtype, width, device
+        )
+        if quant is None or (quant.granularity in ("static", "group") and gpu_for(device, Needs.of(quant))):
+            self._fused = _kernel_plan(op, gpu)
+        else:  # a tile holds only part of a token's row, so a scale for all of it is left to a second kernel
+            value = _kernel_plan(dataclasses.replace(op, epilogue=None), gpu)
+            epilogue = rows.plan_epilogue(op, act.dtype, width, device)
+            self._fused = lambda *tensors: epilogue(*tensors, *value(*tensors))
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        spec = self._op.producer
+        tokens = tensors[spec.codes.index].shape[0]
+        if not tokens or (spec.scale is not None and not self._broadcasts(tensors[spec.scale.index], tokens)):
+            return MATMUL.run_reference(self._op, *tensors)
+        if tokens <= self._most_tokens:
+            return self._fused(*tensors)
+        results = (self._cublas and self._cublas(*tensors)) or self._products(*tensors)
+        return results if self._activate is None else self._activate(*tensors, *results)
+
+    def _broadcasts(self, scale: Tensor, tokens: int) -> bool:
+        if self._op.producer.block and scale.dim() == 2:
+            return scale.shape[0] in (tokens, 1) and scale.shape[1] in (self._groups, 1)
+        return scale.numel() in (tokens, 1)
 
 
-def _prefers_ours(spec: Matmul[Tensor]) -> bool:
-    """On a GPU where the two were not timed, PyTorch keeps the matmuls that it has a kernel for."""
-    codes = spec.codes
-    pytorch_has_it = codes.is_cuda and codes.is_floating_point() and spec.block is None
-    return len(codes) <= MOST_TOKENS and (not pytorch_has_it or is_measured(codes.device))
+class MatmulFamily(Family):
+    kind = MatmulOp
+    op_names = ("scaled_mm", "matmul", "matmul_act_quant")
+    fusion_names = ("matmul", "matmul_group", "matmul_act")
+    reorders_sums = terms_cancel = True
+
+    def name_of(self, op: MatmulOp[Any]) -> str:
+        return "scaled_mm" if op.is_unfused else "matmul" if op.activation is None else "matmul_act_quant"
+
+    def output_names(self, op: MatmulOp[Any]) -> list[str]:
+        if op.activation is None:
+            return [f"product{index}" for index in range(len(op.producer.weights))]
+        return outputs.names(op.epilogue, op.store_value)
+
+    def empty_outputs(self, op: MatmulOp[Tensor]) -> list[Tensor]:
+        products.check(spec := op.producer)
+        shapes = [(spec.codes.shape[0], weight.shape[1]) for weight in spec.weights]
+        if op.activation is None:
+            return [spec.codes.new_empty(shape, dtype=spec.product_dtype) for shape in shapes]
+        if spec.scale is None or len(shapes) > 2 or shapes[0][1] != shapes[-1][1]:
+            raise ValueError("an activation takes the scaled products of one weight, or of two of one width")
+        outputs.check_epilogue(op.epilogue, spec.codes)
+        return _activated(op)(spec.codes, shapes[0])
+
+    def reference(self, op: MatmulOp[Tensor]) -> dict[str, Tensor]:
+        results = [reference.product(op.producer, *layer) for layer in products.layers(op.producer)]
+        if op.activation is None:
+            return dict(zip(self.output_names(op), results, strict=True))
+        return _reference.run(RowOp(op.activation.of(*results), op.epilogue))
+
+    def fixed_axes(self, stage: Any, field: str) -> slice:
+        return {"codes": LAST_AXIS, "scale": NO_AXES}.get(field, ALL_AXES)
+
+    def plan_kernels(self, op: MatmulOp[Operand], device: torch.device) -> Plan | None:
+        dtype = op.producer.codes.dtype
+        gpu = gpu_for(device, Needs.FP8 if dtype.is_floating_point else Needs.KERNELS)
+        if gpu is not None and dtype.is_floating_point and dtype != gpu.native_fp8:
+            warn_of_fallback(device, "FP8 matmuls", f"it multiplies {gpu.native_fp8}, not {dtype}")
+            return None
+        return _Plan(op, gpu, device) if gpu and all(all(weight.shape) for weight in op.producer.weights) else None
 
 
-def _run(kinds: Sequence[type], *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    spec, stand_ins = op.producer, _stand_ins(op)
-    prefers_ours = _prefers_ours(spec)
-    if op.activation is None:
-        return products.compute(spec, prefers_ours)
-    like = _row_op(op, stand_ins)
-    if prefers_ours and products.runs_on_gpu(spec):
-        outputs = _activated_in_the_kernel(op, like)
-    else:
-        outputs = rows.call(_row_op(op, products.compute(spec, prefers_ours=False)))
-    return [outputs[name] for name in output_names(like)]
-
-
-def _fake(kinds: Sequence[type], *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    if op.activation is None:
-        return [each.new_empty(each.shape) for each in _stand_ins(op)]
-    return list(empty_outputs(_row_op(op, _stand_ins(op))).values())
-
-
-def _define(name: str, kinds: Sequence[type]) -> OpOverload:
-    return define(name, schemas.declare(kinds), "Tensor[]", *(functools.partial(f, kinds) for f in (_run, _fake)))
-
-
-_TARGETS = {
-    kinds: _define(name, kinds)
-    for name, kinds in (("matmul", (Matmul, Absent, Absent)), ("matmul_act_quant", (Matmul, Activate, Quantize)))
-}
-
-
-def encode(op: MatmulOp[T]) -> tuple[OpOverload, list[Any]]:
-    """The registered op that computes `op`, and its arguments."""
-    stages = (op.producer, op.activation, op.epilogue)
-    return _TARGETS[tuple(map(type, stages))], schemas.flatten(stages, op.store_value)  # type: ignore[index]
+MATMUL = MatmulFamily()

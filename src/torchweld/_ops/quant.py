@@ -1,13 +1,13 @@
 """`Quant`, the user's description of a quantization, and its translation to a spec."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchweld._ir import conventions
-from torchweld._ir.specs import CODE_RANGES, GROUP_SIZES, Quantize
-from torchweld._ops.library import check_dtype
+from torchweld._ir.specs import CODE_RANGES, GROUP_SIZES
+from torchweld._ops.checks import check_dtype
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,14 +33,20 @@ class Quant:
     full_range: bool = False
 
 
-def epilogue_of(quant: Quant, x: Tensor) -> Quantize[Tensor]:
+def unpack(quant: Quant, x: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
+    """Checks `quant`, and gives the arguments of `conventions.quantize`: its tensor, and the constants."""
     _check(quant, x)
     if quant.scale is not None:
-        return conventions.static_quantize(quant.dtype, quant.scale)
+        return quant.scale, (quant.dtype, "static")
     granularity = "tensor" if quant.per_tensor else "token" if quant.group_size is None else "group"
     alignment = quant.column_alignment if quant.column_major else 0
-    return conventions.dynamic_quantize(
-        quant.dtype, granularity, quant.scale_ub, quant.group_size or 0, quant.power_of_two, alignment, quant.full_range
+    return quant.scale_ub, (
+        quant.dtype,
+        granularity,
+        quant.group_size or 0,
+        quant.power_of_two,
+        alignment,
+        quant.full_range,
     )
 
 
@@ -56,8 +62,8 @@ def _check(quant: Quant, x: Tensor) -> None:
     if quant.scale is not None:
         if quant.group_size is not None:
             wanted = [x.numel() // x.shape[-1], -(-x.shape[-1] // quant.group_size)]
-            given = list(quant.scale.shape)
-            raise ValueError(f"group scales are computed, with shape {wanted}, but a scale of shape {given} was given")
+            shape = list(quant.scale.shape)
+            raise ValueError(f"group scales are computed, with shape {wanted}, but a scale of shape {shape} was given")
         if quant.scale_ub is not None or quant.per_tensor or quant.power_of_two:
             raise ValueError("scale_ub, per_tensor and power_of_two cannot be combined with a static scale")
     if quant.scale_ub is not None and quant.dtype == torch.int8:

@@ -1,30 +1,21 @@
-"""`rope_cache` and its kin, with a norm for each head before the rotation and a quantization after it."""
+"""The RoPE family: rotate and cache, with a norm for each head before the rotation and a quantization after it."""
 
-import functools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchweld._compat import OpOverload
-from torchweld._ir.specs import ACTIVATION_DTYPES, CacheWrite, Producer, Quantize, RMSNorm, RopeOp, Rotation, RowOp, T
-from torchweld._kernels.common.target import target_of
-from torchweld._ops import schemas
-from torchweld._ops.library import check_dtype, check_operand, check_shape, define, only_references, runs_kernels
-from torchweld._ops.schemas import Absent
-from torchweld._ops.shapes import output_layouts
+from torchweld._ir.gpus import Needs
+from torchweld._ir.operands import Operand, bind, tensors_of
+from torchweld._ir.specs import ACTIVATION_DTYPES, Norm, Producer, RopeOp, RowOp
+from torchweld._ops.checks import check_dtype, check_operand, check_shape
+from torchweld._ops.family import ALL_AXES, LAST_AXIS, NO_AXES, Family, Plan, gpu_for
+from torchweld._ops.rows import check as check_rows
 from torchweld._reference import rope as reference
 
-OUTPUTS = ("queries", "keys", "values")  # [batch, tokens, heads, head size]; empty if they are not wanted
-_PREFIXES = ("query_", "key_", "", "", "key_", "value_")
 _INDICES = (torch.int32, torch.int64)
-
-
-def _table() -> Iterator[tuple[str, tuple[type, ...]]]:
-    for rows, before in ((Producer, ""), (RMSNorm, "norm_")):
-        for quant, after in ((Absent, ""), (Quantize, "_quant")):
-            yield f"{before}rope{after}_cache", (rows, rows, Rotation, CacheWrite, quant, quant)
+_FIXED_AXES = {"cos": LAST_AXIS, "sin": LAST_AXIS, "slots": NO_AXES, "rows": NO_AXES}
+_FIXED_AXES |= dict.fromkeys(["x", "values", "key_cache", "value_cache"], slice(1, None, 2))
 
 
 def _check(op: RopeOp[Tensor]) -> None:
@@ -40,13 +31,13 @@ def _check(op: RopeOp[Tensor]) -> None:
         broadcasts = all(have in (1, want) for have, want in zip(sizes, (batch, 1, tokens), strict=True))
         if not (broadcasts and angles.dim() <= 4 and width == cos.shape[-1] <= size and width % 2 == 0):
             raise ValueError(f"{name} must broadcast to {[batch, 1, tokens]} by an even width of at most {size}")
-    output_layouts(RowOp(op.queries))
+    check_rows(RowOp(op.queries))
     for name, rows, quant, cache in (
         ("key_cache", op.keys, op.key_quant, write.key_cache),
         ("value_cache", Producer(write.values), op.value_quant, write.value_cache),
     ):
         check_operand("keys and values", rows.x, ACTIVATION_DTYPES, q)
-        output_layouts(RowOp(rows, quant))
+        check_rows(RowOp(rows, quant))
         check_operand(name, cache, (quant.code_dtype, torch.uint8) if quant else (_dtypes(op)[name[:-6] + "s"],), q)
         check_shape(name, cache, (batch if write.rows is None else len(cache), k.shape[1], cache.shape[2], size))
         if cache.stride(3) != 1 or (quant and quant.granularity != "static"):
@@ -60,7 +51,7 @@ def _check(op: RopeOp[Tensor]) -> None:
         raise ValueError(f"with rows, each sequence has one token, but there are {tokens}")
 
 
-def _dtypes(op: RopeOp[Tensor]) -> dict[str, torch.dtype]:
+def _dtypes(op: RopeOp[Any]) -> dict[str, torch.dtype]:
     return {
         "queries": op.rotation.rotated_dtype,
         "keys": op.key_quant.code_dtype if op.key_quant else op.rotation.rotated_dtype,
@@ -68,55 +59,64 @@ def _dtypes(op: RopeOp[Tensor]) -> dict[str, torch.dtype]:
     }
 
 
-def output_names(op: RopeOp[T]) -> tuple[str, ...]:
-    """Values that are not quantized are there already."""
-    return OUTPUTS[: 1 if not op.store_value else 3 if op.value_quant else 2]
+class RopeFamily(Family):
+    """Its results are the queries, keys and values as [batch, tokens, heads, head size], or empty if not wanted."""
+
+    kind = RopeOp
+    op_names = ("rope_cache", "rope_quant_cache", "norm_rope_cache", "norm_rope_quant_cache")
+    fusion_names = ("rope_cache",)
+    written = ("key_cache", "value_cache")
+    fixed_results = 3
+    terms_cancel = True
+
+    def name_of(self, op: RopeOp[Any]) -> str:
+        return "norm_" * isinstance(op.keys, Norm) + "rope" + "_quant" * bool(op.key_quant) + "_cache"
+
+    def output_names(self, op: RopeOp[Any]) -> list[str]:
+        """Values that are not quantized are there already."""
+        return ["queries", "keys", "values"][: 1 if not op.store_value else 3 if op.value_quant else 2]
+
+    def empty_outputs(self, op: RopeOp[Tensor]) -> list[Tensor]:
+        if all(isinstance(size, int) for _, _, each in tensors_of(op) for size in each.shape):
+            _check(op)  # or else at run time, with no guard
+        return self._allocate(op, op.queries.x)
+
+    def _allocate(self, op: RopeOp[Any], q: Tensor) -> list[Tensor]:
+        (batch, heads, tokens, size), wanted = q.shape, len(self.output_names(op))
+        shapes = [(batch, tokens, count, size) for count in (heads, op.keys.x.shape[1], op.keys.x.shape[1])]
+        return [
+            q.new_empty(shapes[at] if at < wanted else 0, dtype=each) for at, each in enumerate(_dtypes(op).values())
+        ]
+
+    def reference(self, op: RopeOp[Tensor]) -> dict[str, Tensor]:
+        return {name: heads.transpose(1, 2) for name, heads in reference.run(op).items()}
+
+    def fixed_axes(self, stage: Any, field: str) -> slice:
+        return _FIXED_AXES.get(field, ALL_AXES)
+
+    def plan_kernels(self, op: RopeOp[Operand], device: torch.device) -> Plan | None:
+        gpu = gpu_for(device, max(Needs.of(op.key_quant), Needs.of(op.value_quant)))
+        if gpu is None or not (op.queries.x.shape[1] and op.keys.x.shape[1]):
+            return None
+        from torchweld._kernels.rope.plan import RopeKernel  # a CPU needs no Triton
+
+        outputs = {name: Operand(index, dtype) for index, (name, dtype) in enumerate(_dtypes(op).items(), -3)}
+        kernel = RopeKernel(op, {name: outputs[name] for name in self.output_names(op)}, gpu)
+        checked = None
+
+        def plan(*tensors: Tensor) -> list[Tensor]:
+            nonlocal checked
+            # Ten tensors share their token counts, so the checks are worth skipping when all layers repeat them.
+            if (sizes := [each.shape for each in tensors] + [each.stride(3) for each in tensors[:2]]) != checked:
+                _check(bind(op, tensors))
+                checked = sizes
+            q = tensors[op.queries.x.index]
+            results = self._allocate(op, q)
+            if q.numel():
+                kernel((*tensors, *results), q.shape[0], q.shape[2])
+            return results
+
+        return plan
 
 
-def _empty_outputs(op: RopeOp[Tensor]) -> dict[str, Tensor]:
-    outputs = {}
-    for name, dtype in _dtypes(op).items():
-        batch, heads, tokens, size = (x := op.queries.x if name == "queries" else op.keys.x).shape
-        outputs[name] = x.new_empty((batch, tokens, heads, size) if name in output_names(op) else 0, dtype=dtype)
-    return outputs
-
-
-def _decode(kinds: Sequence[type], arguments: Sequence[Any]) -> RopeOp[Any]:
-    return RopeOp(*schemas.unflatten(kinds, arguments))
-
-
-def _run(kinds: Sequence[type], *arguments: Any) -> tuple[Tensor, ...]:
-    op = _decode(kinds, arguments)
-    _check(op)
-    outputs, q = _empty_outputs(op), op.queries.x
-    by_head = {name: outputs[name].transpose(1, 2) for name in output_names(op)}
-    needs_fp8 = any(quant.code_dtype.is_floating_point for quant in (op.key_quant, op.value_quant) if quant)
-    if q.numel() and op.keys.x.numel() and runs_kernels(q.device, needs_fp8) and not only_references():
-        from torchweld._kernels.common import launcher as launching  # a CPU needs no Triton
-        from torchweld._kernels.rope import kernel as rope
-
-        launching.run(rope.plan(op, by_head, target_of(q.device)))
-    else:
-        results = reference.run(op)
-        for name, output in by_head.items():
-            output.copy_(results[name])
-    return tuple(outputs.values())
-
-
-def _fake(kinds: Sequence[type], *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(_empty_outputs(_decode(kinds, arguments)).values())
-
-
-def _define(name: str, kinds: Sequence[type]) -> OpOverload:
-    # PyTorch cannot make an op functional that writes to its arguments and returns a list.
-    parameters = schemas.declare(kinds, _PREFIXES)
-    return define(name, parameters, "(Tensor, Tensor, Tensor)", *(functools.partial(f, kinds) for f in (_run, _fake)))
-
-
-_TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}
-
-
-def encode(op: RopeOp[T]) -> tuple[OpOverload, list[Any]]:
-    """The registered op that computes `op`, and its arguments."""
-    stages = (op.queries, op.keys, op.rotation, op.write, op.key_quant, op.value_quant)
-    return _TARGETS[tuple(map(type, stages))], schemas.flatten(stages, op.store_value)
+ROPE = RopeFamily()

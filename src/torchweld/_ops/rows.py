@@ -1,99 +1,125 @@
-"""The row ops: one registered op for each combination of an add, a producer and an epilogue."""
+"""The row family: an op for each combination of an add, a producer and an epilogue."""
 
-import functools
+import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchweld import _reference
-from torchweld._compat import OpOverload
-from torchweld._ir.specs import EPILOGUES, PRODUCERS, Add, Norm, Producer, Quantize, RMSNorm, RowOp, T, output_names
-from torchweld._kernels.common.target import target_of
-from torchweld._ops import schemas
-from torchweld._ops.library import define, needs_derivative, only_references, runs_kernels
-from torchweld._ops.schemas import Absent
-from torchweld._ops.shapes import empty_outputs, output_layouts
+from torchweld._ir.gpus import Needs
+from torchweld._ir.operands import Operand, tensors_of
+from torchweld._ir.specs import ACTIVATION_DTYPES, EPILOGUES, PRODUCERS, Add, Norm, Producer, RowOp
+from torchweld._ops import outputs
+from torchweld._ops.checks import check_dtype, check_operand, check_shape
+from torchweld._ops.family import ALL_AXES, LAST_AXIS, Family, Plan, gpu_for
 
-_Kinds = tuple[type, type, type]  # of the producer, the epilogue and the add
-
-
-def _table() -> Iterator[tuple[str, _Kinds]]:
-    yield "quantize", (Producer, Quantize, Absent)
-    yield "rms_norm", (RMSNorm, Absent, Absent)
-    yield "add_rms_norm", (RMSNorm, Absent, Add)
-    for producer, epilogue in itertools.product(PRODUCERS, EPILOGUES):
-        yield (name := f"{producer.op_name}_{epilogue.op_name}"), (producer, epilogue, Absent)
-        if issubclass(producer, Norm):
-            yield f"add_{name}", (producer, epilogue, Add)
+_PAIRS = list(itertools.product(PRODUCERS, EPILOGUES))
 
 
-def _decode(kinds: _Kinds, arguments: Sequence[Any]) -> RowOp[Any]:
-    return RowOp(*schemas.unflatten(kinds, arguments))
-
-
-def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    outputs = empty_outputs(op)
+def check(op: RowOp[Tensor]) -> None:
+    """A reference would broadcast a tensor that is too small, and a kernel would read past its end."""
     x = op.producer.x
-    needs_fp8 = "codes" in outputs and outputs["codes"].is_floating_point()
-    if x.numel() and runs_kernels(x.device, needs_fp8) and not only_references():
-        from torchweld._kernels.common import launcher as launching
-        from torchweld._kernels.rows import plan as launch  # a CPU needs no Triton
-
-        launching.run(launch.plan(name, op, outputs, target_of(x.device)))
-    else:
-        results = _reference.run(op)
-        for output_name, output in outputs.items():
-            output.copy_(results[output_name])
-    return list(outputs.values())
-
-
-def _fake(kinds: _Kinds, *arguments: Any) -> list[Tensor]:
-    return list(empty_outputs(_decode(kinds, arguments)).values())
+    check_dtype("x", x.dtype, ACTIVATION_DTYPES)
+    if x.dim() == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x needs a last axis that is not empty, but has shape {list(x.shape)}")
+    for name in [field.name for field in dataclasses.fields(op.producer)]:  # Dynamo cannot trace `vars`
+        if isinstance(operand := getattr(op.producer, name), Tensor) and name != "x":
+            check_operand(name, operand, ACTIVATION_DTYPES, x)
+            is_row = name in op.producer.one_row_fields
+            check_shape(name, operand, (*[1] * (operand.dim() - 1), x.shape[-1]) if is_row else x.shape)
+    if op.add is not None:
+        check_operand("residual", op.add.residual, ACTIVATION_DTYPES, x)
+        check_shape("residual", op.add.residual, x.shape)
+    outputs.check_epilogue(op.epilogue, x)
 
 
-def _define(name: str, kinds: _Kinds) -> OpOverload:
-    run, fake = functools.partial(_run, name, kinds), functools.partial(_fake, kinds)
-    return define(name, schemas.declare(kinds), "Tensor[]", run, fake)
+def outputs_of(op: RowOp[Any], **more: torch.dtype) -> outputs.Outputs:
+    dtypes = {"value": getattr(op.producer, "dtype", op.producer.x.dtype)}
+    return outputs.Outputs(
+        op.epilogue, op.store_value, **dtypes, **({"residual": op.add.sum_dtype} if op.add else {}), **more
+    )
 
 
-_TARGETS = {kinds: _define(name, kinds) for name, kinds in _table()}
-_KINDS = {target: kinds for kinds, target in _TARGETS.items()}
-TARGETS = frozenset(_KINDS)
+def shaped_like_x(op: RowOp[Operand]) -> list[int]:
+    """The places of the other tensors that must have the shape of x."""
+    varying = [each.index for stage, field, each in tensors_of(op) if ROWS.fixed_axes(stage, field) != ALL_AXES]
+    return [index for index in varying if index != op.producer.x.index]
 
 
-def name_of(kinds: _Kinds) -> str:
-    return _TARGETS[kinds].overloadpacket.__name__
+class RowFamily(Family):
+    kind = RowOp
+    op_names = (
+        "quantize",
+        "rms_norm",
+        "add_rms_norm",
+        *(f"{producer.op_name}_{epilogue.op_name}" for producer, epilogue in _PAIRS),
+        *(f"add_{producer.op_name}_{epilogue.op_name}" for producer, epilogue in _PAIRS if issubclass(producer, Norm)),
+    )
+    fusion_names = (*dict.fromkeys(f"{p.fusion_name}_{e.op_name}" for e in EPILOGUES for p in PRODUCERS), "quant")
+
+    def name_of(self, op: RowOp[Any]) -> str:
+        if type(op.producer) is Producer:
+            return "quantize"
+        return "add_" * bool(op.add) + "_".join(stage.op_name for stage in (op.producer, op.epilogue) if stage)
+
+    def output_names(self, op: RowOp[Any]) -> list[str]:
+        return outputs.names(op.epilogue, op.store_value, op.add is not None)
+
+    def empty_outputs(self, op: RowOp[Tensor]) -> list[Tensor]:
+        check(op)
+        return outputs_of(op)(op.producer.x, op.producer.x.shape)
+
+    def reference(self, op: RowOp[Tensor]) -> dict[str, Tensor]:
+        return _reference.run(op)
+
+    def differentiable(self, op: RowOp[Tensor]) -> dict[str, Tensor]:
+        if op.epilogue is not None and op.add is None:
+            return {}
+        check(op)
+        return _reference.run(RowOp(op.producer, None, op.add))
+
+    def fixed_axes(self, stage: Any, field: str) -> slice:
+        has_rows = isinstance(stage, Add) or (isinstance(stage, Producer) and field not in stage.one_row_fields)
+        return LAST_AXIS if has_rows else ALL_AXES
+
+    def plan_kernels(self, op: RowOp[Operand], device: torch.device) -> Plan | None:
+        if (gpu := gpu_for(device, Needs.of(op.epilogue))) is None:
+            return None
+        from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
+
+        allocate, first, others = outputs_of(op), op.producer.x.index, shaped_like_x(op)
+        kernel = RowKernel(self.name_of(op), op, allocate.operands, gpu)
+
+        def plan(*tensors: Tensor) -> list[Tensor]:
+            x = tensors[first]
+            shape, count = x.shape, x.numel()
+            if not count or (others and any([tensors[index].shape != shape for index in others])):  # noqa: C419
+                return self.run_reference(op, *tensors)
+            kernel(tensors, results := allocate(x, shape), count // shape[-1])
+            return results
+
+        return plan
 
 
-def encode(op: RowOp[T]) -> tuple[OpOverload, list[Any]]:
-    """The registered op that computes `op`, and its arguments."""
-    arguments = schemas.flatten((op.producer, op.epilogue, op.add), op.store_value)
-    return _TARGETS[type(op.producer), type(op.epilogue), type(op.add)], arguments
+ROWS = RowFamily()
 
 
-def decode(target: Any, arguments: Sequence[Any]) -> RowOp[Any]:
-    """The inverse of `encode`."""
-    return _decode(_KINDS[target], arguments)
+def plan_after(op: Any, producer: Any, dtype: torch.dtype, width: int, device: torch.device) -> Plan:
+    """The plan of `op`'s epilogue, on rows that are passed after its own tensors.
+
+    `producer` makes the row op's producer from the operands of those rows, of which there may be two.
+    """
+    first = 1 + max(each.index for _, _, each in tensors_of(op))
+    rows = producer(*(Operand(index, dtype, (None, width)) for index in (first, first + 1)))
+    row_op = RowOp(rows, op.epilogue, None, op.store_value, dependent_launch=op.dependent_launch)
+    return ROWS.prepare(row_op, device)
 
 
-def run(op: RowOp[Tensor]) -> dict[str, Tensor]:
-    """Runs `op`, with no gradient."""
-    target, arguments = encode(op)
-    return dict(zip(output_names(op), target(*arguments), strict=True))
-
-
-def call(op: RowOp[Tensor]) -> dict[str, Tensor]:
-    """Runs `op`. Where a derivative is needed, the producer runs as plain PyTorch, which has one."""
-    target, arguments = encode(op)
-    if not needs_derivative(arguments):
-        return dict(zip(output_names(op), target(*arguments), strict=True))
-    output_layouts(op)
-    outputs = _reference.run(RowOp(op.producer, None, op.add))
-    if op.epilogue is not None:
-        with torch.no_grad():
-            outputs.update(run(RowOp(Producer(outputs["value"].detach()), op.epilogue)))
-    return outputs
+def plan_epilogue(op: Any, dtype: torch.dtype, width: int, device: torch.device) -> Plan:
+    """The plan that gives `op`'s outputs from its tensors and its value, for a kernel that cannot run the epilogue."""
+    if op.epilogue is None:
+        return lambda *tensors: [tensors[-1]]
+    plan = plan_after(dataclasses.replace(op, store_value=False), lambda x, _: Producer(x), dtype, width, device)
+    return (lambda *tensors: [tensors[-1], *plan(*tensors)]) if op.store_value else plan

@@ -11,12 +11,10 @@ def dequantized(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Ten
     return tensor if scale is None else (tensor.float() * scale.reshape(())).to(dtype)
 
 
-def through_pytorch(spec: Attention[Tensor], keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    grouped = spec.queries.shape[1] != keys.shape[1]
-    with torch.autocast(keys.device.type, enabled=False):
-        heads = F.scaled_dot_product_attention(
-            spec.queries, keys, values, mask, is_causal=causal, scale=spec.scale, enable_gqa=grouped
-        )
+def through_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    grouped = q.shape[1] != k.shape[1]
+    with torch.autocast(q.device.type, enabled=False):
+        heads = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return heads.transpose(1, 2).flatten(2)
 
 
@@ -32,7 +30,7 @@ def attend(spec: Attention[Tensor], may_look: bool = False) -> Tensor:
     if 0 in (slots, spec.queries.numel()):
         rows = spec.queries.new_zeros(batch, count, heads * head_size)
     elif hides_nothing_else and (not spec.causal or count in (1, slots)):
-        rows = through_pytorch(spec, keys, values, None, spec.causal and count > 1)
+        rows = through_pytorch(spec.queries, keys, values, None, spec.causal and count > 1, spec.scale)
     else:
         rows = _masked(spec, keys, values, may_look)
     if spec.lengths is None:
@@ -50,7 +48,7 @@ def _masked(spec: Attention[Tensor], keys: Tensor, values: Tensor, may_look: boo
 
     def compute(keys: Tensor, values: Tensor) -> Tensor:
         if spec.softcap is None and (bias.dtype == keys.dtype or (bias.is_cpu and bias.dtype == torch.float32)):
-            return through_pytorch(spec, keys, values, bias, False)
+            return through_pytorch(spec.queries, keys, values, bias, False, spec.scale)
         return _spelled_out(spec, keys, values, bias)
 
     if may_look and (rows := compute(keys, values)).isfinite().all():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld._ir.steps import COMPARISONS, OPERAND, parse
+from torchweld._ir.steps import COMPARISONS, OPERAND, Program
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
@@ -38,9 +38,9 @@ _ARITHMETIC: dict[str, Callable[[Tensor, Any], Tensor]] = {
 _FUNCTIONS = ("square", "sqrt", "rsqrt", "log2", "exp2", "ceil", "floor")
 
 
-def follow(program: str, value: Tensor, operand: Tensor | float | None = None) -> Tensor:
+def follow(program: Program, value: Tensor, operand: Tensor | float | None = None) -> Tensor:
     answer: Any = None
-    for name, written in parse(program):
+    for name, written in program.steps:
         argument: Any = operand if written == OPERAND else written
         if name in _FUNCTIONS:
             value = getattr(torch, name)(value)

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -24,7 +25,7 @@ class NeedsWeights(ValueError):
 
 
 def report(
-    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None
+    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None, backend: Any
 ) -> Report:
     """`name` may be that of a JSON file."""
     if not os.path.isfile(name):
@@ -41,7 +42,7 @@ def report(
     probe.adopt(model, twin)
     try:
         with fake:
-            engine = Engine(model, Tokenizer(None), "torchweld", frozenset(), max_model_len)
+            engine = Engine(model, Tokenizer(None), backend, frozenset(), max_model_len)
             engine.compile(batches=False)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]

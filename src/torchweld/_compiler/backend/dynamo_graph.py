@@ -11,6 +11,7 @@ from torchweld._compat import is_traceable_wrapper_subclass
 from torchweld._compat.compiler import AttrSource
 from torchweld._compiler.graph import edit
 from torchweld._ir.specs import CODE_RANGES
+from torchweld._ops import registry
 
 _MOST_STEPS_TO_FUSABLE_OP = 8
 
@@ -53,7 +54,7 @@ def _name(node: Node) -> str:
 def _may_quantize_or_pad(node: Node) -> bool:
     example = _example(node)
     hides_its_ops = is_traceable_wrapper_subclass(example)  # such as a weight of torchao's
-    is_own_op = getattr(node.target, "namespace", None) == "torchweld"
+    is_own_op = registry.family_of(getattr(node.target, "default", node.target)) is not None
     return hides_its_ops or is_own_op or getattr(example, "dtype", None) in CODE_RANGES or _name(node) in ("pad", "cat")
 
 

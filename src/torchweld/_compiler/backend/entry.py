@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torchweld._compat.compiler import reset_cuda_graphs
 from torchweld._compiler.backend import hooks, lowering
 from torchweld._compiler.backend.options import parse
+from torchweld._compiler.graph.edit import Watcher
 from torchweld._compiler.passes.all_reduce import force_path
 from torchweld._compiler.passes.cleanup import CleanupPass
 from torchweld._compiler.passes.dependent_launch import DependentLaunchPass
@@ -16,11 +17,13 @@ from torchweld._compiler.passes.fusion import FusionPass
 from torchweld._compiler.passes.matmul import MatmulPass
 from torchweld._compiler.passes.noop import NoOpEliminationPass
 from torchweld._compiler.passes.rope import RopePass
+from torchweld._ir.gpus import Gpu
 
 
-def pipeline(disabled: Iterable[str]) -> list[hooks.Pass]:
+def pipeline(disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher | None = None) -> list[hooks.Pass]:
+    """The passes, in order. They treat every device as `gpu`, if that is given, and show each rewrite to `watcher`."""
     fusions = (RopePass, FusionPass, MatmulPass, DependentLaunchPass)
-    return [NoOpEliminationPass(), *(fusion(disabled) for fusion in fusions), CleanupPass()]
+    return [NoOpEliminationPass(), *(fusion(disabled)._set_up(gpu, watcher) for fusion in fusions), CleanupPass()]
 
 
 class _Backend:
@@ -50,8 +53,10 @@ class _Backend:
 backend = _Backend()
 
 
-def uncompiled(module: GraphModule, inputs: Sequence[Any], disabled: Iterable[str] = ()) -> lowering.Compiled:
+def uncompiled(
+    module: GraphModule, inputs: Sequence[Any], disabled: Iterable[str] = (), gpu: Gpu | None = None
+) -> lowering.Compiled:
     """The same rewrite as `backend`, run without generating code."""
     if lowering.declines_for_gradients(module):
         return module.forward
-    return lowering.directly(module, inputs, pipeline(disabled))
+    return lowering.directly(module, inputs, pipeline(disabled, gpu))

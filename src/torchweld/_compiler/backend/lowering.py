@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from torchweld._compat.compiler import aot_autograd, compile_fx, inductor_config, make_boxed_func, select_decomp_table
 from torchweld._compiler import report as _report
-from torchweld._compiler.backend import dynamo_graph, hooks, replay, roundings
+from torchweld._compiler.backend import codegen, dynamo_graph, hooks, report_cache, roundings
 from torchweld._compiler.passes.fusion import needs_gradients
 
 Compiled = Callable[..., Any]
@@ -26,17 +26,15 @@ def through_inductor(
     """`key` tells these passes from others in the compile caches; None turns the caches off."""
     dynamo_graph.pin_constants(module)
     patches = roundings.with_emulation(inductor_options)
+    stored = None
+    if key is not None and (_report.is_collecting() or _log.isEnabledFor(logging.INFO)):
+        stored = report_cache.path_for(module, key)
+        key += stored.name
     hooks.add(patches, hooks.REWRITE_HOOK, passes, key)
     roundings.add_hooks(patches)
-    if key is None or not (_report.is_collecting() or _log.isEnabledFor(logging.INFO)):
-        return as_stock(module, inputs, patches)
-    with _report.collecting() as fresh:
-        replay.store(patches, module, fresh)
-        try:
-            compiled = as_stock(module, inputs, patches)
-        finally:
-            stored = replay.take()
-    report = fresh if fresh.fused or fresh.missed else stored
+    with _report.collecting() as fresh, codegen.calling_plans(patches):
+        compiled = as_stock(module, inputs, patches)
+    report = fresh if stored is None else report_cache.exchange(stored, fresh)
     _log.info("compiled a graph:\n%s", report)
     _report.publish(report)
     return compiled

@@ -1,10 +1,8 @@
 """The one module that changes a graph."""
 
-import contextvars
 import itertools
 import operator
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,14 +10,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchweld import _compat
-from torchweld._compat import OpOverload
 from torchweld._compiler.graph import facts, fakes, walk
-from torchweld._ir.context import holding
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 
-_Watcher = Callable[[Graph, Mapping[Node, Node]], None]
-_watcher: contextvars.ContextVar[_Watcher | None] = contextvars.ContextVar("torchweld_watcher", default=None)
+Watcher = Callable[[Graph, Mapping[Node, Node]], None]
 
 
 def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
@@ -30,23 +25,6 @@ def insert(before: Node, target: Any, *args: Any, like: Node | None = None, **kw
     node.meta.update({key: origin[key] for key in _PROVENANCE if key in origin})
     node.meta["val"] = fakes.result_of(node)
     return node
-
-
-def insert_writing(before: Node, target: OpOverload, arguments: Sequence[Any], like: Node) -> Node:
-    """Adds an op that writes to some arguments, in its functional form: their new values follow its own results.
-
-    Inductor has it write in place again, wherever nothing reads the old values afterwards. Elsewhere it copies the
-    argument from the start of its storage, and so counts an offset twice.
-    """
-    keywords: dict[str, Any] = {"_all_bases": []}
-    for parameter, argument in zip(_compat.schema_of(target).arguments, arguments, strict=False):
-        if parameter.is_write:
-            assert walk.starts_its_memory(argument), "Inductor would copy the wrong part of a written view"
-            keywords[f"_{parameter.name}_base_index"] = len(keywords["_all_bases"])
-            keywords["_all_bases"].append(argument)
-        else:
-            keywords[parameter.name] = argument
-    return insert(before, walk.FUNCTIONAL_FORM, target, like=like, **keywords)
 
 
 def insert_results(before: Node, call: Node) -> list[Node]:
@@ -100,22 +78,11 @@ def insert_copies(before: Node, nodes: Iterable[Node], known: Mapping[Node, Node
     return copies
 
 
-def substituted(arguments: Sequence[Any], copies: Mapping[Node, Node]) -> Any:
-    return map_arg(tuple(arguments), lambda node: copies.get(node, node))
-
-
 def set_keyword(node: Node, name: str, value: Any) -> None:
     node.update_kwarg(name, value)
 
 
-def set_argument(node: Node, name: str, value: Any) -> None:
-    """For one that is given by position."""
-    node.update_arg(list(walk.arguments(node)).index(name), value)
-
-
-def drop_last_result(node: Node, flag: str) -> None:
-    """For an op that returns it only if its argument `flag` is set."""
-    set_argument(node, flag, False)
+def drop_last_result(node: Node) -> None:
     node.meta["val"] = facts.value(node)[:-1]
 
 
@@ -139,24 +106,19 @@ def replace(old: Node, new: Any) -> None:
     erase_unread([old])
 
 
-def replace_all(graph: Graph, replacements: Mapping[Node, Node]) -> None:
+def replace_all(graph: Graph, replacements: Mapping[Node, Node], watcher: Watcher | None) -> None:
     """Points readers at the new nodes, and erases what is then unread.
 
     A reader that comes before the new node keeps the old one. So the result is in order and computes
-    the same, wherever the new nodes were put.
+    the same, wherever the new nodes were put. `watcher` sees the graph while it holds both old and new nodes.
     """
-    if (watcher := _watcher.get()) is not None:
+    if watcher is not None:
         watcher(graph, replacements)
     position = walk.positions(graph)
     for old, new in replacements.items():
         for reader in [user for user in old.users if position[user] > position[new]]:
             reader.replace_input_with(old, new)
     erase_unread([*replacements, *replacements.values()])
-
-
-def watching(watcher: _Watcher) -> AbstractContextManager[None]:
-    """Inside the block, `watcher` gets the arguments of `replace_all` while the old nodes are still there."""
-    return holding(_watcher, watcher)
 
 
 def call_first(graph: Graph, function: Callable[..., None]) -> None:

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torchweld import _compat
 from torchweld._compat import OpOverload
 from torchweld._compiler.graph import facts
+from torchweld._ops import registry
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def op_of(node: Node) -> Any:
 
 
 def is_own_op(node: Node) -> bool:
-    return getattr(op_of(node), "namespace", None) == "torchweld"
+    return registry.family_of(op_of(node)) is not None
 
 
 def operand(node: Node, index: int = 0) -> Any:
@@ -189,8 +190,7 @@ def first_unsafe_write(graph: Graph) -> Node | None:
 
 def _makes_new_memory(node: Node) -> bool:
     """For certain. Inductor may drop a copy or a product with 1, and may run an indexed write in place."""
-    target = node.target
-    return isinstance(target, OpOverload) and (target.namespace == "torchweld" or target in MATMULS)
+    return node.target in MATMULS or registry.family_of(node.target) is not None
 
 
 def may_read_memory_of(nodes: Iterable[Node], written: Node) -> bool:

@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler.graph import edit, facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.attention import AttentionFusion
 from torchweld._compiler.passes.placement import Fusion, late_operands
 from torchweld._compiler.recognize import collective, residual
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Consumed, Declined, Produced, Reduced, check_enabled, own_row_op
+from torchweld._compiler.recognize.records import Consumed, Declined, Produced, Reduced, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import Norm, RMSNorm, RowOp
-from torchweld._ops import all_reduce
+from torchweld._ops.all_reduce import ALL_REDUCE
+from torchweld._ops.rows import ROWS
 
 NAME = "all_reduce_norm"
 
@@ -85,7 +86,7 @@ def _claims(fusion: Fusion) -> list[Node]:
 def _fused_already(nodes: Iterable[Node]) -> Iterator[Fusion]:
     """Calls of torchweld's own norms with a quantization."""
     for node in nodes:
-        match own_row_op(node):
+        match calls.read(node, ROWS):
             case (op, outputs) if op.epilogue is not None and not op.store_value:
                 norm = Produced(op.producer, node, node, frozenset({node}), op.add, tuple(outputs.pop("residual", ())))
                 epilogue = Consumed(op.epilogue, node, node, outputs, norm.members, frozenset())
@@ -161,5 +162,5 @@ def _tie(fusion: Fusion, reduced: Reduced, previous: Node | None, position: dict
 def force_path(path: str | None, graph: Graph) -> None:
     """A pass that has the graph's fused all-reduces take `path`, if one is given."""
     for node in graph.nodes if path else ():
-        if node.target in all_reduce.TARGETS:
-            edit.set_argument(node, "path", path)
+        if calls.family_of(node) is ALL_REDUCE:
+            calls.respecify(node, "all_reduce", path=path)

@@ -12,7 +12,6 @@ from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.placement import Group, is_read_elsewhere, late_operands
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Attended, Consumed, Declined, check_enabled
-from torchweld._ir import gpus
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import GROUP_SIZES, Attention, AttentionOp, Quantize, fits_in_a_head
 
@@ -35,26 +34,25 @@ class Reader(NamedTuple):
 def decide(producer: Attended, reader: Reader | None, disabled: frozenset[str], notes: Notes) -> AttentionFusion | None:
     fusion = None
     with notes.attempt("attention_quant", producer.root):
-        _check_allowed(producer, "attention_quant", disabled)
+        _check_allowed(producer, "attention_quant", disabled, notes)
         joined = _with_quantization(producer, reader, notes.position)
         description = wording.describe(joined.op, len(joined.consumers))
         notes.fuse("attention_quant", producer.root, description, Needs.of(joined.op.epilogue))
         fusion = joined
     if producer.is_pytorchs:
         with notes.attempt("attention", producer.root):
-            _check_allowed(producer, "attention", disabled)
+            _check_allowed(producer, "attention", disabled, notes)
             replaced = fusion or _alone(producer)
             notes.fuse("attention", producer.root, wording.describe_replacement(producer))
             fusion = replaced
     return fusion
 
 
-def _check_allowed(producer: Attended, name: str, disabled: frozenset[str]) -> None:
+def _check_allowed(producer: Attended, name: str, disabled: frozenset[str], notes: Notes) -> None:
     check_enabled(name, disabled)
     if producer.is_pytorchs:
         check_enabled("attention", disabled)
-        queries = producer.spec.queries
-        if gpus.compiled_for(facts.device(queries)) and facts.dtype(queries) == torch.float32:
+        if notes.gpu_of(producer.root) and facts.dtype(producer.spec.queries) == torch.float32:
             raise Declined("on a GPU, PyTorch's attention is replaced only in 16 bits", "run in bf16 or fp16")
 
 

@@ -24,7 +24,7 @@ class FusionPass(ReportingPass):
         self.matched_count = 0
 
     def _rewrite(self, graph: Graph, notes: Notes) -> None:
-        rewrite(graph, plan(graph, self._disabled, notes))
+        rewrite(graph, plan(graph, self._disabled, notes), self._watcher)
         self.matched_count = notes.places_fused
 
     def _decline(self, graph: Graph) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler.graph import edit, facts, walk
+from torchweld._compiler.graph import calls, edit, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.placement import late_operands
@@ -12,10 +12,11 @@ from torchweld._compiler.passes.reporting import ReportingPass
 from torchweld._compiler.recognize import idioms, matmul
 from torchweld._compiler.recognize.matmul import Multiplied
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Declined, check_enabled, own_row_op
+from torchweld._compiler.recognize.records import Declined, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import Activate, Activation, Matmul, MatmulOp, Quantize
 from torchweld._ops import matmul as ops
+from torchweld._ops.rows import ROWS
 
 _MOST_WEIGHTS = 4  # of one launch
 
@@ -58,10 +59,11 @@ class MatmulPass(ReportingPass):
             if (count := len(fusion.members)) > 1:
                 needs = _needs(fusion.op.producer)
                 notes.fuse("matmul_group", fusion.members[0].root, f"one launch for {count} weights", needs)
-        edit.replace_all(graph, {old: new for each in fusions for old, new in _insert(each, notes.position).items()})
+        replacements = {old: new for each in fusions for old, new in _insert(each, notes.position).items()}
+        edit.replace_all(graph, replacements, self._watcher)
 
     def _with_activation(self, node: Node, found: dict[Node, Multiplied]) -> _Fusion | None:
-        match own_row_op(node):
+        match calls.read(node, ROWS):
             case (op, outputs) if isinstance(op.producer, Activation) and isinstance(op.epilogue, Quantize):
                 act = op.producer
             case _:
@@ -154,10 +156,10 @@ def _insert(fusion: _Fusion, position: dict[Node, int]) -> dict[Node, Node]:
     for index, member in enumerate(fusion.members):
         if member.is_pytorchs and spec.block:
             scales[index] = edit.insert(before, aten.permute.default, scales[index], [1, 0])
-    target, arguments = ops.encode(replace(fusion.op, producer=replace(spec, weight_scales=scales)))
-    call = edit.insert(before, target, *edit.substituted(arguments, copies), like=fusion.members[0].root)
+    op = replace(fusion.op, producer=replace(spec, weight_scales=scales))
+    _, results = calls.insert(before, op, copies, like=fusion.members[0].root)
     replacements = {}
-    for old_nodes, new in zip(fusion.outputs, edit.insert_results(before, call), strict=True):
+    for old_nodes, new in zip(fusion.outputs, results, strict=True):
         for old in old_nodes:
             place = old.next if position[old] >= position[before] else before
             replacements[old] = edit.insert_view(place, new, old, relative=_relative(fusion))

@@ -80,7 +80,7 @@ def late_operands(stages: Iterable[object], limit: int, position: dict[Node, int
     late: set[Node] = set()
     for stage in stages:
         for name, operands in vars(stage).items():
-            for operand in operands if isinstance(operands, list) else [operands]:
+            for operand in operands if isinstance(operands, list | tuple) else [operands]:
                 if isinstance(operand, Node):
                     late |= _late_nodes(_NAMES.get(name, name), operand, limit, position, value)
     return sorted(late, key=position.__getitem__)

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from torchweld._compat import OpOverload
+from torchweld import _compat
 from torchweld._compiler import recognize as _recognize
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.passes import all_reduce, attention, wording
 from torchweld._compiler.passes.placement import Fusion, Group, place
 from torchweld._compiler.recognize import norm, residual
 from torchweld._compiler.recognize.attention import path_from
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Attended, Declined, Produced, check_enabled, own_row_op
+from torchweld._compiler.recognize.records import Attended, Declined, Produced, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import Activation, Norm, Producer, Quantize
-
-_MATMULS = ("mm", "addmm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm")
+from torchweld._ops.matmul import MATMUL
+from torchweld._ops.rows import ROWS
 
 
 @dataclass
@@ -158,7 +158,7 @@ class _Planner:
             return
         root = group.consumers[0].root
         with self.notes.attempt("quant", root):
-            is_ours = all(own_row_op(consumer.root) for consumer in group.consumers)
+            is_ours = all(calls.read(consumer.root, ROWS) for consumer in group.consumers)
             if not is_ours and (is_stored or _is_in_memory(group.value)) and _codes_go_to_memory(group):
                 check_enabled("quant", self.disabled)
                 self.accept("quant", root, self.without_producer(group))
@@ -169,7 +169,7 @@ class _Planner:
 
     def merge_own_ops(self, group: Group) -> None:
         """Equal calls of torchweld's own quantizer become one. Inductor would run them all."""
-        own = [consumer for consumer in group.consumers if own_row_op(consumer.root)]
+        own = [consumer for consumer in group.consumers if calls.read(consumer.root, ROWS)]
         if len(own) > 1:
             with self.notes.attempt("quant", own[0].root), contextlib.suppress(Declined):
                 self.plan.fusions.append(self.without_producer(Group(group.value, group.spec, own)))
@@ -179,19 +179,19 @@ class _Planner:
         return place(rows, group, self.position)
 
 
-def _op_name(node: Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
-
-
 def _is_in_memory(value: Node) -> bool:
     """If it is not, Inductor can quantize the value while it computes it, which a kernel of ours would prevent."""
     source = value
     while walk.is_view(source):
         source = walk.operand(source)
-    opaque = _op_name(source) in _MATMULS or "attention" in _op_name(source) or own_row_op(source) is not None
+    opaque = walk.is_call(source, *walk.MATMULS, *_compat.ATTENTIONS) or walk.is_own_op(source)
     return facts.has_plain_rows(value) and (source.op == "placeholder" or opaque)
 
 
 def _codes_go_to_memory(group: Group) -> bool:
     readers = [r for each in group.consumers for codes in each.outputs["codes"] for r in walk.memory_readers(codes)]
-    return all(reader.op == "output" or walk.is_view(reader) or _op_name(reader) in _MATMULS for reader in readers)
+    return all(reader.op == "output" or walk.is_view(reader) or _multiplies(reader) for reader in readers)
+
+
+def _multiplies(node: Node) -> bool:
+    return walk.is_call(node, *walk.MATMULS) or calls.family_of(node) is MATMUL

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler.graph import edit, facts, walk
+from torchweld._compiler.graph import calls, edit, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.passes.all_reduce import AllReduceFusion
 from torchweld._compiler.passes.attention import AttentionFusion
@@ -13,26 +13,27 @@ from torchweld._compiler.passes.planning import Plan
 from torchweld._compiler.recognize import collective
 from torchweld._compiler.recognize.attention import TOKEN_MAJOR, is_token_major
 from torchweld._compiler.recognize.records import Consumed
-from torchweld._ir.specs import AllReduce, AllReduceOp, output_names
-from torchweld._ops import all_reduce, attention, rows
+from torchweld._ir.specs import AllReduce, AllReduceOp
+from torchweld._ops.attention import ATTENTION
+from torchweld._ops.rows import ROWS
 
 
-def rewrite(graph: Graph, chosen: Plan) -> None:
+def rewrite(graph: Graph, chosen: Plan, watcher: edit.Watcher | None) -> None:
     # New nodes read the old ones until all are in, so the order of these edits does not matter.
     position = walk.positions(graph)
     replacements: dict[Node, Node] = {}
     first_results: dict[Node, Node] = {}
     # These come first, since another op at the same place may read the sum.
-    calls = [_insert_all_reduce(each, position, replacements, first_results) for each in chosen.all_reduces]
+    added = [_insert_all_reduce(each, position, replacements, first_results) for each in chosen.all_reduces]
     for fusion in chosen.fusions:
         replacements.update(_insert_rows(fusion, position))
     widened_masks: dict[Node, Node] = {}
     for each in chosen.attentions:
         replacements.update(_insert_attention(each, position, widened_masks))
     old_attentions = {each.producer.root for each in chosen.attentions}
-    edit.replace_all(graph, replacements)
+    edit.replace_all(graph, replacements, watcher)
     edit.erase_unread([node for root in old_attentions for node in (root, *root.users)], pure=old_attentions)
-    for reduction, call in zip(chosen.all_reduces, calls, strict=True):
+    for reduction, call in zip(chosen.all_reduces, added, strict=True):
         _erase_all_reduce(reduction, call)
 
 
@@ -40,10 +41,9 @@ def _insert_rows(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
     """Adds the fused op, and returns what each old node is to be replaced by."""
     before, producer = fusion.before, fusion.producer
     copies = edit.insert_copies(before, fusion.recomputed)
-    target, arguments = rows.encode(fusion.op)
-    call = edit.insert(before, target, *edit.substituted(arguments, copies), like=producer.root)
-    results = dict(zip(output_names(fusion.op), edit.insert_results(before, call), strict=True))
-    return _pair(_outputs_of_rows(fusion), results, before, position)
+    _, results = calls.insert(before, fusion.op, copies, like=producer.root)
+    named = dict(zip(ROWS.output_names(fusion.op), results, strict=True))
+    return _pair(_outputs_of_rows(fusion), named, before, position)
 
 
 def _outputs_of_rows(fusion: Fusion) -> dict[str, list[Node]]:
@@ -60,11 +60,9 @@ def _insert_all_reduce(
     like = None if row_op.add is None else copies.get(row_op.add.residual, row_op.add.residual)
     x = _as_rows(before, reduced.input, row_op.producer.x, like)
     stage = AllReduce(reduced.group, after=fusion.after and first_results.get(fusion.after, fusion.after))
-    op = AllReduceOp(stage, dataclasses.replace(row_op, producer=dataclasses.replace(row_op.producer, x=x)))
-    target, arguments = all_reduce.encode(op)
-    call = edit.insert(before, target, *edit.substituted(arguments, copies), like=fusion.rows.producer.root)
-    *results, total = edit.insert_results(before, call)
-    named = dict(zip(output_names(row_op), results, strict=True))
+    op = AllReduceOp(dataclasses.replace(row_op, producer=dataclasses.replace(row_op.producer, x=x)), stage)
+    call, (*results, total) = calls.insert(before, op, copies, like=fusion.rows.producer.root)
+    named = dict(zip(ROWS.output_names(row_op), results, strict=True))
     replacements.update(_pair(_outputs_of_rows(fusion.rows), named, before, position))
 
     holders = {reduced.root: edit.insert_view(before, total, reduced.input, reduced.input)}
@@ -92,7 +90,8 @@ def _erase_all_reduce(fusion: AllReduceFusion, call: Node) -> None:
     edit.erase_unread(old, pure=old)
     assert not fusion.reduced.root.users, "the all-reduce would run twice"
     if not walk.results(call, len(facts.value(call)) - 1):
-        edit.drop_last_result(call, "store_reduced")
+        calls.respecify(call, "all_reduce", store_reduced=False)
+        edit.drop_last_result(call)
 
 
 def _insert_attention(
@@ -106,9 +105,7 @@ def _insert_attention(
             widened_masks[mask] = edit.insert(before, aten.logical_or.default, mask, is_blind)
         op = dataclasses.replace(op, producer=dataclasses.replace(op.producer, mask=widened_masks[mask]))
     copies = edit.insert_copies(before, fusion.recomputed)
-    target, arguments = attention.encode(op)
-    call = edit.insert(before, target, *edit.substituted(arguments, copies))
-    results = dict(zip(output_names(op), edit.insert_results(before, call), strict=True))
+    results = dict(zip(ATTENTION.output_names(op), calls.insert(before, op, copies)[1], strict=True))
     old_nodes, replacements = _outputs_of(fusion.consumers), {}
     if not producer.is_pytorchs:
         old_nodes["value"] = producer.outputs

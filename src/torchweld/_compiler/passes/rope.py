@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler.graph import edit, facts, walk
+from torchweld._compiler.graph import calls, edit, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.placement import late_operands
@@ -17,7 +17,7 @@ from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Declined, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import CacheWrite, Producer, RopeOp
-from torchweld._ops import rope as ops
+from torchweld._ops.rope import ROPE
 
 _NAME = "rope_cache"
 _LARGEST_HEAD = 1024
@@ -55,7 +55,7 @@ class RopePass(ReportingPass):
         replacements: dict[Node, Node] = {}
         for fusion in fusions:
             replacements |= _insert(fusion, position)
-        edit.replace_all(graph, replacements)
+        edit.replace_all(graph, replacements, self._watcher)
 
 
 def _neighbours(writes: list[rope.Write]) -> dict[Node, rope.Write]:
@@ -112,7 +112,7 @@ def _plan(
     rows: list[Any] = [norm.spec for norm in taken] or [Producer(queries.x), Producer(keys.x)]
     write = CacheWrite(value_write.new, key_write.cache, value_write.cache, key_write.slots, key_write.rows)
     op = RopeOp(rows[0], rows[1], keys.spec, write, key_write.quant, value_write.quant, store_value)
-    outputs = [queries.outputs[-1:], key_write.stored, value_write.stored][: len(ops.output_names(op))]
+    outputs = [queries.outputs[-1:], key_write.stored, value_write.stored][: len(ROPE.output_names(op))]
     if not all(is_token_major(each[0]) or facts.is_dense(each[0]) for each in outputs):
         raise Declined("its results are laid out neither token by token nor head by head")
 
@@ -142,10 +142,10 @@ def _insert(fusion: _Fusion, position: dict[Node, int]) -> dict[Node, Node]:
         return replace(rows, x=edit.insert(before, aten.permute.default, copies.get(rows.x, rows.x), TOKEN_MAJOR))
 
     queries, keys = map(by_head, (op.queries, op.keys), fusion.token_major)
-    target, arguments = ops.encode(replace(op, queries=queries, keys=keys))
-    call = edit.insert_writing(before, target, edit.substituted(arguments, copies), fusion.outputs[0][0])
-    results = edit.insert_results(before, call)
-    replacements = {write.root: cache for write, cache in zip(fusion.writes, results[len(ops.OUTPUTS) :], strict=True)}
+    _, results = calls.insert(before, replace(op, queries=queries, keys=keys), copies, fusion.outputs[0][0])
+    replacements = {
+        write.root: cache for write, cache in zip(fusion.writes, results[ROPE.fixed_results :], strict=True)
+    }
     for (old, *views), new in zip(fusion.outputs, results, strict=False):
         heads = edit.insert(before, aten.permute.default, new, TOKEN_MAJOR)
         heads = heads if is_token_major(old) else edit.insert_dense_copy(before, heads)

@@ -3,7 +3,8 @@
 import torch
 from torch.fx import Node
 
-from torchweld._compiler.graph import facts, walk
+from torchweld import _compat
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.recognize.records import Attended
 from torchweld._ir.specs import (
     FP8,
@@ -21,6 +22,7 @@ from torchweld._ir.specs import (
     RopeOp,
     RowOp,
 )
+from torchweld._ops.attention import ATTENTION
 
 _FORMATS = {FP8: "FP8", FP8_FNUZ: "FP8 (fnuz)", torch.int8: "INT8"}
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "relu2": "squared ReLU"}
@@ -50,7 +52,7 @@ def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
 
 
 def _activation(function: str, is_gated: bool) -> str:
-    return "gated " * is_gated + _ACTIVATIONS[function]
+    return "gated " * is_gated + _ACTIVATIONS.get(function, function)
 
 
 def _quantization(quant: Quantize[Node]) -> str:
@@ -84,4 +86,6 @@ def origin(node: Node) -> str:
         node = walk.operand(node)
     if node.op != "call_function":
         return "outside the graph"
-    return "attention" if "attention" in str(node.target) else str(getattr(node.target, "overloadpacket", node.target))
+    if walk.is_call(node, *_compat.ATTENTIONS) or calls.family_of(node) is ATTENTION:
+        return "attention"
+    return str(getattr(node.target, "overloadpacket", node.target))

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from torchweld import _compat
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import idioms
 from torchweld._compiler.recognize.records import Attended, Declined
@@ -18,10 +18,8 @@ TOKEN_MAJOR = [0, 2, 1, 3]  # from [batch, heads, queries, head size] to the ord
 
 
 def own_op(node: Node) -> Iterator[Attended]:
-    if node.target in ops.TARGETS:
-        op = ops.decode(node.target, list(walk.arguments(node).values()))
-        if op.epilogue is None:
-            yield Attended(op.producer, node, walk.results(node, 0))
+    if (call := calls.read(node, ops.ATTENTION)) and call.op.epilogue is None:
+        yield Attended(call.op.producer, node, call.results["value"])
 
 
 def plain_pytorch(node: Node) -> Iterator[Attended]:
@@ -44,7 +42,8 @@ def plain_pytorch(node: Node) -> Iterator[Attended]:
     repeats = shared[0] is not keys and facts.same_shape(*shared)
     mask, hidden = (None, None) if bias is None else _mask(bias, node.target is _compat.CUDNN_ATTENTION)
     keys, values = shared if repeats else (keys, values)
-    spec = Attention(queries, keys, values, named["scale"], named["is_causal"], mask=mask)
+    sizes_vary = any(facts.fixed(facts.shape(each)[2]) is None for each in (queries, keys))
+    spec = Attention(queries, keys, values, named["scale"], named["is_causal"], mask=mask, sizes_vary=sizes_vary)
     blind_queries_see_all = hidden is not None and hidden > -torch.inf
     yield Attended(spec, node, outputs, True, repeats, blind_queries_see_all)
 

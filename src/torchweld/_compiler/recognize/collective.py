@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from torchweld import _compat
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.recognize.records import Declined, Reduced
 from torchweld._ir.specs import ACTIVATION_DTYPES
 
@@ -30,8 +30,9 @@ def may_communicate(node: Node) -> bool:
     target = walk.op_of(node)
     if isinstance(target, _compat.HigherOrderOperator):
         return not target.name().startswith("triton_kernel_wrapper")
-    namespace, name = getattr(target, "namespace", None), getattr(target, "__name__", "")
-    return (namespace in _NAMESPACES and not is_wait(node)) or (namespace == "torchweld" and "all_reduce" in name)
+    if (family := calls.family_of(node)) is not None:
+        return family.communicates
+    return getattr(target, "namespace", None) in _NAMESPACES and not is_wait(node)
 
 
 def plain_pytorch(node: Node) -> Iterator[Reduced]:

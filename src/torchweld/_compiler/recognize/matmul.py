@@ -7,11 +7,12 @@ import torch
 from torch.fx import Node
 
 from torchweld import _compat
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.recognize import idioms
 from torchweld._compiler.recognize.records import Declined
 from torchweld._ir.specs import FP8, FP8_FNUZ, Matmul
-from torchweld._ops import products, scaled_mm
+from torchweld._ops import products
+from torchweld._ops.matmul import MATMUL
 
 # The values of `torch.nn.functional.ScalingType`, for the input and for the weight.
 _RECIPES = {(0, 0): "plain", (1, 1): "plain", (4, 5): "blocks"}
@@ -28,12 +29,13 @@ class Multiplied:
     @property
     def is_pytorchs(self) -> bool:
         """If so, the scales of any blocks lie as the weight does, and not as `spec` says."""
-        return self.root.target is not scaled_mm.scaled_mm
+        return not walk.is_own_op(self.root)
 
 
 def find(node: Node) -> Multiplied | None:
-    if walk.is_call(node, scaled_mm.scaled_mm):
-        return Multiplied(scaled_mm.as_spec(*list(walk.arguments(node).values())[:7]), node, node)
+    if call := calls.read(node, MATMUL):
+        picks = walk.results(node, 0)
+        return Multiplied(call.op.producer, node, picks[0]) if call.op.is_unfused and len(picks) == 1 else None
     if walk.is_call(node, _compat.INT_MM):
         return _integers(node)
     if walk.is_call(node, _compat.SCALED_MM):
@@ -85,7 +87,7 @@ def _scaled(node: Node, named: dict[str, Any], scale: Node, weight_scale: Node, 
         if not (is_whole and have_shapes([tokens, depth // columns], [depth // columns, channels // rows])):
             raise Declined("its scales are not per tensor, per row or per whole block of 128 by 128")
         block = [rows, columns]
-    spec = scaled_mm.as_spec(codes, weight, scale, weight_scale, bias, facts.dtype(node), block)
+    spec = Matmul.of_one(codes, weight, scale, weight_scale, bias, facts.dtype(node), block)
     return Multiplied(replace(spec, fast_accumulation=named["use_fast_accum"]), node, node)
 
 
@@ -115,7 +117,7 @@ def _integers(node: Node) -> Multiplied:
         if len(factors) >= 2 and not (scales and idioms.is_float(held)):
             break
         if scales:
-            spec = scaled_mm.as_spec(codes, weight, *scales, bias, facts.dtype(held), None)
+            spec = Matmul.of_one(codes, weight, *scales, bias, facts.dtype(held), None)
             found = Multiplied(spec, node, held)
     return found
 

@@ -7,18 +7,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import chains, idioms, stages
-from torchweld._compiler.recognize.records import Declined, Produced, own_row_op
+from torchweld._compiler.recognize.records import Declined, Produced
 from torchweld._ir.specs import LayerNorm, Norm, RMSNorm
-from torchweld._ir.steps import OPERAND, Step, unparse
+from torchweld._ir.steps import OPERAND, Program, Step
+from torchweld._ops.rows import ROWS
 
 _ROOTS = ("sqrt", "rsqrt")
 
 
 def own_op(node: Node) -> Iterator[Produced]:
-    match own_row_op(node):
+    match calls.read(node, ROWS):
         case (op, outputs) if isinstance(op.producer, Norm) and op.epilogue is None:
             for output in outputs["value"]:
                 yield Produced(op.producer, node, output, frozenset({node}), op.add, tuple(outputs.get("residual", ())))
@@ -118,7 +119,7 @@ def _with_root(norm: Norm[Node], statistic: idioms.Reduction, chain: chains.Chai
     if "add" in names:
         eps = float(steps[names.index("add")].argument or 0)
         steps[names.index("add")] = Step("add", OPERAND)
-    return replace(norm, eps=eps, averages=averages, root_steps=unparse(steps))
+    return replace(norm, eps=eps, averages=averages, root_steps=Program(steps))
 
 
 def _per_column(node: Node, rows: Node) -> Node | None:
@@ -144,7 +145,7 @@ def _weight(node: Node | None, rows: Node) -> dict[str, Any] | None:
         return link is None or link.operand is not None or _per_column(link.input, rows) is not link.input
 
     chain = chains.trace(weight, stop=is_start)
-    return {"weight": chain.start, "weight_steps": unparse(chain.steps)}
+    return {"weight": chain.start, "weight_steps": Program(chain.steps)}
 
 
 def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]] | None:

@@ -25,7 +25,8 @@ class _Note(NamedTuple):
 class Notes:
     """Make it before the graph is edited."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, assumed_gpu: gpus.Gpu | None) -> None:
+        self._assumed_gpu = assumed_gpu
         self.position = walk.positions(graph)
         self._fused: list[_Note] = []
         self._missed: list[_Note] = []
@@ -34,9 +35,13 @@ class Notes:
     def places_fused(self) -> int:
         return len({note.node for note in self._fused})
 
+    def gpu_of(self, node: Node) -> gpus.Gpu | None:
+        """The GPU that the graph is compiled for."""
+        return self._assumed_gpu or gpus.installed(facts.device_near(node))
+
     def fuse(self, fusion: str, node: Node, description: str, needs: Needs = Needs.KERNELS) -> None:
         """A rewrite whose op gets no kernel on this GPU gains nothing, and so counts as a miss."""
-        gpu = gpus.compiled_for(facts.device_near(node))
+        gpu = self.gpu_of(node)
         if lack := gpu and gpu.lack(needs):
             suggestion = "" if gpu.lack(Needs.KERNELS) else "INT8 runs on torchweld's kernels there"
             self.miss(fusion, node, f"{description} runs through PyTorch on this GPU: {lack}", suggestion)

@@ -8,12 +8,13 @@ import torch
 from torch.fx import Node
 
 from torchweld._compat.compiler import unset_fake_temporarily
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import chains, idioms, scales
-from torchweld._compiler.recognize.records import Consumed, Declined, own_row_op
+from torchweld._compiler.recognize.records import Consumed, Declined
 from torchweld._ir.specs import CODE_RANGES, FP8, FP8_FNUZ, Producer, Quantize
-from torchweld._ir.steps import OPERAND, Step, parse, unparse
+from torchweld._ir.steps import OPERAND, Program, Step
+from torchweld._ops.rows import ROWS
 from torchweld._reference.steps import follow
 
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
@@ -22,7 +23,7 @@ _ROUNDS_INTO_RANGE = {FP8: (-463.0, 463.0), FP8_FNUZ: (-247.0, 247.0), torch.int
 
 
 def own_op(node: Node) -> Iterator[Consumed]:
-    match own_row_op(node):
+    match calls.read(node, ROWS):
         case (op, outputs) if type(op.producer) is Producer and op.epilogue and not op.store_value:
             yield Consumed(op.epilogue, node, op.producer.x, outputs, frozenset({node}), frozenset({node}))
 
@@ -34,7 +35,7 @@ def plain_pytorch(node: Node, in_any_layout: bool = False) -> Iterator[Consumed]
         return
     after = chains.trace(walk.operand(node), stop=_is_tensor_scaling)
     scale, steps, nodes = _by_tensor(after) or _by_constant(after)
-    spec = Quantize(facts.dtype(node), code_steps=unparse(steps), **scale.fields)
+    spec = Quantize(facts.dtype(node), code_steps=Program(steps), **scale.fields)
     _check_range(spec.code_dtype, spec.code_steps, spec.factor_steps if _follows_the_maximum(spec) else None)
     if not (in_any_layout or facts.is_dense(node)):
         raise Declined("the codes are not laid out row by row", "call .contiguous() before the producer")
@@ -121,9 +122,9 @@ def _follows_the_maximum(spec: Quantize[Node]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _check_range(code_dtype: torch.dtype, code_steps: str, factor_steps: str | None) -> None:
+def _check_range(code_dtype: torch.dtype, code_steps: Program, factor_steps: Program | None) -> None:
     """The kernel rounds and saturates. The code must too, or its `factor_steps` of the maximum must see to it."""
-    ending = chains.arithmetic(parse(code_steps))
+    ending = chains.arithmetic(code_steps.steps)
     while any(step.name not in ("min", "max", "rint") and step != Step("add", 0.0) for step in ending):
         ending.pop(0)
     if code_dtype == torch.int8:
@@ -132,11 +133,11 @@ def _check_range(code_dtype: torch.dtype, code_steps: str, factor_steps: str | N
             raise Declined("the INT8 codes are truncated, not rounded", "call .round() before the cast")
     extremes = [step for step in ending if step.name in ("min", "max")]
     with unset_fake_temporarily():
-        reached = follow(unparse(extremes), torch.tensor([-torch.inf, torch.inf], device="cpu"))
+        reached = follow(Program(extremes), torch.tensor([-torch.inf, torch.inf], device="cpu"))
         if not reached.isfinite().all() and factor_steps is not None:
             # Every 16-bit maximum of any use, and the values that lie farthest from zero under it.
             amax = torch.arange(0x0D00, 0x7200, dtype=torch.int16, device="cpu").view(torch.bfloat16).float()
-            if "float16" in chains.names(parse(factor_steps)):
+            if "float16" in chains.names(factor_steps):
                 amax = amax[(amax >= 2.0**-24) & (amax <= 65504)]
             reached = follow(code_steps, torch.stack([-amax, amax]), follow(factor_steps, amax))
         low, high = _ROUNDS_INTO_RANGE[code_dtype]

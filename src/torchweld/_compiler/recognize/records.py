@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from torchweld._compiler.graph import walk
-from torchweld._ir.specs import Add, Attention, Epilogue, Producer, RowOp, output_names
-from torchweld._ops import rows
+from torchweld._ir.specs import Add, Attention, Epilogue, Producer
 
 
 class Declined(Exception):
@@ -67,11 +65,3 @@ class Reduced:
     input: Node
     group: str
     holders: frozenset[Node]  # waits, views, copies and exact casts
-
-
-def own_row_op(node: Node) -> tuple[RowOp[Node], dict[str, list[Node]]] | None:
-    """For a call of one of torchweld's row ops: its spec, and the nodes that pick each output."""
-    if node.target not in rows.TARGETS:
-        return None
-    op = rows.decode(node.target, list(walk.arguments(node).values()))
-    return op, {name: walk.results(node, index) for index, name in enumerate(output_names(op))}

@@ -11,7 +11,7 @@ from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import chains, idioms
 from torchweld._compiler.recognize.records import Declined
 from torchweld._ir.specs import GROUP_SIZES
-from torchweld._ir.steps import unparse
+from torchweld._ir.steps import Program
 
 
 @dataclass
@@ -71,7 +71,7 @@ def dynamic(values: Node, factor: Node, product: Node, maximum: idioms.Reduction
     fields |= {
         "operand": next(iter(chain.operands), None),
         "factor_steps": _factor_steps(chain, factor, product),
-        "scale_steps": unparse(stored.steps),
+        "scale_steps": Program(stored.steps),
         "scale_dtype": facts.dtype(scale_node),
         "column_alignment": int(bool(transposed)),
     }
@@ -101,13 +101,13 @@ def _granularity(lineage: list[Node], length: int, maximum: Node) -> tuple[Node,
     return source, dict(candidates)[source]
 
 
-def _factor_steps(chain: chains.Chain, factor: Node, product: Node) -> str:
+def _factor_steps(chain: chains.Chain, factor: Node, product: Node) -> Program:
     # A 0-d factor does not widen the result. A GPU then rounds it first; a CPU only on the left of the op.
     narrowed = facts.dtype(factor).itemsize > facts.dtype(product).itemsize or (
         facts.dtype(factor) != facts.dtype(product) and facts.dtype(product) != torch.float32
     )
     rounds = narrowed and (facts.device(product).type != "cpu" or walk.operand(product) is factor)
-    return unparse([*chain.steps, *(chains.rounding(facts.dtype(product)) if rounds else ())])
+    return Program([*chain.steps, *(chains.rounding(facts.dtype(product)) if rounds else ())])
 
 
 def _stored(chain: chains.Chain, product: Node, groups: int | None) -> tuple[chains.Chain, list[Node], list[Node]]:

@@ -14,8 +14,8 @@ from torchweld import _compat, ops
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import Scheme
 from torchweld._checkpoint.shards import Cut, Entry, Shards
+from torchweld._ir.gpus import native_fp8
 from torchweld._ir.specs import FP8, FP8_FNUZ, GROUP_SIZES
-from torchweld._ops.library import native_fp8
 from torchweld._ops.products import check_weight
 from torchweld.nn import QuantLinear
 

@@ -7,30 +7,20 @@ Slots and flags alternate between two sets. A rank that has seen all flags of tu
 reading turn t, so it may fill that set again. Turns are counted on the GPU, so a CUDA graph can replay the launch.
 """
 
-import zlib
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 
-from torchweld._ir.specs import MOST_RANKS, RowOp
-from torchweld._kernels.common.launcher import Launch
+from torchweld._ir.specs import MOST_RANKS
 from torchweld._kernels.common.operands import store_rows
 from torchweld._kernels.common.steps import round_to
-from torchweld._kernels.common.target import Target
-from torchweld._kernels.rows import plan as launch
 from torchweld._kernels.rows.inputs import add_residual
 from torchweld._kernels.rows.kernel import chunk, finish_rows
 
-_MOST_PROGRAMS = 128
-_SLOT_BYTES = 1 << 16
 _LANES = tl.constexpr(MOST_RANKS)
-_PARTS = (2 * _MOST_PROGRAMS * _SLOT_BYTES, 2 * _MOST_PROGRAMS * MOST_RANKS * 8, _MOST_PROGRAMS * 8)
-BUFFER_BYTES = sum(_PARTS)  # slots, flags and counts; it starts as zeros
 
 
 class PeerBuffers(NamedTuple):
@@ -40,20 +30,6 @@ class PeerBuffers(NamedTuple):
     own_flags: Tensor
     counts: Tensor  # for each program: twice its turns so far, plus one while it runs
     slot_size: tl.constexpr
-
-
-def peer_buffers(buffers: Sequence[Tensor], rank: int, dtype: torch.dtype) -> PeerBuffers:
-    """`buffers` are the bytes of each rank, as this one sees them."""
-    parts = zip(*(buffer.split(_PARTS) for buffer in buffers), strict=True)
-    kinds = (dtype, torch.int64, torch.int64)
-    slots, flags, counts = (tuple(each.view(kind) for each in part) for part, kind in zip(parts, kinds, strict=True))
-    return PeerBuffers(
-        slots, flags, slots[rank], flags[rank], counts[rank], tl.constexpr(_SLOT_BYTES // dtype.itemsize)
-    )
-
-
-def widest_row(dtype: torch.dtype) -> int:
-    return _SLOT_BYTES // dtype.itemsize
 
 
 @triton.jit
@@ -150,26 +126,3 @@ def all_reduce_kernel(
                 store_rows(reduced_out, reduced[i], chunk(place, shape, i), shape.width)
         finish_rows(reader, inputs, fetched, source, sink, value_out, scalar, place, parts, shape)
     tl.store(peers.counts + program, 2 * turn)
-
-
-def plan(
-    name: str,
-    op: RowOp[Tensor],
-    outputs: dict[str, Tensor],
-    place: PeerBuffers,
-    rank: int,
-    seconds: float,
-    target: Target,
-) -> Launch:
-    """For an op that the row kernel does in one launch. Each wait gives up after `seconds`."""
-    (rows,) = launch.plan(name, op, outputs, target)
-    reader, source, sink, value_out, _, row_count, *constants = rows.arguments
-    x = op.producer.x
-    layout = zlib.crc32(repr((row_count, x.shape[-1], x.dtype)).encode()) >> 1
-    meets = (place, rank, layout, int(seconds * 1e9), outputs.get("reduced"))
-    # All programs must fit on the GPU at once, or two ranks could each wait for one that the other has not started.
-    programs = min(rows.grid[0], _MOST_PROGRAMS, target.multiprocessors)
-    options = rows.options | {"debug": True, "sanitize_overflow": False}  # for the assertions
-    return Launch(
-        all_reduce_kernel, (programs,), (*meets, reader, source, sink, value_out, row_count, *constants), options
-    )

@@ -1,23 +1,24 @@
-"""Binds an attention op to its kernels and launches them."""
+"""Binds an attention op to its kernels."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._ir.specs import FP8, Attention, AttentionOp, Quantize, fits_in_a_head
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import FP8, Attention, AttentionOp
 from torchweld._kernels.attention import masks, tiling
 from torchweld._kernels.attention.merge import merge_kernel
 from torchweld._kernels.attention.sweep import attention_kernel
 from torchweld._kernels.common import epilogues
-from torchweld._kernels.common.heads import Heads, as_heads, distinct_rows, with_plain_rows
-from torchweld._kernels.common.launcher import Launch, identity, launch_options, run
-from torchweld._kernels.common.operands import constexprs
-from torchweld._kernels.common.target import Target, target_of
+from torchweld._kernels.common.heads import Heads, as_heads, in_place, plain_rows
+from torchweld._kernels.common.launcher import Count, Launcher, Pointer, identity, launch_options
+from torchweld._kernels.common.operands import aligned, cdiv, constants, next_power_of_2, pointer
 
 
 class _Operands(NamedTuple):
@@ -27,19 +28,19 @@ class _Operands(NamedTuple):
     spans: Heads | None  # of a boolean mask
     words: Heads | None
     bias: Heads | None
-    lengths: Tensor | None
-    key_scale: Tensor | None
-    value_scale: Tensor | None
+    lengths: Pointer | None
+    key_scale: Pointer | None
+    value_scale: Pointer | None
     scale: float
     softcap: float | None
     window: int | None
 
 
 class _Partials(NamedTuple):
-    sums: Tensor  # [tokens, splits, heads, head size]
-    largest: Tensor  # [tokens, splits, heads]
-    totals: Tensor
-    arrivals: Tensor | None  # [tokens]; the first kernel zeroes it for the second
+    sums: Pointer  # [tokens, splits, heads, head size]
+    largest: Pointer  # [tokens, splits, heads]
+    totals: Pointer
+    arrivals: Pointer | None  # [tokens]; the first kernel zeroes it for the second
 
 
 class _SweepShape(NamedTuple):
@@ -73,133 +74,164 @@ class _MergeShape(NamedTuple):
     needs_amax: tl.constexpr
 
 
-def _is_masked(spec: Attention[Tensor]) -> bool:
+class _Workspace(NamedTuple):
+    """The tensors that one call makes for itself. They come just before its outputs."""
+
+    mask: Any = None
+    spans: Any = None
+    words: Any = None
+    sums: Any = None
+    largest: Any = None
+    totals: Any = None
+    arrivals: Any = None
+    value: Any = None
+
+
+def _distinct_rows(mask: Tensor, slots: int) -> Tensor:
+    """A mask with four axes, dense along the last, and of one element along those that repeat."""
+    if mask.dim() == 4 and mask.shape[3] == slots and mask.is_contiguous():
+        return mask
+    mask = mask[(None,) * (4 - mask.dim())]
+    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:3])].expand(-1, -1, -1, slots)
+    return mask if mask.stride(3) == 1 else mask.contiguous()
+
+
+def _in_pairs(codes: Tensor) -> tuple[Tensor, int, int, int]:
+    """A view of FP8 codes, with strides for reading them two at a time."""
+    codes, batch_stride, head_stride, stride = plain_rows(codes)
+    return codes, batch_stride // 2, head_stride // 2, stride // 2
+
+
+def _is_masked(spec: Attention[Operand]) -> bool:
     return spec.mask is not None and spec.mask.dtype == torch.bool
 
 
-def _dot_dtype(spec: Attention[Tensor]) -> torch.dtype:
-    return torch.float16 if spec.keys.dtype == FP8 and spec.queries.itemsize == 2 else spec.queries.dtype
+def _dot_dtype(spec: Attention[Operand]) -> torch.dtype:
+    return torch.float16 if spec.keys.dtype == FP8 and spec.queries.dtype.itemsize == 2 else spec.queries.dtype
 
 
-def _block(spec: Attention[Tensor]) -> int:
-    return max(triton.next_power_of_2(spec.queries.shape[3]), 32)
+def _block(spec: Attention[Operand]) -> int:
+    return max(next_power_of_2(spec.queries.shape[3]), 32)
 
 
-def tiling_of(spec: Attention[Tensor], target: Target) -> tiling.Tiling:
-    (batch, heads, queries, _), (_, key_heads, slots, _) = spec.queries.shape, spec.keys.shape
-    is_fp8 = spec.keys.dtype == FP8
+def tiling_of(spec: Attention[Operand], gpu: Gpu, batch: int, queries: int, slots: int) -> tiling.Tiling:
+    heads, key_heads, is_fp8 = spec.queries.shape[1], spec.keys.shape[1], spec.keys.dtype == FP8
     is_plain = spec.mask is None and spec.softcap is None and spec.window is None and not is_fp8
     sizes = (batch * key_heads, queries * heads // key_heads, slots, _block(spec), _dot_dtype(spec).itemsize)
-    return tiling.choose(tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain), target)
+    return tiling.choose(tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain), gpu)
 
 
-def takes(quant: Quantize[Tensor], spec: Attention[Tensor], target: Target) -> bool:
-    """Whether the kernels can run this epilogue themselves."""
-    is_merged = quant.granularity != "tensor" and tiling_of(spec, target).splits > 1
-    return is_merged or fits_in_a_head(quant, spec.queries.shape[3])
+class AttentionKernels:
+    """For operands that are not empty. An epilogue must fit in a head, unless the slots are split."""
+
+    def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
+        self._op, self._gpu, spec = op, gpu, op.producer
+        (_, self._heads, _, self._head_size), self._key_heads = spec.queries.shape, spec.keys.shape[1]
+        self._name = "attention" if op.epilogue is None else "attention_quant"
+        (self._epilogue,) = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, gpu)
+        self._value = pointer(outputs.get("value"))
+        self._places = _Workspace(*range(-len(outputs) - len(_Workspace._fields), -len(outputs)))
+        self._launchers = functools.cache(self._launchers)  # type: ignore[method-assign]
+
+    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling) -> None:
+        spec, heads, width = self._op.producer, self._heads, self._heads * self._head_size
+        q, slots = tensors[spec.queries.index], tensors[spec.keys.index].shape[2]
+        batch, _, queries, _ = q.shape
+        tokens, made = batch * queries, dict[str, Any]()
+        digest, sweep, merge, merged_block = self._launchers(*tiles[:5], next_power_of_2(tiles.splits), queries > 1)
+        if spec.mask is not None:
+            made["mask"] = mask = _distinct_rows(tensors[spec.mask.index], slots)
+        if digest is not None:
+            *rows, _ = mask.shape
+            made["spans"] = q.new_empty((*rows, masks.SPAN_FIELDS.value), dtype=torch.int32)
+            word = torch.int64 if tiles.step > 32 else torch.int32
+            made["words"] = q.new_empty((*rows, cdiv(slots, tiles.step)), dtype=word)
+        if merge is not None:
+            for name, size in (("sums", width), ("largest", heads), ("totals", heads)):
+                made[name] = q.new_empty((tokens, tiles.splits, size), dtype=torch.float32)
+            if self._counts_arrivals(merged_block):
+                made["arrivals"] = q.new_empty(tokens, dtype=torch.int32)
+                made["value"] = None if self._value else q.new_empty((tokens, width))
+        tensors = (*tensors, *_Workspace(**made), *outputs)
+        if digest is not None:
+            digest((math.prod(rows), 1), tensors, *mask.shape[1:])
+        programs = batch * self._key_heads * cdiv(queries * heads // self._key_heads, tiles.rows)
+        sweep((programs, tiles.splits), tensors, queries, slots, tokens, tiles.wanted_splits)
+        if merge is not None:
+            merge((tokens, cdiv(width, merged_block)), tensors, tiles.splits, tokens)
+
+    def _counts_arrivals(self, merged_block: int) -> bool:
+        return self._epilogue.needs_amax and merged_block < self._heads * self._head_size
+
+    def _options(self, **options: Any) -> dict[str, Any]:
+        return launch_options(self._gpu, self._op.dependent_launch, **options)
+
+    def _launchers(self, *sizes: Any) -> tuple[Launcher | None, Launcher, Launcher | None, int]:
+        """For a tiling's fields and whether there are several queries: the three kernels, and the merge's block."""
+        spec, places, tiles = self._op.producer, self._places, tiling.Tiling(*sizes[:-1])
+        shape = _sweep_shape(spec, tiles, sizes[-1], self._gpu)
+        digest = spans = words = None
+        mask = as_heads(places.mask, in_place)
+        if _is_masked(spec):
+            spans, words = as_heads(places.spans, in_place), as_heads(places.words, in_place)
+            stored = (Pointer(places.spans), Pointer(places.words))
+            arguments = (mask, *stored, *map(Count, range(3)), tiles.step, self._gpu.dependent_launch)
+            digest = Launcher(masks.torchweld_digest_mask, arguments, self._options())
+        operands = _Operands(
+            q=as_heads(spec.queries.index),
+            k=as_heads(spec.keys.index),
+            v=as_heads(spec.values.index, _in_pairs, torch.int16)
+            if shape.paired.value
+            else as_heads(spec.values.index),
+            spans=spans,
+            words=words,
+            bias=mask if shape.biased.value else None,
+            lengths=aligned(spec.lengths),
+            key_scale=pointer(spec.key_scale),
+            value_scale=pointer(spec.value_scale),
+            scale=self._head_size**-0.5 if spec.scale is None else spec.scale,
+            softcap=spec.softcap,
+            window=spec.window,
+        )
+        epilogue, value, name, partials, merge, block = self._epilogue, self._value, self._name, None, None, 0
+        if tiles.splits > 1:
+            partials, merge, block = self._merge(tiles.splits)
+            epilogue, value, name = epilogues.BoundEpilogue(), None, "attention_split"
+        arguments = (operands, epilogue.sink, value, partials, *map(Count, range(4)), epilogue.finish, shape)
+        options = self._options(num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers)
+        return digest, Launcher(attention_kernel, (*arguments, *identity(name, self._gpu)), options), merge, block
+
+    def _merge(self, splits: int) -> tuple[_Partials, Launcher, int]:
+        epilogue, places, width = self._epilogue, self._places, self._heads * self._head_size
+        tiles = tiling.choose_merge(splits, width, epilogue.needs_amax, self._gpu)
+        arrivals, value = None, self._value
+        if self._counts_arrivals(tiles.block):
+            arrivals, value = Pointer(places.arrivals), value or Pointer(places.value)
+        partials = _Partials(Pointer(places.sums), Pointer(places.largest), Pointer(places.totals), arrivals)
+        shape = _MergeShape(
+            **constants(width=width, whole_row=next_power_of_2(width), head_size=self._head_size),
+            **constants(splits=tiles.splits, block=tiles.block, vector=tiles.vector),
+            **constants(dtype=self._op.producer.queries.dtype, needs_amax=epilogue.needs_amax),
+        )
+        arguments = (partials, epilogue.sink, value, Count(0), Count(1), epilogue.finish, shape)
+        named = (*arguments, *identity(f"{self._name}_merge", self._gpu))
+        return partials, Launcher(merge_kernel, named, self._options(num_warps=tiles.warps)), tiles.block
 
 
-def plan(op: AttentionOp[Tensor], outputs: dict[str, Tensor], target: Target) -> Iterator[Launch]:
-    """The launches that fill `outputs`."""
-    spec, tiles = op.producer, tiling_of(op.producer, target)
-    (batch, heads, queries, head_size), (_, key_heads, slots, _) = spec.queries.shape, spec.keys.shape
-    options = launch_options(target)
-    spans = words = bias = None
-    if spec.mask is not None and _is_masked(spec):
-        spans, words, digest = _plan_digest(distinct_rows(spec.mask, slots), tiles.step, options, target)
-        yield digest
-    elif spec.mask is not None:
-        bias = as_heads(distinct_rows(spec.mask, slots))
-
-    shape = _sweep_shape(spec, tiles, target)
-    q, k, v = map(with_plain_rows, (spec.queries, spec.keys, spec.values))
-    operands = _Operands(
-        as_heads(q),
-        as_heads(k),
-        as_heads(v.view(torch.int16) if shape.paired.value else v),
-        spans,
-        words,
-        bias,
-        None if spec.lengths is None else spec.lengths.contiguous(),
-        spec.key_scale,
-        spec.value_scale,
-        head_size**-0.5 if spec.scale is None else spec.scale,
-        spec.softcap,
-        spec.window,
-    )
-    (epilogue,) = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, target)
-    value, partials, merge = outputs.get("value"), None, None
-    if tiles.splits > 1:
-        partials, merge = _plan_merge(op, tiles.splits, epilogue, value, options, target)
-        epilogue, value = epilogues.BoundEpilogue(), None
-    counts = (queries, slots, batch * queries, tiles.wanted_splits)
-    name = _name(op) if merge is None else "torchweld_attention_split"
-    yield Launch(
-        attention_kernel,
-        (batch * key_heads * triton.cdiv(queries * heads // key_heads, tiles.rows), tiles.splits),
-        (operands, epilogue.sink, value, partials, *counts, epilogue.finish, shape, *identity(name, target)),
-        {"num_warps": tiles.warps, "num_stages": tiles.stages, **options}
-        | ({"maxnreg": tiles.registers} if tiles.registers else {}),
-    )
-    if merge is not None:
-        yield merge
-
-
-def _plan_digest(mask: Tensor, step: int, options: dict[str, Any], target: Target) -> tuple[Heads, Heads, Launch]:
-    *rows, slots = mask.shape
-    spans = mask.new_empty((*rows, masks.SPAN_FIELDS.value), dtype=torch.int32)
-    words = mask.new_empty((*rows, triton.cdiv(slots, step)), dtype=torch.int64 if step > 32 else torch.int32)
-    arguments = (as_heads(mask), spans, words, *mask.shape[1:], step, target.dependent_launch)
-    return as_heads(spans), as_heads(words), Launch(masks.torchweld_digest_mask, (math.prod(rows),), arguments, options)
-
-
-def _sweep_shape(spec: Attention[Tensor], tiles: tiling.Tiling, target: Target) -> _SweepShape:
-    _, heads, queries, head_size = spec.queries.shape
+def _sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries: bool, gpu: Gpu) -> _SweepShape:
+    _, heads, _, head_size = spec.queries.shape
     dot_dtype, few_rows = _dot_dtype(spec), tiles.rows == tiling.FEW_ROWS
-    precision = "tf32x3" if dot_dtype == torch.float32 and target.warp_size == 32 else "ieee"
     widens_fp8 = spec.keys.dtype == FP8 and dot_dtype == torch.float16
-    paired = widens_fp8 and few_rows and head_size % 32 == 0 and target.dependent_launch
-    sizes = (heads, heads // spec.keys.shape[1], head_size, _block(spec))
-    tile = (tiles.rows, few_rows, tiles.step, tiles.splits > 1, tiling.LONGEST_SHARE)
-    keeps_order = spec.softcap is None and spec.key_scale is None and (spec.scale is None or spec.scale > 0)
-    is_masked = _is_masked(spec)
-    flags = (spec.causal and queries > 1, is_masked, spec.mask is not None and not is_masked, paired, keeps_order)
-    return _SweepShape(*constexprs(*sizes, *tile, spec.queries.dtype, dot_dtype, precision, *flags))
-
-
-def _plan_merge(
-    op: AttentionOp[Tensor],
-    splits: int,
-    epilogue: epilogues.BoundEpilogue,
-    value: Tensor | None,
-    options: dict[str, Any],
-    target: Target,
-) -> tuple[_Partials, Launch]:
-    q = op.producer.queries
-    batch, heads, queries, head_size = q.shape
-    tokens, width = batch * queries, heads * head_size
-    tiles = tiling.choose_merge(splits, width, epilogue.needs_amax, target)
-    arrivals = None
-    if epilogue.needs_amax and tiles.block < width:
-        arrivals = q.new_empty(tokens, dtype=torch.int32)
-        value = q.new_empty(tokens, width) if value is None else value
-    sums, largest, totals = (q.new_empty(tokens, splits, size, dtype=torch.float32) for size in (width, heads, heads))
-    partials = _Partials(sums, largest, totals, arrivals)
-    sizes = (width, triton.next_power_of_2(width), head_size, tiles.splits, tiles.block, tiles.vector)
-    shape = _MergeShape(*constexprs(*sizes, q.dtype, epilogue.needs_amax))
-    arguments = (partials, epilogue.sink, value, splits, tokens, epilogue.finish, shape)
-    return partials, Launch(
-        merge_kernel,
-        (tokens, triton.cdiv(width, tiles.block)),
-        (*arguments, *identity(f"{_name(op)}_merge", target)),
-        {"num_warps": tiles.warps, **options},
+    return _SweepShape(
+        **constants(heads=heads, group=heads // spec.keys.shape[1], head_size=head_size, block=_block(spec)),
+        **constants(rows=tiles.rows, few_rows=few_rows, step=tiles.step),
+        **constants(is_split=tiles.splits > 1, longest_share=tiling.LONGEST_SHARE),
+        **constants(dtype=spec.queries.dtype, dot_dtype=dot_dtype),
+        **constants(precision="tf32x3" if dot_dtype == torch.float32 and not gpu.is_amd else "ieee"),
+        **constants(causal=spec.causal and several_queries),
+        **constants(masked=_is_masked(spec), biased=spec.mask is not None and not _is_masked(spec)),
+        **constants(paired=widens_fp8 and few_rows and head_size % 32 == 0 and gpu.dependent_launch),
+        **constants(
+            keeps_order=spec.softcap is None and spec.key_scale is None and (spec.scale is None or spec.scale > 0)
+        ),
     )
-
-
-def _name(op: AttentionOp[Tensor]) -> str:
-    return "torchweld_attention" if op.epilogue is None else "torchweld_attention_quant"
-
-
-def launch(op: AttentionOp[Tensor], outputs: dict[str, Tensor]) -> None:
-    """For operands on a GPU that are not empty, and an epilogue that the kernels take."""
-    run(plan(op, outputs, target_of(op.producer.queries.device)))

@@ -5,9 +5,8 @@ No choice that orders a sum looks at the epilogue, so fusing one changes no bit.
 
 from typing import NamedTuple
 
-import triton
-
-from torchweld._kernels.common.target import Target
+from torchweld._ir.gpus import Gpu
+from torchweld._kernels.common.operands import cdiv, next_power_of_2
 
 FEW_ROWS = 16
 LONGEST_SHARE = 4096  # slots; a longer sequence takes more splits, so that it does not hold up a batch of short ones
@@ -39,34 +38,34 @@ class Tiling(NamedTuple):
     wanted_splits: int = 1  # those that a short sequence uses
 
 
-def choose(problem: Problem, target: Target) -> Tiling:
-    tiling = _few_queries(problem, target) if problem.rows <= _MOST_PACKED_AS_FEW else _many_queries(problem, target)
-    return tiling if target.large_shared_memory else tiling._replace(stages=2 if target.warp_size == 32 else 1)
+def choose(problem: Problem, gpu: Gpu) -> Tiling:
+    tiling = _few_queries(problem, gpu) if problem.rows <= _MOST_PACKED_AS_FEW else _many_queries(problem, gpu)
+    return tiling if gpu.large_shared_memory else tiling._replace(stages=2 if gpu.warp_size == 32 else 1)
 
 
-def _few_queries(problem: Problem, target: Target) -> Tiling:
+def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
     """One program on each multiprocessor is enough to keep memory busy, and does so best with much in flight."""
-    programs = problem.key_heads * triton.cdiv(problem.rows, FEW_ROWS)
-    is_one_wave = programs <= target.multiprocessors
+    programs = problem.key_heads * cdiv(problem.rows, FEW_ROWS)
+    is_one_wave = programs <= gpu.multiprocessors
     step = min(16384 // (problem.block * problem.itemsize), 64 if problem.is_masked else 128)
     stages = 4 if problem.is_fp8 and is_one_wave else 3
-    if target.large_shared_memory and problem.itemsize == 2 and not problem.is_fp8:
-        if 2 * programs > target.multiprocessors and not problem.is_masked and step <= 64:
+    if gpu.large_shared_memory and problem.itemsize == 2 and not problem.is_fp8:
+        if 2 * programs > gpu.multiprocessors and not problem.is_masked and step <= 64:
             step, stages = 2 * step, 3 if is_one_wave else 2
         elif is_one_wave:
             stages = 5
-    wanted = min(max(round(target.multiprocessors / programs), 1), _MOST_SPLITS)
-    spares = min(triton.cdiv(problem.slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
-    splits = max(min(max(wanted, spares), triton.cdiv(problem.slots, step)), 1)
+    wanted = min(max(round(gpu.multiprocessors / programs), 1), _MOST_SPLITS)
+    spares = min(cdiv(problem.slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
+    splits = max(min(max(wanted, spares), cdiv(problem.slots, step)), 1)
     return Tiling(FEW_ROWS, step, 4, stages, None, splits, wanted)
 
 
-def _many_queries(problem: Problem, target: Target) -> Tiling:
+def _many_queries(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.itemsize == 4:
         return Tiling(32, 16, 4, 2)
-    if problem.block > 128 or not target.large_shared_memory:
+    if problem.block > 128 or not gpu.large_shared_memory:
         return Tiling(64, 32, 4, 3)
-    waves = problem.key_heads * triton.cdiv(problem.rows, 128) / target.multiprocessors
+    waves = problem.key_heads * cdiv(problem.rows, 128) / gpu.multiprocessors
     if waves < 0.75 and problem.slots >= max(_LONG_PAST, 2 * problem.rows):
         splits = min(round(1 / waves), problem.slots // 256, _MOST_SPLITS)
         return Tiling(128, 64, 8, 3, None, splits, splits)
@@ -84,8 +83,8 @@ class MergeTiling(NamedTuple):
     warps: int
 
 
-def choose_merge(splits: int, width: int, needs_amax: bool, target: Target) -> MergeTiling:
-    splits, whole_row = triton.next_power_of_2(splits), max(triton.next_power_of_2(width), 128)
+def choose_merge(splits: int, width: int, needs_amax: bool, gpu: Gpu) -> MergeTiling:
+    splits, whole_row = next_power_of_2(splits), max(next_power_of_2(width), 128)
     if needs_amax and splits * whole_row <= _MOST_PARTIALS_FOR_ONE_PROGRAM:
-        return MergeTiling(splits, whole_row, 4, min(max(whole_row // 256, 4), 512 // target.warp_size))
+        return MergeTiling(splits, whole_row, 4, min(max(whole_row // 256, 4), 512 // gpu.warp_size))
     return MergeTiling(splits, 512, 4, 4) if splits <= 16 else MergeTiling(splits, 128, 1, 4)

@@ -1,41 +1,57 @@
 """From a scaled value to its 8-bit code."""
 
-import functools
-import re
+import math
 
 import torch
 import triton
 import triton.language as tl
 
-from torchweld._ir.specs import FP8, FP8_FNUZ
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import FP8_FNUZ, Quantize
+from torchweld._ir.steps import OPERAND, Program, Step
 from torchweld._kernels.common.steps import ROUNDING_SHIFT
 
 _PAST_INT8 = tl.constexpr(0x4B400100)  # the bits of ROUNDING_SHIFT + 256
 
-_NUMBER = r"\d[\d.e+-]*"
-_SCALE_WITH_FLOOR = re.compile(
-    rf"(?=.*max [\d.]*[1-9])(?:max {_NUMBER}; )?div ({_NUMBER})(?:; max {_NUMBER})?(?:; pow2)?"
-)
-_CLAMPED_DIVISION = re.compile(rf"div \$(; rint)?; max -({_NUMBER}); min ({_NUMBER})(; rint)?")
+_DIVISION, _RINT = Step("div", OPERAND), Step("rint")
+_FP8_CLAMP = (Step("max", -448.0), Step("min", 448.0))
 
 
-@functools.cache
-def choose_encoding(
-    dtype: torch.dtype, factor_steps: str | None, code_steps: str, casts_to_fp8: bool
-) -> tuple[str, str]:
+def _largest_quotient(factor_steps: Program) -> float:
+    """What no value exceeds once it is divided by these steps of the largest magnitude."""
+    steps = _without_ending(factor_steps.steps, (Step("pow2"),))
+    has_floor = any(name == "max" and isinstance(floor, float) and floor > 0 for name, floor in steps)
+    match [step for step in steps if step.name != "max" or step.argument == OPERAND]:
+        case [("div", float(divisor))] if has_floor and divisor > 0:
+            return divisor
+    return math.inf
+
+
+def _without_ending(steps: tuple[Step, ...], ending: tuple[Step, ...]) -> tuple[Step, ...]:
+    return steps[: -len(ending)] if steps[-len(ending) :] == ending else steps
+
+
+def choose_encoding(quant: Quantize[Operand], gpu: Gpu) -> tuple[str, Program]:
     """How values become codes, and the steps that are left to do before that.
 
-    `factor_steps` is None for a static scale. Clamps are slow, so those that cannot act are dropped.
+    Clamps are slow, so those that cannot act are dropped.
     """
-    scale, division = _SCALE_WITH_FLOOR.fullmatch(factor_steps or ""), _CLAMPED_DIVISION.fullmatch(code_steps)
-    if scale and division and float(scale[1]) <= min(float(division[2]), float(division[3])):
-        code_steps = "div_in_range $" + (division[1] or division[4] or "")
-    if dtype == torch.int8:
-        return "int8", code_steps.removesuffix("; rint")
-    if dtype == FP8_FNUZ:
-        return "fnuz", code_steps
-    assert dtype == FP8
-    return "cast" if casts_to_fp8 else "fn", code_steps.removesuffix("; max -448.0; min 448.0")
+    steps = quant.code_steps.steps
+    reach = math.inf if quant.granularity == "static" else _largest_quotient(quant.factor_steps)
+    match [step for step in steps if step != _RINT]:
+        case [_, ("max", float(low)), ("min", float(high))] if steps[0] == _DIVISION and reach <= min(-low, high):
+            steps = (Step("div_in_range", OPERAND), *[_RINT] * (_RINT in steps))
+    if quant.code_dtype == torch.int8:
+        return "int8", Program(_without_ending(steps, (_RINT,)))
+    if quant.code_dtype == FP8_FNUZ:
+        return "fnuz", Program(steps)
+    return "cast" if gpu.casts_to_fp8 else "fn", Program(_without_ending(steps, _FP8_CLAMP))
+
+
+def stored_dtype(quant: Quantize[Operand], encoding: str) -> torch.dtype:
+    """What `encode` gives."""
+    return torch.uint8 if encoding in ("fn", "fnuz") else quant.code_dtype
 
 
 @triton.jit

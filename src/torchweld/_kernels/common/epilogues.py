@@ -9,16 +9,16 @@ magnitude, if the epilogue asked for it. An epilogue binds to one launch of the 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Pad, Quantize
-from torchweld._kernels.common.codes import choose_encoding, encode
-from torchweld._kernels.common.operands import constexprs, magnitude_bits, store_rows
+from torchweld._kernels.common.codes import choose_encoding, encode, stored_dtype
+from torchweld._kernels.common.launcher import Pointer
+from torchweld._kernels.common.operands import constants, magnitude_bits, pointer, store_rows
 from torchweld._kernels.common.steps import follow
-from torchweld._kernels.common.target import Target
 
 
 class _NoSink(NamedTuple):
@@ -39,10 +39,10 @@ class BoundEpilogue(NamedTuple):
 
 
 class _QuantizeSink(NamedTuple):
-    operand: Tensor | None
-    codes: Tensor
-    scales: Tensor | None
-    tensor_amax: Tensor | None
+    operand: Pointer | None
+    codes: Pointer | None
+    scales: Pointer | None
+    tensor_amax: Pointer | None
     encoding: tl.constexpr
     code_steps: tl.constexpr
     factor_steps: tl.constexpr
@@ -126,18 +126,24 @@ _PASSES = {
 }
 
 
-def _bind_quantize(quant: Quantize[Tensor], outputs: dict[str, Tensor], target: Target) -> list[BoundEpilogue]:
-    dynamic_steps = None if quant.granularity == "static" else quant.factor_steps
-    encoding, code_steps = choose_encoding(quant.code_dtype, dynamic_steps, quant.code_steps, target.casts_to_fp8)
-    codes = outputs["codes"].view(torch.uint8) if encoding in ("fn", "fnuz") else outputs["codes"]
-    tensor_amax = codes.new_zeros(1, dtype=torch.int32) if quant.granularity == "tensor" else None
-    constants = (encoding, code_steps, quant.factor_steps, quant.scale_steps, quant.group_size, quant.column_alignment)
-    sink = _QuantizeSink(quant.operand, codes, outputs.get("scales"), tensor_amax, *constexprs(*constants))
+def _bind_quantize(quant: Quantize[Operand], outputs: dict[str, Operand], gpu: Gpu) -> list[BoundEpilogue]:
+    """A scale for the whole tensor needs a zeroed int32, which comes just before the launch's outputs."""
+    encoding, code_steps = choose_encoding(quant, gpu)
+    sink = _QuantizeSink(
+        pointer(quant.operand),
+        pointer(outputs["codes"], stored_dtype(quant, encoding)),
+        pointer(outputs.get("scales")),
+        Pointer(-len(outputs) - 1) if quant.granularity == "tensor" else None,
+        **constants(encoding=encoding, code_steps=code_steps, factor_steps=quant.factor_steps),
+        **constants(
+            scale_steps=quant.scale_steps, group_size=quant.group_size, column_alignment=quant.column_alignment
+        ),
+    )
     return [BoundEpilogue(sink, finish, needs_amax) for finish, needs_amax in _PASSES[quant.granularity]]
 
 
 class _PadSink(NamedTuple):
-    padded: Tensor
+    padded: Pointer | None
     zeros: tl.constexpr
     operand: None = None
 
@@ -153,11 +159,11 @@ def _pad(sink: tl.tuple, operand: None, value: tl.tensor, amax: None, tile: tl.t
             tl.store(tail + columns, tl.zeros(value.shape, tl.float32), columns < sink.zeros)
 
 
-def _bind_pad(pad: Pad, outputs: dict[str, Tensor], target: Target) -> list[BoundEpilogue]:
-    return [BoundEpilogue(_PadSink(outputs["padded"], tl.constexpr(pad.count)), _pad)]
+def _bind_pad(pad: Pad, outputs: dict[str, Operand], gpu: Gpu) -> list[BoundEpilogue]:
+    return [BoundEpilogue(_PadSink(pointer(outputs["padded"]), tl.constexpr(pad.count)), _pad)]
 
 
-BINDERS: dict[type, Callable[[Any, dict[str, Tensor], Target], list[BoundEpilogue]]] = {
+BINDERS: dict[type, Callable[[Any, dict[str, Operand], Gpu], list[BoundEpilogue]]] = {
     type(None): lambda *_: [BoundEpilogue()],
     Quantize: _bind_quantize,
     Pad: _bind_pad,

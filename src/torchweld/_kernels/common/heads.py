@@ -1,43 +1,45 @@
 """How a tensor of [batch, heads, rows, columns] reaches a kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchweld._kernels.common.launcher import Pointer, View
+
 _WIDEST_STRIDE = 2**23  # offsets within a step have 32 bits
 
 
 class Heads(NamedTuple):
-    pointer: Tensor
-    batch_stride: int
-    head_stride: int
-    stride: int
+    pointer: Any
+    batch_stride: Any
+    head_stride: Any
+    stride: Any
 
 
-def as_heads(tensor: Tensor) -> Heads:
-    """Its columns must be dense. An axis of one element broadcasts."""
+def in_place(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """A view for a tensor whose columns are dense. An axis of one element broadcasts."""
     batch, heads, rows, _ = tensor.shape
     batch_stride, head_stride, stride, _ = tensor.stride()
-    return Heads(tensor, batch_stride * (batch > 1), head_stride * (heads > 1), stride * (rows > 1))
+    return tensor, batch_stride * (batch > 1), head_stride * (heads > 1), stride * (rows > 1)
 
 
-def with_plain_rows(tensor: Tensor) -> Tensor:
-    """Dense rows that start on two bytes, so that FP8 can be read in pairs."""
-    *strides, step = tensor.stride()
-    is_aligned = tensor.itemsize > 1 or not any(each % 2 for each in (tensor.storage_offset(), *strides))
-    if step == 1 and is_aligned and (strides[2] < _WIDEST_STRIDE or tensor.shape[2] == 1):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def plain_rows(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """A view of dense rows that start on two bytes, so that FP8 can be read in pairs. Missing axes broadcast."""
+    if tensor.dim() < 4:
+        tensor = tensor[(None,) * (4 - tensor.dim())]
+    batch_stride, head_stride, stride, step = tensor.stride()
+    is_odd = tensor.itemsize == 1 and (tensor.storage_offset() | batch_stride | head_stride | stride) % 2
+    if step != 1 or is_odd or (stride >= _WIDEST_STRIDE and tensor.shape[2] > 1):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return in_place(tensor)
 
 
-def distinct_rows(mask: Tensor, slots: int) -> Tensor:
-    """A mask with four axes, dense along the last, and of one element along those that repeat."""
-    mask = mask[(None,) * (4 - mask.dim())]
-    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:3])].expand(-1, -1, -1, slots)
-    return mask if mask.stride(3) == 1 else mask.contiguous()
+def as_heads(index: int, view: View = plain_rows, dtype: torch.dtype | None = None) -> Heads:
+    heads = Pointer(index, view, dtype)
+    return Heads(heads, *map(heads.stride, range(3)))
 
 
 @triton.jit

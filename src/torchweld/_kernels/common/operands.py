@@ -1,6 +1,5 @@
 """How tensors and dtypes reach a kernel, and the part of them that a program works on."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ALIGNMENT = 16  # what Triton specialises addresses and integers on
+from torchweld._ir.operands import Operand
+from torchweld._kernels.common.launcher import ALIGNMENT, Pointer
 
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
@@ -17,8 +17,8 @@ _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32
 class Rows(NamedTuple):
     """A matrix whose rows are `stride` elements apart."""
 
-    pointer: Tensor
-    stride: int
+    pointer: Any
+    stride: Any
 
 
 class Tile(NamedTuple):
@@ -29,35 +29,58 @@ class Tile(NamedTuple):
     row_count: tl.tensor
 
 
-@functools.lru_cache(maxsize=None, typed=True)
-def constexprs(*values: Any) -> tuple[tl.constexpr, ...]:
-    """Compile-time constants, with Triton's dtypes for PyTorch's."""
-    return tuple(tl.constexpr(_DTYPES.get(value, value)) for value in values)
+def cdiv(count: int, size: int) -> int:
+    """Triton's own takes microseconds on the host."""
+    return -(-count // size)
 
 
-def aligned(tensor: Tensor | None) -> Tensor | None:
-    """`tensor`, dense and on a vector boundary."""
-    if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
-def as_rows(tensor: Tensor) -> Rows:
-    """Rows that are aligned just as dense ones of their width would be.
+def constant(value: Any) -> tl.constexpr:
+    """A compile-time constant, with Triton's dtype for PyTorch's."""
+    return tl.constexpr(_DTYPES.get(value, value))
 
-    Alignment decides which thread holds which column, and with it the order of summation. Copying the
-    rare input that differs gives a row the same bits wherever it lies.
-    """
+
+def constants(**values: Any) -> dict[str, tl.constexpr]:
+    return {name: constant(value) for name, value in values.items()}
+
+
+def _aligned(tensor: Tensor) -> tuple[Tensor]:
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return (tensor,)
+    return (tensor.clone(memory_format=torch.contiguous_format),)
+
+
+def _rows(tensor: Tensor) -> tuple[Tensor, int]:
     width = tensor.shape[-1]
     if not tensor.is_contiguous():
         tensor = tensor.reshape(-1, width)
         stride, step = tensor.stride()
         same_alignment = math.gcd(stride, ALIGNMENT) == math.gcd(width, ALIGNMENT)
         if step == 1 and same_alignment and tensor.data_ptr() % ALIGNMENT == 0:
-            return Rows(tensor, stride)
-    dense = aligned(tensor)
-    assert dense is not None
-    return Rows(dense, width)
+            return tensor, stride
+    return _aligned(tensor)[0], width
+
+
+def pointer(operand: Operand | None, dtype: torch.dtype | None = None) -> Pointer | None:
+    """For a tensor of one element, or one that the plan has made."""
+    return None if operand is None else Pointer(operand.index, None, dtype)
+
+
+def aligned(operand: Operand | None) -> Pointer | None:
+    """For a tensor that is dense and on a vector boundary, or else is copied."""
+    return None if operand is None else Pointer(operand.index, _aligned)
+
+
+def as_rows(operand: Operand) -> Rows:
+    """Rows that are aligned just as dense ones of their width would be.
+
+    Alignment decides which thread holds which column, and with it the order of summation. Copying the
+    rare input that differs gives a row the same bits wherever it lies.
+    """
+    return Rows(rows := Pointer(operand.index, _rows), rows.stride(0))
 
 
 @triton.jit

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
-from torchweld._kernels.common.operands import Rows, aligned, as_rows, constexprs, load_rows
+from torchweld._kernels.common.launcher import Pointer
+from torchweld._kernels.common.operands import Rows, aligned, as_rows, constants, load_rows
 from torchweld._kernels.common.steps import LOG2_E, follow, quotient, round_to
 
 
@@ -38,8 +39,8 @@ def _unchanged(source: None, v: tl.tensor, fetched: tl.tensor, sums: tl.tuple, W
 
 
 class _NormSource(NamedTuple):
-    weight: Tensor | None
-    bias: Tensor | None
+    weight: Pointer | None
+    bias: Pointer | None
     eps: float
     square_dtype: tl.constexpr
     normed_dtype: tl.constexpr
@@ -91,11 +92,10 @@ def normalize(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple,
     return round_to(value, source.dtype)
 
 
-def _bind_norm(norm: Norm[Tensor]) -> BoundProducer:
+def _bind_norm(norm: Norm[Operand]) -> BoundProducer:
     centered = isinstance(norm, LayerNorm)
-    dtypes = (norm.square_dtype, norm.normed_dtype, norm.weighted_dtype, norm.dtype)
-    constants = (centered, norm.averages, norm.root_steps, norm.divides, norm.weight_steps, norm.weight_first)
-    source = _NormSource(aligned(norm.weight), aligned(norm.bias), norm.eps, *constexprs(*dtypes, *constants))
+    settings = {name: getattr(norm, name) for name in _NormSource._fields[3:] if name != "centered"}
+    source = _NormSource(aligned(norm.weight), aligned(norm.bias), norm.eps, **constants(centered=centered, **settings))
     return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
 
 
@@ -162,13 +162,13 @@ def activate(source: tl.tuple, v: tl.tensor, up: tl.tensor, sums: tl.tuple, WIDT
     return round_to(value * up if source.gated else value, source.dtype)
 
 
-def activation_source(spec: Activation[Tensor] | Activate, is_gated: bool, up: Rows | None = None) -> tuple[Any, ...]:
+def activation_source(spec: Activation[Operand] | Activate, is_gated: bool, up: Rows | None = None) -> tuple[Any, ...]:
     """Without `up`, for a kernel that computes that itself."""
-    dtypes = (spec.inner_dtype, spec.activated_dtype, spec.dtype)
-    return _ActivationSource(up, _FUNCTIONS[spec.function], *constexprs(is_gated, *dtypes))
+    dtypes = constants(inner_dtype=spec.inner_dtype, activated_dtype=spec.activated_dtype, dtype=spec.dtype)
+    return _ActivationSource(up, _FUNCTIONS[spec.function], tl.constexpr(is_gated), **dtypes)
 
 
-def _bind_activation(spec: Activation[Tensor]) -> BoundProducer:
+def _bind_activation(spec: Activation[Operand]) -> BoundProducer:
     up = None if spec.up is None else as_rows(spec.up)
     source = activation_source(spec, up is not None, up)
     return BoundProducer(source, _fetch_up, activate, operands=() if up is None else (up,))

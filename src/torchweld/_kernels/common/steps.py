@@ -1,28 +1,32 @@
 """Unrolls programs of `torchweld._ir.steps` into a kernel at compile time."""
 
+from typing import TYPE_CHECKING
+
 import triton
 import triton.language as tl
+
+if TYPE_CHECKING:
+    from torchweld._ir.steps import Program
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 _LARGEST_FLOAT = tl.constexpr(3.4e38)
 ROUNDING_SHIFT = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits below the point
 
 
-# Triton lets these call nothing outside, so they read a program without `torchweld._ir.steps.parse`.
 @triton.constexpr_function
-def _count(program: str) -> int:
-    return program.count("; ") + bool(program)
-
-
-@triton.constexpr_function
-def _name(program: str, index: int) -> str:
-    return program.split("; ")[index].partition(" ")[0]
+def _count(program: "Program") -> int:
+    return len(program.steps)
 
 
 @triton.constexpr_function
-def _constant(program: str, index: int) -> float | None:
-    argument = program.split("; ")[index].partition(" ")[2]
-    return None if argument in ("", "$") else float(argument)
+def _name(program: "Program", index: int) -> str:
+    return program.steps[index].name
+
+
+@triton.constexpr_function
+def _constant(program: "Program", index: int) -> float | None:
+    argument = program.steps[index].argument
+    return None if argument is None or argument == "$" else float(argument)
 
 
 @triton.constexpr_function

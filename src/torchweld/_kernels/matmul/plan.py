@@ -1,18 +1,19 @@
 """Binds a matmul op to its kernel."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Matmul, MatmulOp
 from torchweld._kernels.common import epilogues, producers
-from torchweld._kernels.common.launcher import Launch, identity, launch_options
-from torchweld._kernels.common.operands import ALIGNMENT, aligned, constexprs
-from torchweld._kernels.common.target import Target
+from torchweld._kernels.common.launcher import ALIGNMENT, Count, Launcher, Pointer, identity, launch_options
+from torchweld._kernels.common.operands import aligned, cdiv, constant, constants, pointer
 from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.kernel import matmul_kernel
 
@@ -22,12 +23,12 @@ _STEP = 128  # of the depth, unless the scales' blocks set it
 class _Weights(NamedTuple):
     """Each field has an entry for each weight."""
 
-    codes: tuple[Tensor | None, ...]
+    codes: tuple[Pointer, ...]
     widths: tuple[tl.constexpr, ...]
-    scales: tuple[Tensor, ...] | None
+    scales: tuple[Pointer | None, ...] | None
     row_strides: tuple[tl.constexpr, ...] | None
     group_strides: tuple[tl.constexpr, ...] | None
-    biases: tuple[Tensor, ...] | None
+    biases: tuple[Pointer | None, ...] | None
 
 
 class _Shape(NamedTuple):
@@ -50,59 +51,95 @@ class _Shape(NamedTuple):
     dtype: tl.constexpr
 
 
-class _Scale(NamedTuple):
-    tensor: Tensor
-    row_stride: int
-    group_stride: int
+def _by_channel(weight: Tensor) -> tuple[Tensor]:
+    """A view of [depth, channels] in which each channel is dense, and the first on a vector boundary."""
+    if weight.stride() == (1, weight.shape[0]) and weight.data_ptr() % ALIGNMENT == 0:
+        return (weight,)
+    return (weight.t().clone(memory_format=torch.contiguous_format),)
 
 
-def _as_matrix(scale: Tensor, has_groups: bool) -> _Scale:
-    """An axis of one element broadcasts."""
-    matrix = scale if has_groups and scale.dim() == 2 else scale.reshape(-1, 1)
-    return _Scale(matrix, *(stride * (size > 1) for size, stride in zip(matrix.shape, matrix.stride(), strict=True)))
+def _scale_strides(shape: Sequence[int], strides: Sequence[int], has_groups: bool) -> tuple[int, int]:
+    """From row to row, and from group to group. An axis of one element broadcasts."""
+    steps = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
+    return (steps[0], steps[1]) if has_groups and len(steps) == 2 else (sum(steps), 0)
 
 
-def _bind_weights(spec: Matmul[Tensor]) -> _Weights:
-    scales = [_as_matrix(scale, spec.block is not None) for scale in spec.weight_scales]
+def _bind_weights(spec: Matmul[Operand]) -> _Weights:
+    strides = [_scale_strides(each.shape, each.strides, spec.block is not None) for each in spec.weight_scales]
     return _Weights(
-        tuple(aligned(weight.t()) for weight in spec.weights),
-        constexprs(*(weight.shape[1] for weight in spec.weights)),
-        tuple(scale.tensor for scale in scales) or None,
-        constexprs(*(scale.row_stride for scale in scales)) or None,
-        constexprs(*(scale.group_stride for scale in scales)) or None,
-        tuple(bias.contiguous() for bias in spec.biases) or None,
+        tuple(Pointer(weight.index, _by_channel) for weight in spec.weights),
+        tuple(constant(weight.shape[1]) for weight in spec.weights),
+        tuple(map(pointer, spec.weight_scales)) or None,
+        tuple(constant(each[0]) for each in strides) or None,
+        tuple(constant(each[1]) for each in strides) or None,
+        tuple(map(aligned, spec.biases)) or None,
     )
 
 
-def plan(
-    op: MatmulOp[Tensor], products: Sequence[Tensor], outputs: dict[str, Tensor], target: Target
-) -> Iterator[Launch]:
-    """Fills `products`, or with an activation `outputs`. An epilogue's scales must be static or for groups."""
-    spec, quant = op.producer, op.epilogue
-    (token_count, depth), widths = spec.codes.shape, [weight.shape[1] for weight in spec.weights]
-    is_activated, is_blocked = op.activation is not None, spec.block is not None
-    is_gated, is_exact = is_activated and len(widths) == 2, spec.codes.dtype == torch.int8 and not is_blocked
-    shared_out = widths[:1] if is_gated else widths
-    block_channels, step = spec.block or (1, _STEP)
-    problem = (token_count, sum(shared_out), depth, step, is_gated, quant.group_size if quant else 0, is_exact)
-    tiles = tiling.choose(tiling.Problem(*problem), target)
+class MatmulKernel:
+    """Fills a product for each weight, or an activation's `outputs`. An epilogue's scales are static or for groups."""
 
-    scale, token_stride, group_stride = (None, 0, 0) if spec.scale is None else _as_matrix(spec.scale, is_blocked)
-    early_bytes = 0 if depth % ALIGNMENT else tiles.early_bytes
-    sizes = (tiles.tokens, tiles.channels, tiles.folds, tiles.stages, early_bytes, step, depth)
-    is_ragged, is_scaled = any(width % tiles.channels for width in widths), scale is not None and not is_blocked
-    flags = (is_ragged, is_scaled, is_blocked, bool(spec.biases), is_activated, is_gated)
-    dtypes = (tl.int32 if is_exact else tl.float32, spec.product_dtype if is_activated else None)
-    shape = _Shape(*constexprs(*sizes, *flags, block_channels, token_stride, *dtypes))
+    def __init__(self, op: MatmulOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
+        self._op, self._outputs, self._gpu = op, outputs, gpu
+        spec, widths = op.producer, [weight.shape[1] for weight in op.producer.weights]
+        is_gated = op.activation is not None and len(widths) == 2
+        self._widths = widths[:1] if is_gated else widths  # that programs share out
+        self._problem = tiling.Problem(
+            tokens=0,
+            channels=sum(self._widths),
+            depth=spec.codes.shape[1],
+            step=spec.block[1] if spec.block else _STEP,
+            is_gated=is_gated,
+            group_size=op.epilogue.group_size if op.epilogue else 0,
+            is_exact=spec.codes.dtype == torch.int8 and spec.block is None,
+        )
+        self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
+        self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]
 
-    activation = op.activation and producers.activation_source(op.activation, is_gated)
-    (epilogue,) = epilogues.BINDERS[type(quant)](quant, outputs, target)
-    stored = tuple(products) or ((outputs["value"],) if "value" in outputs else None)
-    operands = (aligned(spec.codes), scale, _bind_weights(spec), stored, activation, epilogue.sink)
-    name = "torchweld_matmul" + "_act" * is_activated + "_quant" * bool(quant)
-    yield Launch(
-        matmul_kernel,
-        (triton.cdiv(token_count, tiles.tokens) * sum(triton.cdiv(width, tiles.channels) for width in shared_out),),
-        (*operands, token_count, group_stride, epilogue.finish, shape, *identity(name, target)),
-        {"num_warps": tiles.warps, "num_stages": tiles.stages, **launch_options(target)},
-    )
+    def __call__(self, tensors: list[Tensor], tokens: int) -> None:
+        spec, token_stride, group_stride = self._op.producer, 0, 0
+        if spec.scale is not None:
+            scale = tensors[spec.scale.index]
+            if spec.block and scale.dim() == 2:
+                token_stride, group_stride = _scale_strides(scale.shape, scale.stride(), True)
+            elif scale.numel() > 1:
+                tensors[spec.scale.index], token_stride = scale.contiguous(), 1
+        launcher, grid = self._choose(tokens, token_stride)
+        launcher(grid, tensors, tokens, group_stride)
+
+    def _choose(self, tokens: int, token_stride: int) -> tuple[Launcher, tuple[int, int]]:
+        tiles = tiling.choose(self._problem._replace(tokens=tokens), self._gpu)
+        programs = cdiv(tokens, tiles.tokens) * sum(cdiv(width, tiles.channels) for width in self._widths)
+        return self._launcher(tiles, token_stride), (programs, 1)
+
+    def _launcher(self, tiles: tiling.Tiling, token_stride: int) -> Launcher:
+        op, spec, problem, outputs = self._op, self._op.producer, self._problem, self._outputs
+        shape = _Shape(
+            **constants(tokens=tiles.tokens, channels=tiles.channels, folds=tiles.folds, stages=tiles.stages),
+            **constants(early_bytes=0 if problem.depth % ALIGNMENT else tiles.early_bytes),
+            **constants(step=problem.step, depth=problem.depth, ragged=any(w % tiles.channels for w in self._widths)),
+            **constants(scaled=spec.scale is not None and spec.block is None, blocked=spec.block is not None),
+            **constants(biased=bool(spec.biases), activated=op.activation is not None, gated=problem.is_gated),
+            **constants(block_channels=spec.block[0] if spec.block else 1, scale_token_stride=token_stride),
+            **constants(total_dtype=tl.int32 if problem.is_exact else tl.float32),
+            **constants(dtype=op.activation and spec.product_dtype),
+        )
+        activation = op.activation and producers.activation_source(op.activation, problem.is_gated)
+        (epilogue,) = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, self._gpu)
+        stored = [each for name, each in outputs.items() if op.activation is None or name == "value"]
+        operands = (aligned(spec.codes), pointer(spec.scale), _bind_weights(spec), tuple(map(pointer, stored)) or None)
+        name = "matmul" + "_act" * bool(op.activation) + "_quant" * bool(op.epilogue)
+        return Launcher(
+            matmul_kernel,
+            (
+                *operands,
+                activation,
+                epilogue.sink,
+                Count(0),
+                Count(1),
+                epilogue.finish,
+                shape,
+                *identity(name, self._gpu),
+            ),
+            launch_options(self._gpu, op.dependent_launch, num_warps=tiles.warps, num_stages=tiles.stages),
+        )

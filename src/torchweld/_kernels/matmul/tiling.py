@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import triton
-
-from torchweld._kernels.common.target import Target
+from torchweld._ir.gpus import Gpu
+from torchweld._kernels.common.operands import cdiv, next_power_of_2
 
 _ROWS = 64  # of a tensor core's tile
 _FEWEST_COLUMNS = 16
@@ -33,34 +32,34 @@ class Tiling(NamedTuple):
     early_bytes: int = 0  # of each channel, prefetched while the kernel before is finishing
 
 
-def choose(problem: Problem, target: Target) -> Tiling:
+def choose(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.tokens > 128:
-        return _many_tokens(problem, target)
+        return _many_tokens(problem, gpu)
     channels, folds = max(_ROWS, problem.group_size), 1
-    tokens = min(max(triton.next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64)
+    tokens = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64)
 
     def programs() -> int:
-        return triton.cdiv(problem.tokens, tokens) * triton.cdiv(problem.channels, channels)
+        return cdiv(problem.tokens, tokens) * cdiv(problem.channels, channels)
 
     # One program cannot draw twice its share of memory's speed, so no more than half the multiprocessors may idle.
-    if 2 * programs() <= target.multiprocessors:
+    if 2 * programs() <= gpu.multiprocessors:
         if tokens <= 32 and problem.depth % (2 * problem.step) == 0 and problem.group_size < _ROWS:
             channels, folds = _ROWS // 2, 2
             tokens = _FEWEST_COLUMNS // 2 if problem.tokens <= _FEWEST_COLUMNS // 2 else tokens
         elif tokens > _FEWEST_COLUMNS:
             tokens //= 2
     rows = folds * channels * (1 + problem.is_gated)
-    resident = min(triton.cdiv(programs(), target.multiprocessors), 2)
-    room = _SHARED_BYTES[target.large_shared_memory] // resident
+    resident = min(cdiv(programs(), gpu.multiprocessors), 2)
+    room = _SHARED_BYTES[gpu.large_shared_memory] // resident
     most_stages = _MOST_NARROW_STAGES if tokens < _FEWEST_COLUMNS else _MOST_STAGES
     stages = min(max(room // ((rows + folds * tokens) * problem.step), 2), most_stages)
     early = min(_EARLY_BYTES // (programs() * rows // folds), problem.depth) // 256 * 256
     return Tiling(tokens, channels, folds, 4 * folds * channels // _ROWS, stages, early)
 
 
-def _many_tokens(problem: Problem, target: Target) -> Tiling:
-    stages = 4 if target.large_shared_memory else 2
-    tiles = triton.cdiv(problem.tokens, 256) * triton.cdiv(problem.channels, 128)
-    if problem.is_exact and target.large_shared_memory and tiles >= target.multiprocessors:
+def _many_tokens(problem: Problem, gpu: Gpu) -> Tiling:
+    stages = 4 if gpu.large_shared_memory else 2
+    tiles = cdiv(problem.tokens, 256) * cdiv(problem.channels, 128)
+    if problem.is_exact and gpu.large_shared_memory and tiles >= gpu.multiprocessors:
         return Tiling(256, 128, 1, 8, stages)
     return Tiling(128, _ROWS, 1, 4, stages)

@@ -1,49 +1,14 @@
 """The kernel between the projections and attention: norm, rotate, quantize and cache a few heads of one token."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld._ir.specs import Norm, Producer, Quantize, RopeOp
 from torchweld._kernels.common import producers
-from torchweld._kernels.common.codes import choose_encoding, encode
-from torchweld._kernels.common.heads import Heads, as_heads, row_of, with_plain_rows
-from torchweld._kernels.common.launcher import Launch, identity, launch_options
-from torchweld._kernels.common.operands import Tile, constexprs
+from torchweld._kernels.common.codes import encode
+from torchweld._kernels.common.heads import row_of
+from torchweld._kernels.common.operands import Tile
 from torchweld._kernels.common.steps import follow, round_to
-from torchweld._kernels.common.target import Target
-
-_VALUES_OF_A_PROGRAM = 1024
-
-
-class _Stream(NamedTuple):
-    """The queries, the keys or the values."""
-
-    x: Heads
-    norm: tuple[Any, ...] | None
-    operand: Tensor | None
-    out: Heads | None
-    cache: Heads | None
-    heads: tl.constexpr
-    is_normed: tl.constexpr
-    is_rotated: tl.constexpr
-    encoding: tl.constexpr  # empty if the cache holds values
-    code_steps: tl.constexpr
-    factor_steps: tl.constexpr
-
-
-class _Shape(NamedTuple):
-    heads: tl.constexpr  # of a program
-    size: tl.constexpr
-    block: tl.constexpr
-    rotated: tl.constexpr  # the first columns of a head
-    inner_dtype: tl.constexpr
-    dtype: tl.constexpr
 
 
 @triton.jit
@@ -145,50 +110,3 @@ def rope_kernel(
         _pass_on(k, part - QUERY_PARTS, token, angles, slots, rows, (key_rows, key_slots), shape)
     else:
         _pass_on(v, part - QUERY_PARTS - KEY_PARTS, token, angles, slots, rows, (value_rows, value_slots), shape)
-
-
-def _bind(
-    rows: Producer[Tensor],
-    is_rotated: bool,
-    quant: Quantize[Tensor] | None,
-    targets: tuple[Tensor | None, Tensor | None],
-    target: Target,
-) -> _Stream:
-    """`targets` are the output and the cache."""
-    norm = producers.BINDERS[type(rows)](rows).source
-    operand, steps = None, ("", "", "")
-    if quant is not None:
-        encoding, code_steps = choose_encoding(quant.code_dtype, None, quant.code_steps, target.casts_to_fp8)
-        dtype = torch.uint8 if encoding in ("fn", "fnuz") else quant.code_dtype
-        targets = tuple(None if each is None else each.view(dtype) for each in targets)  # type: ignore[assignment]
-        operand, steps = quant.operand, (encoding, code_steps, quant.factor_steps)
-    out, cache = (None if each is None else as_heads(each) for each in targets)
-    constants = constexprs(rows.x.shape[1], isinstance(rows, Norm), is_rotated, *steps)
-    return _Stream(as_heads(with_plain_rows(rows.x)), norm, operand, out, cache, *constants)
-
-
-def plan(op: RopeOp[Tensor], outputs: dict[str, Tensor], target: Target) -> Iterator[Launch]:
-    """`outputs` are [batch, heads, tokens, head size]."""
-    rotation, write = op.rotation, op.write
-    (batch, heads, tokens, size), key_heads = op.queries.x.shape, op.keys.x.shape[1]
-    streams = (
-        _bind(op.queries, True, None, (outputs["queries"], None), target),
-        _bind(op.keys, True, op.key_quant, (outputs.get("keys"), write.key_cache), target),
-        _bind(Producer(write.values), False, op.value_quant, (outputs.get("values"), write.value_cache), target),
-    )
-    block = triton.next_power_of_2(size)
-    at_once = min(max(_VALUES_OF_A_PROGRAM // block, 1), triton.next_power_of_2(key_heads))
-    shape = _Shape(
-        *constexprs(at_once, size, block, rotation.cos.shape[-1], rotation.inner_dtype, rotation.rotated_dtype)
-    )
-    angles = (as_heads(with_plain_rows(each[(None,) * (4 - each.dim())])) for each in (rotation.cos, rotation.sin))
-    indices = (write.slots.contiguous(), None if write.rows is None else write.rows.contiguous())
-    counts = (tokens, *write.key_cache.shape[::2], *write.value_cache.shape[::2])
-    # As in Inductor's kernels, an index out of bounds stops the program. That check needs `debug`.
-    checks = {"debug": True, "sanitize_overflow": False}
-    yield Launch(
-        rope_kernel,
-        (batch * tokens * (triton.cdiv(heads, at_once) + 2 * triton.cdiv(key_heads, at_once)),),
-        (*streams, *angles, *indices, *counts, shape, *identity("torchweld_rope_cache", target)),
-        {"num_warps": 4, **launch_options(target), **checks},
-    )

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Add
-from torchweld._kernels.common.operands import Rows, as_rows, constexprs, load_rows, store_rows
+from torchweld._kernels.common.launcher import Pointer
+from torchweld._kernels.common.operands import Rows, as_rows, constants, load_rows, pointer, store_rows
 from torchweld._kernels.common.steps import round_to
 
 _UNUSED = tl.constexpr(None)
@@ -16,16 +17,16 @@ _UNUSED = tl.constexpr(None)
 class Input(NamedTuple):
     x: Rows
     residual: Rows | None = None
-    sum_out: Tensor | None = None
+    sum_out: Pointer | None = None
     round_sum: tl.constexpr = _UNUSED
     branch_scale: tl.constexpr = _UNUSED
 
 
-def bind(x: Tensor, add: Add[Tensor] | None, outputs: dict[str, Tensor]) -> Input:
+def bind(x: Operand, add: Add[Operand] | None, outputs: dict[str, Operand]) -> Input:
     if add is None:
         return Input(as_rows(x))
-    constants = constexprs(add.round_sum, add.branch_scale)
-    return Input(as_rows(x), as_rows(add.residual), outputs["residual"], *constants)
+    settings = constants(round_sum=add.round_sum, branch_scale=add.branch_scale)
+    return Input(as_rows(x), as_rows(add.residual), pointer(outputs["residual"]), **settings)
 
 
 @triton.jit

@@ -1,18 +1,18 @@
-"""Binds a row op to the row kernel and launches it."""
+"""Binds a row op to the row kernel."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import triton
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._ir.specs import RowOp
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import Quantize, RowOp
 from torchweld._kernels.common import epilogues, producers
-from torchweld._kernels.common.launcher import Launch, identity, launch_options
-from torchweld._kernels.common.operands import ALIGNMENT, constexprs
-from torchweld._kernels.common.target import Target
+from torchweld._kernels.common.launcher import ALIGNMENT, Count, Launcher, identity, launch_options
+from torchweld._kernels.common.operands import cdiv, constants, pointer
 from torchweld._kernels.rows import inputs, tiling
 from torchweld._kernels.rows.kernel import row_kernel
 
@@ -40,36 +40,62 @@ class _Shape(NamedTuple):
     rows_ahead: tl.constexpr
 
 
-@functools.cache
-def _layout(
-    width: int, itemsize: int, has_sums: bool, needs_amax: bool, target: Target
-) -> tuple[_Shape, dict[str, Any]]:
-    vector = ALIGNMENT // itemsize
-    rows, block, chunks, threads, registers, *prefetching = tiling.choose(width, vector, has_sums, needs_amax)
-    slices = triton.cdiv(width, chunks * block) if chunks else 1
-    full_chunks = width // block - (slices - 1) * chunks
-    if not target.dependent_launch or width % _PREFETCHABLE_WIDTHS:
-        prefetching = [0, 0]
-    fields = (width, min(vector, block), rows, block, chunks, slices, full_chunks, *prefetching)
-    options: dict[str, Any] = {"num_warps": threads // target.warp_size}
-    if target.dependent_launch:
-        options["maxnreg"] = registers
-    return _Shape(*map(tl.constexpr, fields)), options
+class Arguments(NamedTuple):
+    """The row kernel's own, in order."""
+
+    reader: inputs.Input
+    source: Any
+    sink: Any
+    value_out: Any
+    prefetched: Any
+    row_count: Count
+    parts: _Parts
+    shape: _Shape
 
 
-def plan(name: str, op: RowOp[Tensor], outputs: dict[str, Tensor], target: Target) -> Iterator[Launch]:
-    """The launches that fill `outputs`. Profiles show them as torchweld_`name`."""
-    x = op.producer.x
-    width = x.shape[-1]
-    row_count = x.numel() // width
-    reader = inputs.bind(x, op.add, outputs)
-    producer = producers.BINDERS[type(op.producer)](op.producer)
-    operands = (reader.x, *filter(None, [reader.residual]), *producer.operands)
-    for sink, finish, needs_amax in epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, target):
-        shape, options = _layout(width, x.element_size(), producer.sums > 0, needs_amax, target)
-        parts = _Parts(*constexprs(producer.fetch, producer.apply, producer.term, producer.sums, finish, needs_amax))
-        prefetched = operands if shape.early_programs.value else None
-        arguments = (reader, producer.source, sink, outputs.get("value"), prefetched, row_count, parts, shape)
-        programs = -(-row_count // shape.rows.value) * shape.slices.value
-        named = (*arguments, *identity(f"torchweld_{name}", target))
-        yield Launch(row_kernel, (programs,), named, options | launch_options(target))
+def bind(op: RowOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> Iterator[tuple[Arguments, dict[str, Any]]]:
+    """The arguments and options of each launch that it takes to fill `outputs`."""
+    width, vector = op.producer.x.shape[-1], ALIGNMENT // op.producer.x.dtype.itemsize
+    reader = inputs.bind(op.producer.x, op.add, outputs)
+    source, fetch, apply, term, sums, others = producers.BINDERS[type(op.producer)](op.producer)
+    prefetches = gpu.dependent_launch and width % _PREFETCHABLE_WIDTHS == 0
+    for sink, finish, needs_amax in epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, gpu):
+        tiles = tiling.choose(width, vector, sums > 0, needs_amax)
+        slices = cdiv(width, tiles.chunks * tiles.block) if tiles.chunks else 1
+        shape = _Shape(
+            **constants(width=width, vector=min(vector, tiles.block), rows=tiles.rows, block=tiles.block),
+            **constants(
+                chunks=tiles.chunks, slices=slices, full_chunks=width // tiles.block - (slices - 1) * tiles.chunks
+            ),
+            **constants(early_programs=tiles.early_programs * prefetches, rows_ahead=tiles.rows_ahead * prefetches),
+        )
+        parts = _Parts(
+            **constants(fetch=fetch, apply=apply, term=term, sums=sums, finish=finish, needs_amax=needs_amax)
+        )
+        prefetched = (reader.x, *filter(None, [reader.residual]), *others) if shape.early_programs.value else None
+        registers = tiles.registers if gpu.dependent_launch else None
+        yield (
+            Arguments(reader, source, sink, pointer(outputs.get("value")), prefetched, Count(0), parts, shape),
+            launch_options(gpu, op.dependent_launch, num_warps=tiles.threads // gpu.warp_size, maxnreg=registers),
+        )
+
+
+class RowKernel:
+    """The launches of one row op. Profiles show them as torchweld_`name`."""
+
+    def __init__(self, name: str, op: RowOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
+        self._is_per_tensor = isinstance(op.epilogue, Quantize) and op.epilogue.granularity == "tensor"
+        self._launches = [
+            (
+                Launcher(row_kernel, (*each, *identity(name, gpu)), options),
+                each.shape.rows.value,
+                each.shape.slices.value,
+            )
+            for each, options in bind(op, outputs, gpu)
+        ]
+
+    def __call__(self, tensors: tuple[Tensor, ...], outputs: list[Tensor], row_count: int) -> None:
+        if self._is_per_tensor:
+            tensors += (tensors[0].new_zeros(1, dtype=torch.int32),)
+        for launcher, rows, slices in self._launches:
+            launcher((cdiv(row_count, rows) * slices, 1), (*tensors, *outputs), row_count)

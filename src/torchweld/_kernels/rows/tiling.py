@@ -6,7 +6,7 @@ are added in the same order in every batch.
 
 from typing import NamedTuple
 
-import triton
+from torchweld._kernels.common.operands import cdiv, next_power_of_2
 
 _FEWEST_THREADS = 128
 _MOST_THREADS = 1024
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 def choose(width: int, vector: int, has_sums: bool, needs_amax: bool) -> Tiling:
     """`vector` is the number of input elements in a 16-byte load."""
     if width <= _SLICE // 2:
-        block = triton.next_power_of_2(width)
+        block = next_power_of_2(width)
         return Tiling(_SLICE // max(block, vector), block, 1, _FEWEST_THREADS)
     bytes_per_column = 2 * 16 // vector  # of two operands
     if not (has_sums or needs_amax):
@@ -44,10 +44,10 @@ def choose(width: int, vector: int, has_sums: bool, needs_amax: bool) -> Tiling:
 
     def whole_rows(threads: int) -> Tiling:
         early = _EARLY_BYTES // (width * bytes_per_column)
-        return Tiling(1, threads * vector, triton.cdiv(width, threads * vector), threads, early_programs=early)
+        return Tiling(1, threads * vector, cdiv(width, threads * vector), threads, early_programs=early)
 
-    wanted = triton.cdiv(width, _COLUMNS_PER_THREAD_WITH_SUMS if has_sums else _COLUMNS_PER_THREAD)
-    tiling = whole_rows(min(max(triton.next_power_of_2(wanted), _FEWEST_THREADS), _MOST_THREADS))
+    wanted = cdiv(width, _COLUMNS_PER_THREAD_WITH_SUMS if has_sums else _COLUMNS_PER_THREAD)
+    tiling = whole_rows(min(max(next_power_of_2(wanted), _FEWEST_THREADS), _MOST_THREADS))
     if has_sums or tiling.threads < _MOST_THREADS:
         return tiling
     # Few such programs fit on a multiprocessor, and memory idles while they all compute.

@@ -1,61 +1,58 @@
-"""The ops that all-reduce their input and then run a row op with an RMSNorm."""
+"""The all-reduce family: ops that sum their input over ranks, and then run a row op with an RMSNorm."""
 
-import functools
-import itertools
+import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchweld._compat import OpOverload
-from torchweld._ir.specs import EPILOGUES, Add, AllReduce, AllReduceOp, RMSNorm, RowOp, T, output_names
-from torchweld._ops import rows, schemas
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import EPILOGUES, AllReduceOp
 from torchweld._ops.all_reduce import choice, collective
-from torchweld._ops.library import define
-from torchweld._ops.schemas import Absent
-from torchweld._ops.shapes import empty_outputs
-
-_Kinds = tuple[type, type, type, type]
+from torchweld._ops.family import NO_AXES, Family, Plan
+from torchweld._ops.rows import ROWS, shaped_like_x
 
 
-def results_of(op: AllReduceOp[T]) -> list[str]:
-    """The tensors that `op` returns, in order."""
-    return output_names(op.rows) + ["reduced"] * op.all_reduce.store_reduced
+class AllReduceFamily(Family):
+    kind = AllReduceOp
+    op_names = tuple(
+        f"all_reduce_{add}rms_norm{end}"
+        for add in ("", "add_")
+        for end in ("", *(f"_{each.op_name}" for each in EPILOGUES))
+    )
+    fusion_names = ("all_reduce_norm",)
+    communicates = reorders_sums = terms_cancel = True
+
+    def name_of(self, op: AllReduceOp[Any]) -> str:
+        return f"all_reduce_{ROWS.name_of(op.rows)}"
+
+    def output_names(self, op: AllReduceOp[Any]) -> list[str]:
+        return ROWS.output_names(op.rows) + ["reduced"] * op.all_reduce.store_reduced
+
+    def empty_outputs(self, op: AllReduceOp[Tensor]) -> list[Tensor]:
+        x = op.rows.producer.x
+        return ROWS.empty_outputs(op.rows) + ([x.new_empty(x.shape)] if op.all_reduce.store_reduced else [])
+
+    def reference(self, op: AllReduceOp[Tensor]) -> dict[str, Tensor]:
+        reduced = collective.summed(op.rows.producer.x, op.all_reduce.group)
+        row_op = dataclasses.replace(op.rows, producer=dataclasses.replace(op.rows.producer, x=reduced))
+        return ROWS.reference(row_op) | {"reduced": reduced}
+
+    def fixed_axes(self, stage: Any, field: str) -> slice:
+        return NO_AXES if field == "after" else ROWS.fixed_axes(stage, field)
+
+    def plan_kernels(self, op: AllReduceOp[Operand], device: torch.device) -> Plan:
+        """The path is chosen on each call, since a plan outlives the group that a name stands for."""
+        op = dataclasses.replace(op, rows=dataclasses.replace(op.rows, dependent_launch=op.dependent_launch))
+        through_the_group, first, others = collective.plan(op, device), op.rows.producer.x.index, shaped_like_x(op.rows)
+
+        def plan(*tensors: Tensor) -> list[Tensor]:
+            if any(tensors[index].shape != tensors[first].shape for index in others):
+                return self.run_reference(op, *tensors)
+            workspace = choice.workspace_for(op, tensors[first])
+            return (through_the_group if workspace is None else workspace.plan(op))(*tensors)
+
+        return plan
 
 
-def _decode(kinds: _Kinds, arguments: tuple[Any, ...]) -> AllReduceOp[Tensor]:
-    producer, epilogue, add, all_reduce, store_value = schemas.unflatten(kinds, arguments)
-    return AllReduceOp(all_reduce, RowOp(producer, epilogue, add, store_value))
-
-
-def _run(name: str, kinds: _Kinds, *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    workspace = choice.workspace_for(op)
-    outputs = collective.run(op) if workspace is None else workspace.run(name, op)
-    return [outputs[result] for result in results_of(op)]
-
-
-def _fake(kinds: _Kinds, *arguments: Any) -> list[Tensor]:
-    op = _decode(kinds, arguments)
-    x = op.rows.producer.x
-    outputs = empty_outputs(op.rows) | {"reduced": x.new_empty(x.shape)}
-    return [outputs[result] for result in results_of(op)]
-
-
-def _define(kinds: _Kinds) -> OpOverload:
-    name = "all_reduce_" + rows.name_of(kinds[:3])
-    run, fake = functools.partial(_run, name, kinds), functools.partial(_fake, kinds)
-    # A replay would outlive the group that the name stood for.
-    return define(name, schemas.declare(kinds), "Tensor[]", run, fake, replays=False)
-
-
-_TARGETS = {
-    kinds: _define(kinds) for kinds in itertools.product([RMSNorm], [Absent, *EPILOGUES], [Absent, Add], [AllReduce])
-}
-TARGETS = frozenset(_TARGETS.values())
-
-
-def encode(op: AllReduceOp[T]) -> tuple[OpOverload, list[Any]]:
-    """The registered op that computes `op`, and its arguments."""
-    stages = (op.rows.producer, op.rows.epilogue, op.rows.add, op.all_reduce)
-    kinds: Any = tuple(map(type, stages))
-    return _TARGETS[kinds], schemas.flatten(stages, op.rows.store_value)
+ALL_REDUCE = AllReduceFamily()

@@ -18,10 +18,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchweld._compat.distributed import group_by_name, timeout_of
-from torchweld._ir.specs import MOST_RANKS, AllReduceOp, Quantize
+from torchweld._ir.gpus import Gpu, Needs
+from torchweld._ir.operands import Operand
+from torchweld._ir.specs import MOST_RANKS, AllReduceOp
 from torchweld._ops.all_reduce import groups, trials, workspace
 from torchweld._ops.all_reduce.workspace import Workspace
-from torchweld._ops.library import runs_kernels
+from torchweld._ops.family import gpu_for
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -47,20 +49,19 @@ _set_ups: "weakref.WeakKeyDictionary[ProcessGroup, dict[torch.device, _SetUp]]" 
 _shared_with: list[str] = []  # the groups that this process has shared memory with
 
 
-def workspace_for(op: AllReduceOp[Tensor]) -> Workspace | None:
+def workspace_for(op: AllReduceOp[Operand], x: Tensor) -> Workspace | None:
     """None if the op is to use the group's own all-reduce."""
     if op.all_reduce.path == "collective":
         return None
     try:
-        return _workspace(op)
+        return _workspace(op, x)
     except _NoKernel as obstacle:
         if op.all_reduce.path == "kernel":
             raise ValueError(f"the option torchweld.all_reduce asks for the kernel, but {obstacle}") from None
         return None
 
 
-def _workspace(op: AllReduceOp[Tensor]) -> Workspace:
-    x, quant = op.rows.producer.x, op.rows.epilogue
+def _workspace(op: AllReduceOp[Operand], x: Tensor) -> Workspace:
     group, needs_timing = group_by_name(op.all_reduce.group), op.all_reduce.path == "auto"
     if not 2 <= group.size() <= MOST_RANKS:
         raise _NoKernel(f"that takes 2 to {MOST_RANKS} ranks, and the group has {group.size()}")
@@ -76,11 +77,11 @@ def _workspace(op: AllReduceOp[Tensor]) -> Workspace:
     if set_up.workspace is None:
         raise _NoKernel(set_up.obstacle)
 
-    from torchweld._kernels.all_reduce.kernel import widest_row  # only now is Triton known to be there
+    from torchweld._kernels.all_reduce.plan import widest_row  # only now is Triton known to be there
 
     if x.shape[-1] > widest_row(x.dtype):
         raise _NoKernel(f"that takes rows of up to {widest_row(x.dtype)} values, and these have {x.shape[-1]}")
-    if isinstance(quant, Quantize) and not runs_kernels(x.device, quant.code_dtype.is_floating_point):
+    if set_up.workspace.gpu.lack(Needs.of(op.rows.epilogue)):
         raise _NoKernel("the GPU has no FP8")
     if needs_timing:
         if set_up.most_bytes is None:
@@ -123,10 +124,10 @@ def _set_up(group: "ProcessGroup", device: torch.device) -> _SetUp:
     seconds = timeout_of(group, device).total_seconds()
     ranks = [_RankInfo(*each) for each in groups.exchange(group, device, _rank_info(device))]
     try:
-        on_every_rank(lambda: _check_reach(ranks, device))
+        gpu = on_every_rank(lambda: _check_reach(ranks, device))
         share = on_every_rank(lambda: workspace.allocate(device))
         _shared_with.append(group.group_name)
-        made = on_every_rank(lambda: Workspace(share(group.group_name), group.rank(), seconds))
+        made = on_every_rank(lambda: Workspace(share(group.group_name), group.rank(), gpu, seconds))
         return _SetUp(on_every_rank(lambda: checked(made)))
     except _NoKernel as obstacle:
         _log.info("process group %s uses its own all-reduce: %s", group.group_name, obstacle)
@@ -146,17 +147,18 @@ def _rank_info(device: torch.device) -> _RankInfo:
     return _RankInfo(node, f"{gpu.name} {gpu.multi_processor_count}", str(gpu.uuid), len(_shared_with))
 
 
-def _check_reach(ranks: list[_RankInfo], device: torch.device) -> None:
+def _check_reach(ranks: list[_RankInfo], device: torch.device) -> Gpu:
     if len({rank.node for rank in ranks}) > 1:
         raise _NoKernel("not all ranks are on this node")
     if len({rank.model for rank in ranks}) > 1:  # they might build different kernels, and so get different bits
         raise _NoKernel("the ranks' GPUs are of different models")
     if len({rank.earlier_groups for rank in ranks}) > 1:  # PyTorch pairs the ranks' buffers by a count of its own
         raise _NoKernel("the ranks have set it up for unequal numbers of other groups")
-    if not runs_kernels(device, False):
+    if (gpu := gpu_for(device, Needs.KERNELS)) is None:
         raise _NoKernel("no kernel runs on this GPU")
     if not _reachable_gpus(device).issuperset(rank.gpu for rank in ranks):
         raise _NoKernel("the GPU has no access to the memory of all others")
+    return gpu
 
 
 def _reachable_gpus(device: torch.device) -> set[str]:

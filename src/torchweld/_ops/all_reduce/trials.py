@@ -8,11 +8,13 @@ from torch import Tensor
 
 from torchweld import _compat
 from torchweld._ir import conventions
+from torchweld._ir.operands import split
 from torchweld._ir.specs import AllReduce, AllReduceOp, RowOp
 from torchweld._ops.all_reduce import collective
 from torchweld._ops.all_reduce.workspace import Workspace
+from torchweld._ops.family import described
+from torchweld._ops.rows import ROWS
 
-_NAME = "all_reduce_add_rms_norm"
 _WIDTH, _DTYPE = 4096, torch.bfloat16
 _CHECKED_ROWS = (1, 3, 300, 2)  # both sets of slots, each more than once
 _TIMED_ROWS = (1, 4, 16, 64, 128, 256, 512, 1024, 2048)
@@ -21,41 +23,46 @@ _CALLS, _REPEATS = 10, 3
 _HEAD_START_CYCLES = 20_000_000
 
 
-def _sample(count: int, group: str, device: torch.device, seed: int) -> AllReduceOp[Tensor]:
-    """Small whole numbers, whose sum is exact in any order."""
+def _paths(
+    workspace: Workspace, count: int, group: str, device: torch.device, seed: int
+) -> list[Callable[[], list[Tensor]]]:
+    """The kernel's and the group's, on small whole numbers, whose sum is exact in any order."""
     generator = torch.Generator("cpu").manual_seed(seed)
     x, residual = torch.randint(-15, 16, (2, count, _WIDTH), generator=generator, device="cpu").to(device, _DTYPE)
     row_op = RowOp(conventions.rms_norm(x, x.new_ones(_WIDTH), 1e-5), add=conventions.add(x, residual))
-    return AllReduceOp(AllReduce(group), row_op)
+    rows, tensors = split(row_op)
+    op = AllReduceOp(described(rows, ROWS, tensors), AllReduce(group))
+    return [functools.partial(plan, *tensors) for plan in (workspace.plan(op), collective.plan(op, device))]
 
 
 def kernel_is_right(workspace: Workspace, group: str, rank: int, device: torch.device) -> bool:
-    verdicts = []
+    agreements = []
     for count in _CHECKED_ROWS:  # all of them, since the other ranks will not stop early
-        op = _sample(count, group, device, seed=rank << 16 | count)
-        actual, expected = workspace.run(_NAME, op), collective.run(op)
-        verdicts += [torch.equal(actual[name], expected[name]) for name in ("reduced", "residual")]
-        verdicts.append(torch.allclose(actual["value"], expected["value"], rtol=torch.finfo(_DTYPE).eps, atol=0))
-    return all(verdicts)
+        (value, *sums), (expected, *expected_sums) = (
+            run() for run in _paths(workspace, count, group, device, rank << 16 | count)
+        )
+        agreements += [
+            *map(torch.equal, sums, expected_sums),
+            torch.allclose(value, expected, torch.finfo(_DTYPE).eps, 0),
+        ]
+    return all(agreements)
 
 
-def times(workspace: Workspace, group: str, device: torch.device) -> list[tuple[float, float]]:
-    """Of the kernel and of the collective, for each of TIMED_BYTES."""
-    paths = functools.partial(workspace.run, _NAME), collective.run
-    samples = (_sample(count, group, device, 0) for count in _TIMED_ROWS)
-    return [(_milliseconds(paths[0], op), _milliseconds(paths[1], op)) for op in samples]
+def times(workspace: Workspace, group: str, device: torch.device) -> list[list[float]]:
+    """Milliseconds of the kernel and of the collective, for each of TIMED_BYTES."""
+    return [list(map(_milliseconds, _paths(workspace, count, group, device, 0))) for count in _TIMED_ROWS]
 
 
-def _milliseconds(path: Callable[[AllReduceOp[Tensor]], object], op: AllReduceOp[Tensor]) -> float:
+def _milliseconds(path: Callable[[], object]) -> float:
     """The GPU's time, as in a CUDA graph. None is recorded here, since one may be warming up around this call."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     results = []
     for _ in range(_REPEATS):
         _compat.sleep_on_gpu(_HEAD_START_CYCLES)  # so that the host queues all calls before the first runs
-        path(op)  # brings the ranks into step
+        path()  # brings the ranks into step
         start.record()
         for _ in range(_CALLS):
-            path(op)
+            path()
         end.record()
         end.synchronize()
         results.append(start.elapsed_time(end) / _CALLS)

@@ -12,7 +12,7 @@ from torchweld._checkpoint import files
 from torchweld._checkpoint.schemes import ON_LOAD
 from torchweld._hf.attention import probe
 from torchweld._hf.loading import linears, loader, quantized, skeleton
-from torchweld._ops.library import native_fp8
+from torchweld._ir.gpus import native_fp8
 from torchweld._reference.matmul import scale_of_each_weight
 from torchweld.nn import QuantLinear
 

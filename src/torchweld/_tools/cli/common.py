@@ -63,13 +63,14 @@ def load_engine(
     trust_remote_code: bool,
     max_model_len: int | None,
     ranks: int = 1,
+    backend: Any = "torchweld",
 ) -> "AnyEngine":
     messages.print(f"Loading {name}", style="dim")
     # Imported here so that --help does not wait for transformers.
     from torchweld._engine.parallel import start
     from torchweld._engine.settings import Settings
 
-    return start.engine(Settings(name, quant, dtype, device, trust_remote_code, max_model_len), ranks)
+    return start.engine(Settings(name, quant, dtype, device, trust_remote_code, max_model_len, backend=backend), ranks)
 
 
 def compile_engine(engine: "AnyEngine", batches: bool) -> None:

@@ -1,8 +1,9 @@
 """`torchweld explain`."""
 
+import functools
 import os
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,14 +38,16 @@ def explain(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Show what fuses in a model's layers, what does not, and why. Needs no weights and no GPU."""
+    from torchweld._compiler.backend import entry  # here, so that --help does not wait for the compiler
+
     with errors_as_messages():
         required = list(map(_requirement, require or ()))
-        with gpus.assuming(None if gpu is None else gpus.named(gpu)):
-            report = None if weights else _from_config(model, quant, dtype, trust_remote_code, max_model_len)
-            if report is None:
-                engine = load_engine(model, quant, dtype, "cpu", trust_remote_code, max_model_len)
-                compile_engine(engine, batches=False)
-                report = engine.report
+        backend = functools.partial(entry.uncompiled, gpu=None if gpu is None else gpus.named(gpu))
+        report = None if weights else _from_config(model, quant, dtype, trust_remote_code, max_model_len, backend)
+        if report is None:
+            engine = load_engine(model, quant, dtype, "cpu", trust_remote_code, max_model_len, backend=backend)
+            compile_engine(engine, batches=False)
+            report = engine.report
     show(report, as_table(report), as_json)
     counts = report.counts
     fail_check(
@@ -64,14 +67,14 @@ def _requirement(text: str) -> tuple[str, int]:
 
 
 def _from_config(
-    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None
+    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None, backend: Any
 ) -> Report | None:
     """None if it takes the weights."""
     messages.print(f"Tracing {name} from its config", style="dim")
     from torchweld._tools import weightless  # here, so that --help does not wait for transformers
 
     try:
-        return weightless.report(name, quant, dtype, trust_remote_code, max_model_len)
+        return weightless.report(name, quant, dtype, trust_remote_code, max_model_len, backend)
     except weightless.NeedsWeights as error:
         if os.path.isfile(name):
             raise

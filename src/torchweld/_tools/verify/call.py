@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchweld._compat import tree_map_only
 from torchweld._compiler.backend import entry, isolation
-from torchweld._ops.library import as_references
+from torchweld._ops.registry import Oracles
 from torchweld._tools.verify import language
 from torchweld._tools.verify.checker import Checker
 from torchweld._tools.verify.results import Verification
@@ -43,7 +43,7 @@ def verify(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ver
         fused = _logits(isolation.run_once(model, *arguments(), entry.backend), tokens)
     positional, keywords = arguments()
     assert fused is not None
-    with as_references():
+    with Oracles():
         unfused = _logits(model(*positional, **keywords), tokens)
         noisy = _logits(_in_another_precision(model, *arguments(), fused.device), tokens)
     assert unfused is not None

@@ -4,6 +4,7 @@ A pass adds its ops before it erases anything. A copy of the graph at that momen
 still reads the old values, so no difference is handed on to the next.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,10 +15,10 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from torchweld._compiler.backend import entry, lowering
-from torchweld._compiler.graph import edit, facts, remarks, walk
-from torchweld._ir import steps as _steps
-from torchweld._ir.specs import ACTIVATION_DTYPES, CODE_RANGES
-from torchweld._ops.library import as_references
+from torchweld._compiler.graph import calls, edit, facts, remarks, walk
+from torchweld._ir import operands
+from torchweld._ir.specs import ACTIVATION_DTYPES, CODE_RANGES, Quantize
+from torchweld._ops import registry
 from torchweld._tools.verify.results import Check
 from torchweld._tools.verify.tally import Tally
 
@@ -42,7 +43,7 @@ class _SideBySide(Interpreter):
     """The old code may hold torchweld's ops too, and a kernel is no check on itself."""
 
     def run_node(self, node: Node) -> Any:
-        with as_references(node.meta.get("is_old", False)):
+        with registry.Oracles() if node.meta.get("is_old") and walk.is_own_op(node) else contextlib.nullcontext():
             return super().run_node(node)
 
 
@@ -63,9 +64,10 @@ class Checker:
 
     def _rewrite(self, graph: Graph) -> None:
         copies: list[Graph] = []
-        for graph_pass in entry.pipeline(()):
-            with edit.watching(functools.partial(self._copy, copies, set(graph.nodes))):
-                graph_pass(graph)
+        old_nodes: set[Node] = set()
+        for graph_pass in entry.pipeline((), watcher=functools.partial(self._copy, copies, old_nodes)):
+            old_nodes.update(graph.nodes)
+            graph_pass(graph)
         owner = graph.owning_module
 
         def compare(*inputs: Any) -> None:
@@ -83,16 +85,16 @@ class Checker:
         for pair, (call, index) in origins.items():
             result = _describe(call, index)
             scales = pairs.get((call, index + 1), ()) if result.scales_follow else ()
-            operands = [*pair, walk.written_operand(call, index), *scales]
-            due.setdefault(max((*pair, *scales), key=position.__getitem__), []).append((result, operands))
+            recorded = [*pair, walk.written_operand(call, index), *scales]
+            due.setdefault(max((*pair, *scales), key=position.__getitem__), []).append((result, recorded))
         for node in graph.nodes:
             if node.op == "output" or walk.writes_in_place(node):
                 break
             copied[node] = copy.node_copy(node, copied.__getitem__)
             copied[node].meta["is_old"] = node in old_nodes
-            for result, operands in due.get(node, ()):
+            for result, recorded in due.get(node, ()):
                 record: Any = functools.partial(self._record, result)
-                copy.call_function(operator.call, (record, *(each and copied[each] for each in operands)))
+                copy.call_function(operator.call, (record, *(each and copied[each] for each in recorded)))
         if replacements:
             copy.output(None)
             copies.append(copy)
@@ -126,20 +128,23 @@ def _origin(new: Node, old_nodes: set[Node]) -> tuple[Node, int]:
 
 
 def _describe(call: Node, index: int) -> _Result:
-    given: Mapping[str, Any] = call.kwargs if walk.is_call(call, walk.FUNCTIONAL_FORM) else walk.arguments(call)
-    name = walk.op_of(call).overloadpacket.__name__
-    dtypes = [each for each in given.values() if isinstance(each, torch.dtype)]
-    dtypes += [facts.dtype(each) for each in call.all_input_nodes if facts.is_tensor(each)]
+    family, found = calls.family_of(call), calls.read(call)
+    assert family is not None
+    assert found is not None
+    fields = [value for _, _, value in operands.walk(found.op)]
+    dtypes = [
+        facts.dtype(each) if isinstance(each, Node) else each for each in fields if isinstance(each, Node | torch.dtype)
+    ]
     narrowest = max((each for each in dtypes if each in ACTIVATION_DTYPES), key=_step, default=torch.float32)
-    programs = [each for key, each in given.items() if key.endswith("code_steps")]
-    clamps: list[Any] = [step.argument for each in programs for step in _steps.parse(each) if step.name == "min"]
-    code_dtype = next((each for key, each in given.items() if key.endswith("code_dtype")), None)
-    largest = None if code_dtype is None else min(CODE_RANGES[code_dtype][1], *clamps[-1:], torch.inf)
-    is_sum = name.startswith(("attention", "matmul", "all_reduce"))
-    new_tally = functools.partial(Tally, narrowest, is_sum, is_sum or "rope" in name, largest)
-    scales_follow = given.get("granularity", "static") != "static" and facts.value(call)[index].dtype in CODE_RANGES
-    site = _Site(name, remarks.module_of(call), remarks.source_of(call))
-    return _Result(site, index, new_tally, code_dtype, scales_follow)
+    quant = next((each for each in fields if isinstance(each, Quantize)), None)
+    largest, scales_follow = None, False
+    if quant is not None:
+        clamps: list[Any] = [step.argument for step in quant.code_steps if step.name == "min"]
+        largest = min(CODE_RANGES[quant.code_dtype][1], *clamps[-1:], torch.inf)
+        scales_follow = quant.granularity != "static" and facts.value(call)[index].dtype in CODE_RANGES
+    new_tally = functools.partial(Tally, narrowest, family.reorders_sums, family.terms_cancel, largest)
+    site = _Site(family.name_of(found.op), remarks.module_of(call), remarks.source_of(call))
+    return _Result(site, index, new_tally, quant.code_dtype if quant else None, scales_follow)
 
 
 def _step(dtype: torch.dtype) -> float:

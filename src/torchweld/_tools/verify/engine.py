@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchweld._engine.engine import Engine
 from torchweld._engine.settings import Settings
-from torchweld._ops.library import as_references
+from torchweld._ops.registry import Oracles
 from torchweld._tools.verify import language
 from torchweld._tools.verify.checker import Checker
 from torchweld._tools.verify.results import Verification
@@ -73,7 +73,7 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
     fused = logits_of(settings) if fused is None else fused
     eager = replace(settings, backend=None, cuda_graphs=False)
     other = "bfloat16" if dtype == torch.float32 else "float32"
-    with as_references():
+    with Oracles():
         progress("Running the unfused model")
         unfused = logits_of(eager)
         progress(f"Running the unfused model in {other}")

@@ -1,0 +1,142 @@
+"""An op is planned once, and a compiled graph or a later call passes it tensors and nothing else."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support.attention import make_attention
+from support.cases import CELLS, activations, make_op, norm_weight
+from support.checks import assert_same_bits
+from support.matmul import make_matmul
+from support.models import quant_linear
+from support.processes import run_python
+from support.rope import make_rope
+
+from torchweld import _compat, nn, ops
+from torchweld._ir import gpus, operands
+from torchweld._ir.specs import AttentionOp, MatmulOp
+from torchweld._ir.steps import parse
+from torchweld._kernels.common.launcher import Launcher
+from torchweld._ops import registry
+
+
+def test_a_spec_survives_its_text():
+    row_ops = [make_op(*cell, activations(2, 64)) for cell in CELLS]
+    for op in [*row_ops, make_rope(fp8=True, normed=True), MatmulOp(make_matmul(2, [8, 8], 64, block=[8, 32]))]:
+        bare, tensors = operands.split(op, ["key_cache"])
+        restored = operands.from_text(operands.to_text(bare))
+        assert operands.mapped(restored, lambda each: each) == bare
+        bound = operands.tensors_of(operands.bind(restored, tensors))
+        assert [id(each) for *_, each in bound] == [id(each) for *_, each in operands.tensors_of(op)]
+    assert parse("add -0.0") != parse("add 0.0")
+
+
+def test_token_counts_share_a_plan_and_other_layouts_do_not(device):
+    weight = norm_weight(64, device=device)
+    with mock.patch.object(registry.Planner, "prepare", autospec=True, side_effect=registry.Planner.prepare) as prepare:
+        for tokens in (1, 7, 300, 0):
+            assert ops.rms_norm(activations(tokens, 64, device=device), weight, 0.1234).shape == (tokens, 64)
+        assert prepare.call_count == 1
+        ops.rms_norm(activations(7, 32, device=device), weight[:32], 0.1234)
+        assert prepare.call_count == 2
+
+
+def test_a_plan_still_refuses_token_counts_that_do_not_fit(device):
+    x, q = activations(6, 64, device=device), activations(2, 2, 3, 16, device=device)
+    ops.rms_norm(x, None, 1e-6, residual=x)
+    with pytest.raises(ValueError, match=r"residual must have shape \[6, 64\]"):
+        ops.rms_norm(x, None, 1e-6, residual=x[:5])
+    ops.attention(q, q, q, mask=q[..., :3] > 0)
+    with pytest.raises(ValueError, match="values must have shape"):
+        ops.attention(q, q, q[:, :, :2], mask=q[..., :3] > 0)
+    with pytest.raises(ValueError, match="mask must broadcast"):
+        ops.attention(q, q, q, mask=q[..., :2] > 0)
+
+
+@torch.no_grad()
+def test_generated_code_holds_its_planners(device):
+    model = torch.nn.Sequential(nn.RMSNorm(64, device=device), quant_linear(64, 32, device=device))
+    compiled, x = torch.compile(model, backend="torchweld"), torch.randn(4, 64, device=device)
+    _, (code,) = torch._inductor.utils.run_and_get_code(compiled, x)
+    assert re.findall(r"buf\d+ = ([a-z_]+)_[0-9a-f]{12}\(", code) == ["rms_norm_quant", "matmul"]
+    with mock.patch.object(registry, "planner_of", side_effect=AssertionError("a call looked its spec up")):
+        torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
+
+
+def test_every_documented_op_exists_after_the_import():
+    script = "import torch, torchweld; print(*(n for n in torch._C._dispatch_get_all_op_names() if 'torchweld::' in n))"
+    pinned = re.findall(r"^op (\S+)", (Path(__file__).parents[1] / "public_surface.txt").read_text(), re.M)
+    assert sorted(run_python("-c", script).split()) == pinned
+
+
+def _addresses(tree):
+    if isinstance(tree, tuple):
+        return tuple(map(_addresses, tree))
+    return tree.data_ptr() if isinstance(tree, torch.Tensor) else tree
+
+
+def _builds(tree):
+    """What Triton tells builds apart by."""
+    if isinstance(tree, tuple):
+        return tuple(map(_builds, tree))
+    if isinstance(tree, torch.Tensor):
+        return tree.data_ptr() % 16 == 0
+    return (tree == 1, tree % 16 == 0) if type(tree) is int else None
+
+
+def _specs(tokens, offset):
+    x = activations(tokens * 96 + offset)[offset:].view(tokens, 96)
+    yield make_op("add_norm", "tensor", x)
+    yield MatmulOp(make_matmul(tokens, [32, 16], 128, block=[16, 64], biased=True))
+    yield make_rope(tokens=tokens + 1, fp8=True)
+    yield AttentionOp(make_attention(queries=tokens, slots=700 + tokens + offset, mask="holes", causal=False))
+
+
+def test_a_direct_launch_gets_the_arguments_and_the_build_that_triton_would():
+    """With no GPU, each kernel is a stand-in that notes what it was built for."""
+    direct = []
+
+    def checked(self, grid, tensors, *counts, launch=Launcher.__call__):
+        read = self._read(tensors, counts)
+        expected = self._bound(self._arguments, [*read[0], *read[1]])
+        with (
+            mock.patch.object(self, "_read", return_value=read),
+            mock.patch.object(self, "_through_triton", return_value=_builds(expected)),
+        ):
+            direct.append(expected)
+            launch(self, grid, tensors, *counts)
+
+    def direct_launch(build):
+        def launch(grid, arguments):
+            assert (build, _addresses(arguments)) == (_builds(direct[-1]), _addresses(direct[-1]))
+            direct[-1] = None
+
+        return launch
+
+    with (
+        mock.patch("torchweld._ops.family.installed", return_value=gpus.NAMED["h100"]),
+        mock.patch.object(Launcher, "__call__", checked),
+        mock.patch.object(_compat, "direct_launch", direct_launch),
+    ):
+        planners = {}
+        for tokens, offset in [(1, 0), (16, 0), (3, 0), (3, 1), (5, 0), (32, 0), (1, 0)]:
+            for op in _specs(tokens, offset):
+                _, tensors, keywords = registry.encode(op)
+                planners.setdefault(keywords["spec"], registry.Planner(operands.from_text(keywords["spec"])))(*tensors)
+    assert direct.count(None) > len(direct) / 3
+
+
+@pytest.mark.gpu
+def test_direct_launches_follow_their_data_and_their_stream():
+    weight = torch.rand(1024, device="cuda")
+    inputs = [torch.randn(7, 1024, device="cuda") for _ in range(3)]
+    first = [ops.rms_norm_dynamic_per_token_quant(x, weight, 1e-6, torch.int8) for x in inputs]
+    graph, x = torch.cuda.CUDAGraph(), inputs[2].clone()
+    with torch.cuda.graph(graph):
+        outputs = ops.rms_norm_dynamic_per_token_quant(x, weight, 1e-6, torch.int8)
+    x.copy_(inputs[0])
+    graph.replay()
+    for actual, expected in zip(outputs, first[0], strict=True):
+        assert_same_bits(actual, expected)
