@@ -78,7 +78,7 @@ def _from_json(tagged: dict[str, Any]) -> Any:
     return leaves[kind](content) if kind in leaves else getattr(specs, kind)(**dict(content))
 
 
-def to_text(spec: specs.Op) -> str:
+def to_text(spec: Any) -> str:
     """JSON with single quotes, since Inductor's C++ wrapper does not escape a string."""
     return json.dumps(spec, default=_to_json).replace('"', "'")
 

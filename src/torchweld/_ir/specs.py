@@ -30,11 +30,10 @@ def _no_steps() -> Program:
     return NO_STEPS
 
 
-@dataclass(frozen=True)
 class Op:
     """All that one call computes. Each op family has a subclass."""
 
-    dependent_launch: bool = field(default=True, kw_only=True)  # its kernels may start while the one before drains
+    dependent_launch: bool  # its kernels may start while the one before drains
 
 
 @dataclass(frozen=True)
@@ -170,6 +169,7 @@ class RowOp(Op, Generic[T]):
     epilogue: Epilogue | None = None
     add: Add[T] | None = None
     store_value: bool = False  # the producer's own result is wanted beside the epilogue's
+    dependent_launch: bool = True
 
 
 @dataclass(frozen=True)
@@ -186,6 +186,7 @@ class AllReduce(Generic[T]):
 class AllReduceOp(Op, Generic[T]):
     rows: RowOp[T]
     all_reduce: AllReduce[T]
+    dependent_launch: bool = True
 
 
 @dataclass(frozen=True)
@@ -215,6 +216,7 @@ class AttentionOp(Op, Generic[T]):
     producer: Attention[T]
     epilogue: Quantize[T] | None = None
     store_value: bool = False
+    dependent_launch: bool = True
 
 
 @dataclass(frozen=True)
@@ -260,6 +262,7 @@ class MatmulOp(Op, Generic[T]):
     epilogue: Quantize[T] | None = None
     store_value: bool = False
     is_unfused: bool = False  # a layer's own call, which leaves plain FP8 to PyTorch's kernel until a pass takes it
+    dependent_launch: bool = True
 
 
 @dataclass(frozen=True)
@@ -297,6 +300,7 @@ class RopeOp(Op, Generic[T]):
     key_quant: Quantize[T] | None = None  # static
     value_quant: Quantize[T] | None = None
     store_value: bool = False  # what is cached is wanted outside the cache too
+    dependent_launch: bool = True
 
 
 def fits_in_a_head(quant: Quantize[T], head_size: int) -> bool:
