@@ -9,20 +9,20 @@ from support.processes import torchweld_command
 from support.ranks import Ranks
 
 from torchweld._ops.all_reduce import collective
-from torchweld._tools.bench import all_reduce
+from torchweld._tools.bench import all_reduce, timing
 from torchweld._tools.bench.all_reduce import AUTO, INDUCTOR, KERNEL, SEPARATE
-from torchweld._tools.bench.cases import WrongResult
 
 
 def _on_measuring():
     def measure():
-        return all_reduce.measure([3], 256, torch.device("cpu"), lambda step, inputs: 10.0 + dist.get_rank())
+        return all_reduce.measure([3], 256, torch.device("cpu"))
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timing, "microseconds", lambda step, inputs: 10.0 + dist.get_rank())
         patch.setitem(all_reduce._SETTINGS, INDUCTOR, {"backend": "aot_eager"})  # spares a C++ build
         results, run = measure(), collective.run
         patch.setattr(collective, "run", lambda op: (lambda right: right | {"scales": right["scales"] * 2})(run(op)))
-        with pytest.raises(WrongResult, match="auto is wrong at 3 tokens"):
+        with pytest.raises(ValueError, match="auto is wrong on 3 tokens"):
             measure()
     return results
 
@@ -30,7 +30,7 @@ def _on_measuring():
 def test_it_checks_each_contender_and_reports_the_slowest_rank(tmp_path):
     with Ranks(2) as ranks:
         results, _ = ranks.run(_on_measuring)
-    table = all_reduce.write(results, "a machine", tmp_path)
+    table = all_reduce.write({"machine": "a machine", **results}, tmp_path)
     (row,) = json.loads((tmp_path / "all-reduce.json").read_text())["rows"]
     assert row == {"tokens": 3, "bytes": 3 * 256 * 2, "microseconds": dict.fromkeys((INDUCTOR, SEPARATE, AUTO), 11.0)}
     assert table == (tmp_path / "all-reduce.md").read_text()

@@ -1,16 +1,19 @@
 """That the model benchmark measures the right models, and reports what it measured. No test asserts a time."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support.models import tiny_decoder
+from support.tables import cells
 from typer.testing import CliRunner
 
 import torchweld
-from torchweld._tools.bench import model_results, models
-from torchweld._tools.bench.model import Subject
-from torchweld._tools.bench.model_results import STOCK_8, STOCK_16, Decode, Results, Run, Workload
+from torchweld._tools.bench import model as benchmark
+from torchweld._tools.bench import models
+from torchweld._tools.bench.model import STOCK_8, STOCK_16
 from torchweld._tools.cli import app
 
 CPU = torch.device("cpu")
@@ -31,50 +34,67 @@ def distance(model, other, device=CPU):
 
 @pytest.mark.parametrize("quant", models.QUANTS)
 def test_each_scheme_quantizes_the_same_random_model(config_file, quant):
-    subject = Subject(config_file, quant, True, 2, CPU)
-    model = subject.quantized()
-    assert sum(isinstance(layer, torchweld.nn.QuantLinear) for layer in model.modules()) == 2 * 7
-    assert models.has_static_scales(model) == (quant == "fp8-static")
-    assert 0 < distance(model, subject.as_stored()) < 0.15
-    assert torchweld.explain(model, TOKENS).counts["matmul_group"] == 2 * 2
+    model, original = (models.load(config_file, True, 1, CPU) for _ in range(2))
+    models.quantize(model, quant)
+    static = [layer.input_scale is not None for layer in models.quant_linears(model).values()]
+    assert static == [quant == "fp8-static"] * 7
+    assert 0 < distance(model, original) < 0.15
+    assert torchweld.explain(model, TOKENS).counts["matmul_group"] == 2
 
 
 @pytest.mark.parametrize("static", [False, True])
 def test_the_peer_is_the_same_model_with_nothing_of_torchweld(config_file, static, device):
-    subject = Subject(config_file, None, True, 2, torch.device(device))
-    peer = subject.for_stock(in_fp8=True, static=static)
-    targets = []
+    peer, original = (models.load(config_file, True, 1, torch.device(device)) for _ in range(2))
+    models.make_stock(peer)
+    models.quantize_in_plain_pytorch(peer, static)
+    targets, scale_shapes = [], []
+
+    def scaled_mm(codes, weight, scale, weight_scale, bias, out_dtype):
+        """A CPU's own multiplies only with scales for whole tensors."""
+        assert (codes.dtype, weight.dtype, bias) == (torch.float8_e4m3fn, torch.float8_e4m3fn, None)
+        scale_shapes.append((scale.shape, weight_scale.numel() == weight.shape[1]))
+        return (codes.float() @ weight.float() * scale * weight_scale).to(out_dtype)
 
     def watch(module, inputs):
         targets.extend(str(node.target) for node in module.graph.nodes)
+        for node in module.graph.find_nodes(op="call_function", target=torch._scaled_mm):
+            node.target = scaled_mm
+        module.recompile()
         return module
 
-    if static or device == "cuda":  # a CPU multiplies only with scales for whole tensors
-        assert 0 < distance(torch.compile(peer, backend=watch), subject.as_stored(), device) < 0.15
-        assert sum("_scaled_mm" in target for target in targets) == 2 * 7
+    assert 0 < distance(torch.compile(peer, backend=watch, fullgraph=True), original, device) < 0.15
+    assert scale_shapes == [((1, 1), False) if static else ((TOKENS.numel(), 1), True)] * 7
+    assert sum("scaled_dot_product_attention" in target for target in targets) == 1
     assert not any("torchweld" in target for target in targets)
-    assert peer.config._attn_implementation == "sdpa"
 
 
 def test_a_quantized_checkpoint_is_widened_for_its_16_bit_peer(config_file):
-    subject = Subject(config_file, "fp8-block", True, 2, CPU)
-    models.dequantize(widened := subject.quantized())
-    assert not models.is_quantized(widened)
-    assert 0 < distance(widened, subject.as_stored()) < 0.1
+    widened, original = (models.load(config_file, True, 1, CPU) for _ in range(2))
+    models.quantize(widened, "fp8-block")
+    models.make_stock(widened)
+    assert not models.quant_linears(widened)
+    assert 0 < distance(widened, original) < 0.1
+
+
+def test_the_plain_llama_has_the_shape_of_the_8b_config():
+    stored = transformers.AutoConfig.from_pretrained(Path(__file__).parents[2] / "benchmarks/configs/llama-3.1-8b.json")
+    assert models.plain_llama(torch.device("meta")).config.to_diff_dict() == stored.to_diff_dict()
 
 
 def test_results_are_written_three_ways(tmp_path):
     def run(name, without, milliseconds, launches):
-        return Run(name, without, [Decode(16, milliseconds, 6 * 10**9)], 30.0, launches, 10**10, 9.0, {"matmul": 7})
+        decode = [{"batch": 16, "milliseconds": milliseconds, "least_bytes": 6 * 10**9}]
+        costs = {"prefill_milliseconds": 30.0, "launches": launches, "peak_bytes": 10**10, "compile_seconds": 9.0}
+        return {"contender": name, "without": without, "decode": decode, **costs}
 
     runs = [run("torchweld", None, 4.0, 100), run("torchweld", "matmul", 5.5, 130), run(STOCK_16, None, 8.0, 300)]
-    tables = model_results.write(Results("a model", "a GPU", 3e12, Workload([16], 1024, 2048), runs), tmp_path)
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in tables.splitlines()]
-    assert ["torchweld", "16", "4.00", "4,000", "50%"] in rows
-    assert [STOCK_16, "30.0", "300", "10.0", "9"] in rows
-    assert ["matmul", "+1.50", "+30", "+0.0"] in rows
-    fields = json.loads((tmp_path / "model.json").read_text())
-    assert fields["runs"][2]["decode"][0]["share_of_limit"] == 0.25
+    setting = {"model": "a model", "machine": "a GPU", "workload": {"prompt_tokens": 1024, "prefill_tokens": 2048}}
+    tables = benchmark.write({**setting, "copy_bytes_per_second": 3e12, "runs": runs}, tmp_path)
+    assert ["torchweld", "4.00", "30.00", "100", "50%", "10.00", "9"] in cells(tables)
+    assert [STOCK_16, "8.00", "30.00", "300", "25%", "10.00", "9"] in cells(tables)
+    assert ["matmul", "1.50", "0.00", "30"] in cells(tables)
+    (step,) = json.loads((tmp_path / "model.json").read_text())["runs"][2]["decode"]
+    assert (step["share_of_limit"], step["tokens_per_second"]) == (0.25, 2000)
     assert (tmp_path / "model.md").read_text() == tables
     assert (tmp_path / "model.png").read_bytes().startswith(b"\x89PNG")
 
@@ -93,12 +113,12 @@ def test_the_command_explains_what_it_lacks(monkeypatch, llama_folder, arguments
 def test_an_impossible_config_is_an_error(field, tmp_path):
     (tmp_path / "bad.json").write_text(json.dumps({"model_type": "llama", **field}))
     with pytest.raises(ValueError, match=r"bad\.json"):
-        Subject(str(tmp_path / "bad.json"), None, True, 1, CPU).as_stored()
+        models.load(str(tmp_path / "bad.json"), True, 1, CPU)
 
 
 def test_a_mistyped_config_file_is_not_looked_up_on_the_hub(tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a folder"):
-        Subject(str(tmp_path / "none.json"), None, True, None, CPU).as_stored()
+        models.load(str(tmp_path / "none.json"), True, None, CPU)
 
 
 @pytest.mark.gpu

@@ -41,6 +41,7 @@ CUBLAS_SCALES_ROWS = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
 
 collectives = torch.ops._c10d_functional
 scaled_mm, int_mm, sleep_on_gpu = torch._scaled_mm, torch._int_mm, torch.cuda._sleep
+foreach_sub_ = torch._foreach_sub_
 # A build for CPUs has neither.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -1,142 +1,83 @@
 """Times a whole model through `LLM.generate`: with torchweld, without each of its fusions, and with stock Inductor."""
 
 import gc
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchweld._engine.engine import Engine
-from torchweld._engine.llm import LLM
-from torchweld._engine.sampling import SamplingParams
-from torchweld._hf.attention import probe
-from torchweld._hf.loading import loader
-from torchweld._tools.bench import models, timing
-from torchweld._tools.bench.contenders import OURS
-from torchweld._tools.bench.model_results import STOCK_8, STOCK_16, Decode, Run, Workload
+from torchweld import LLM, SamplingParams
+from torchweld._tools.bench import models, results, timing
+from torchweld._tools.bench.results import OURS, Record
 
-_FEW_TOKENS, _MANY_TOKENS = 8, 136
-_DECODE_REPEATS, _PREFILL_REPEATS = 3, 15
-_COPIED_BYTES = 1 << 29
+STOCK_16, STOCK_8 = "torch.compile, 16-bit", "torch.compile, FP8"
+_FEW_TOKENS, _MANY_TOKENS, _DECODE_REPEATS, _PREFILL_REPEATS = 8, 136, 3, 15
 
 
-@dataclass(frozen=True)
-class Subject:
-    name: str
-    quant: str | None
-    random_weights: bool
-    layers: int | None
-    device: torch.device
-
-    def __post_init__(self) -> None:
-        if self.quant not in (None, *models.QUANTS):
-            raise ValueError(f"--quant {self.quant} is not supported; choose from {', '.join(models.QUANTS)}")
-        if self.layers is not None and not self.random_weights:
-            raise ValueError("--layers needs a config file or --random-weights")
-
-    @property
-    def title(self) -> str:
-        depth = None if self.layers is None else f"{self.layers} layers"
-        return ", ".join(filter(None, (Path(self.name).name.removesuffix(".json"), self.quant, depth)))
-
-    def as_stored(self) -> Any:
-        torch.manual_seed(0)
-        if self.random_weights:
-            return models.with_random_weights(self.name, self.layers, self.device)
-        return loader.load(self.name, device=self.device)
-
-    def quantized(self) -> Any:
-        model = self.as_stored()
-        if not models.is_quantized(model):
-            models.quantize(model, self.quant or "fp8")
-        elif self.quant is not None:
-            raise ValueError(f"{self.name} is already quantized, so leave out --quant {self.quant}")
-        return model
-
-    def for_stock(self, in_fp8: bool, static: bool) -> Any:
-        model = self.as_stored()
-        models.dequantize(model)
-        probe.keep_own(model, "it is a peer")
-        if in_fp8:
-            models.quantize_in_plain_pytorch(model, static)
-        return model
+def copy_bandwidth() -> float:
+    """The bytes a second that a copy reads and writes."""
+    source = torch.zeros(1 << 27, device=timing.DEVICE)
+    return 2 * source.nbytes / timing.microseconds(torch.neg, [source] * 3) * 1e6
 
 
-def copy_bandwidth(device: torch.device) -> float:
-    """In bytes a second, read and written."""
-    source = torch.zeros(_COPIED_BYTES // 4, device=device)
-    return 2 * _COPIED_BYTES / timing.microseconds(torch.neg, [source] * 3) * 1e6
-
-
-def runs(
-    subject: Subject, workload: Workload, fusions: bool, peers: bool, announce: Callable[[str], None]
-) -> Iterator[Run]:
-    announce(OURS)
-    model = subject.quantized()
-    static = models.has_static_scales(model)
-    yield (whole := _measure(OURS, model, workload, "torchweld"))
-    one_batch = workload._replace(batches=workload.batches[:1])
+def runs(load: Callable[[], Any], quant: str | None, workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
+    if not models.quant_linears(model := load()):
+        models.quantize(model, quant or "fp8")
+    elif quant is not None:
+        raise ValueError(f"the model is already quantized, so leave out --quant {quant}")
+    static = any(layer.input_scale is not None for layer in models.quant_linears(model).values())
+    yield (whole := _measure(OURS, model, workload))
     # The model is reused, and once it has gone back to its own attention, it keeps that.
-    for fusion in sorted(whole.fusions, key="attention".__eq__) if fusions else ():
-        announce(f"without {fusion}")
-        yield _measure(OURS, model, one_batch, "torchweld", fusion)
-    del model
+    for fusion in sorted(whole["fusions"], key="attention".__eq__) if fusions else ():
+        yield _measure(OURS, model, workload | {"batches": workload["batches"][:1]}, fusion)
     for name in (STOCK_16, STOCK_8) if peers else ():
-        announce(name)
-        yield _measure(name, subject.for_stock(name == STOCK_8, static), workload, "inductor")
+        del model
+        models.make_stock(model := load())
+        if name == STOCK_8:
+            models.quantize_in_plain_pytorch(model, static)
+        yield _measure(name, model, workload)
 
 
-def _measure(name: str, model: Any, workload: Workload, backend: str, without: str | None = None) -> Run:
+def _measure(name: str, model: Any, workload: Record, without: str | None = None) -> Record:
+    batches, prompt_tokens, prefill_tokens = (workload[key] for key in ("batches", "prompt_tokens", "prefill_tokens"))
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    longest = max(workload.prompt_tokens + _MANY_TOKENS, workload.prefill_tokens + 1)
+    longest = max(prompt_tokens + _MANY_TOKENS, prefill_tokens + 1)
     if longest > (context := getattr(model.config.get_text_config(), "max_position_embeddings", None) or longest):
         raise ValueError(f"it takes {longest} positions, and the model has {context}; shorten the prompts")
-    started = time.perf_counter()
-    llm = LLM._around(model, backend, [without] if without else [], compile_batches=max(workload.batches) > 1)
-    compile_seconds = time.perf_counter() - started
-    engine = llm._engine
-    assert isinstance(engine, Engine)
-
-    def prompts(count: int, length: int) -> list[list[int]]:
-        return torch.randint(model.get_input_embeddings().num_embeddings, (count, length)).tolist()
-
-    long_prompt = prompts(1, workload.prefill_tokens)
-    prefill = statistics.median(_milliseconds(llm, long_prompt, 1) for _ in range(_PREFILL_REPEATS))
-    decodes, launches = [], 0
-    for batch in workload.batches:
-        given = prompts(batch, workload.prompt_tokens)
-        if not engine.runs_together(given, SamplingParams(max_tokens=_MANY_TOKENS)):
+    backend, started = "torchweld" if name == OURS else "inductor", time.perf_counter()
+    llm: Any = LLM._around(model, backend, [without] if without else [], compile_batches=max(batches) > 1)
+    run: Record = {"contender": name, "without": without, "compile_seconds": time.perf_counter() - started}
+    vocabulary, engine = model.get_input_embeddings().num_embeddings, llm._engine
+    prompts = torch.randint(vocabulary, (1, prefill_tokens)).tolist()
+    run["prefill_milliseconds"] = _milliseconds(llm, prompts, 1, _PREFILL_REPEATS)
+    for batch in batches:
+        prompts = torch.randint(vocabulary, (batch, prompt_tokens)).tolist()
+        if not engine.runs_together(prompts, SamplingParams(max_tokens=_MANY_TOKENS)):
             raise ValueError(f"{batch} prompts of this length cannot run as one batch; choose a smaller --batch")
-        _milliseconds(llm, given, _FEW_TOKENS)
-        cached = batch * engine.cache_bytes(workload.prompt_tokens + (_FEW_TOKENS + _MANY_TOKENS) // 2)
-        decodes.append(Decode(batch, _step_milliseconds(llm, given), _weight_bytes(model) + cached))
-        launches = launches or _launches(llm, given, 3) - _launches(llm, given, 2)
-    peak, fused = torch.cuda.max_memory_allocated(), dict(llm.report.counts)
-    return Run(name, without, decodes, prefill, launches, peak, compile_seconds, fused)
+        _milliseconds(llm, prompts, _FEW_TOKENS)
+        # The difference of two lengths leaves out the prefill, and a median leaves out a call that records a graph.
+        few, many = (_milliseconds(llm, prompts, tokens, _DECODE_REPEATS) for tokens in (_FEW_TOKENS, _MANY_TOKENS))
+        read = _weight_bytes(model) + batch * engine.cache_bytes(prompt_tokens + (_FEW_TOKENS + _MANY_TOKENS) // 2)
+        step = (many - few) / (_MANY_TOKENS - _FEW_TOKENS)
+        run.setdefault("decode", []).append({"batch": batch, "milliseconds": step, "least_bytes": read})
+        if "launches" not in run:
+            run["launches"] = _launches(llm, prompts, 3) - _launches(llm, prompts, 2)
+    return run | {"peak_bytes": torch.cuda.max_memory_allocated(), "fusions": dict(llm.report.counts)}
 
 
-def _milliseconds(llm: LLM, prompts: Sequence[Sequence[int]], tokens: int) -> float:
-    started = time.perf_counter()
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True), use_tqdm=False)
-    return 1000 * (time.perf_counter() - started)
+def _milliseconds(llm: LLM, prompts: list[list[int]], tokens: int, repeats: int = 1) -> float:
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    times = (timing.wall_milliseconds(llm.generate, prompts, params, use_tqdm=False) for _ in range(repeats))
+    return statistics.median(times)
 
 
-def _step_milliseconds(llm: LLM, prompts: Sequence[Sequence[int]]) -> float:
-    """The difference of two lengths leaves out the prefill, and a median leaves out a call that records a graph."""
-    few, many = (
-        statistics.median(_milliseconds(llm, prompts, tokens) for _ in range(_DECODE_REPEATS))
-        for tokens in (_FEW_TOKENS, _MANY_TOKENS)
-    )
-    return (many - few) / (_MANY_TOKENS - _FEW_TOKENS)
-
-
-def _launches(llm: LLM, prompts: Sequence[Sequence[int]], tokens: int) -> int:
+def _launches(llm: LLM, prompts: list[list[int]], tokens: int) -> int:
     _milliseconds(llm, prompts, tokens)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         _milliseconds(llm, prompts, tokens)
@@ -144,8 +85,34 @@ def _launches(llm: LLM, prompts: Sequence[Sequence[int]], tokens: int) -> int:
 
 
 def _weight_bytes(model: Any) -> int:
-    """That a step reads. Of the embeddings it reads only a few rows, unless the output head shares them."""
+    """The bytes that a step reads. Of the embeddings it reads only a few rows, unless the output head shares them."""
     embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    return sum(
-        each.nbytes for each in (*model.parameters(), *model.buffers()) if each is not embeddings or each is head
-    )
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(each.nbytes for each in tensors if each is not embeddings or each is head)
+
+
+def write(measured: Record, folder: Path) -> str:
+    """Writes model.md, .json and .png, and returns the Markdown."""
+    bandwidth, lines, worths = measured["copy_bytes_per_second"], [], []
+    for run in measured["runs"]:
+        times = {f"decode, batch {step['batch']}": step["milliseconds"] for step in run["decode"]}
+        times |= {"prefill": run["prefill_milliseconds"], "launches": run["launches"]}
+        for step in run["decode"]:
+            step["tokens_per_second"] = 1000 * step["batch"] / step["milliseconds"]
+            step["share_of_limit"] = 1000 * step["least_bytes"] / bandwidth / step["milliseconds"]
+        shares = " / ".join(f"{step['share_of_limit']:.0%}" for step in run["decode"])
+        costs = {"peak GB": run["peak_bytes"] / 1e9, "compile, s": round(run["compile_seconds"])}
+        if run["without"] is None:
+            lines.append({"contender": run["contender"], **times, "of the bandwidth limit": shares, **costs})
+        else:
+            worths.append({"change without": run["without"]} | {key: times[key] - lines[0][key] for key in times})
+    title = "{model} on {machine}".format_map(measured)
+    phases = [key for key in lines[0] if key.startswith(("decode", "prefill"))]
+    with results.plot(folder / "model.png", title, "ms", phases) as panels:
+        for axes, line in itertools.product(panels, lines):
+            axes.bar_label(axes.bar(line["contender"], line[axes.get_title()], label=line["contender"]), fmt="%.2f")
+            axes.set(xticks=[], ymargin=0.12)
+    heading = f"Milliseconds for {title}, where a copy moves {bandwidth / 1e12:.2f} TB/s."
+    sizes = "Decode follows a prompt of {prompt_tokens} tokens. Prefill is of {prefill_tokens}."
+    paragraphs = heading, sizes.format_map(measured["workload"]), results.table(lines), results.table(worths)
+    return results.write(folder / "model", measured, *paragraphs)

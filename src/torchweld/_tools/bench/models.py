@@ -1,11 +1,12 @@
 """Models to measure: one with random weights, and the same model with other linear layers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from torchweld import _compat, ops
 from torchweld._checkpoint import files
@@ -14,29 +15,38 @@ from torchweld._hf.attention import probe
 from torchweld._hf.loading import linears, loader, quantized, skeleton
 from torchweld._ops.library import native_fp8
 from torchweld._reference.matmul import scale_of_each_weight
+from torchweld._tools.bench.timing import DEVICE
 from torchweld.nn import QuantLinear
 
-STATIC = "fp8-static"
-QUANTS = (*ON_LOAD, STATIC)
-
+QUANTS = (*ON_LOAD, "fp8-static")
+# Where Llama-3.1-8B differs from the defaults of LlamaConfig.
+_LLAMA_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
+_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _CALIBRATION_TOKENS = 64
 _HEADROOM = 2  # of a static scale, over the largest input that calibration saw
 
 
-def _with_depth(config: PreTrainedConfig, layers: int | None) -> PreTrainedConfig:
-    if layers is not None:
-        text = config.get_text_config()
-        text.num_hidden_layers = layers
-        if kinds := getattr(text, "layer_types", None):
-            text.layer_types = (kinds * layers)[:layers]
-    return config
+def plain_llama(device: torch.device = DEVICE, **sizes: int) -> Any:
+    """transformers' own Llama with random bf16 weights, in Llama-3.1-8B's shape but for `sizes`."""
+    rope = _ROPE | {"original_max_position_embeddings": 8192}
+    config = LlamaConfig(**(_LLAMA_8B | sizes), rope_parameters=rope, max_position_embeddings=131072)
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def with_random_weights(name: str, layers: int | None, device: torch.device) -> PreTrainedModel:
-    """In bf16 and unquantized, whatever the config says. `name` may be that of a JSON file."""
+def load(name: str, random_weights: bool = False, layers: int | None = None, device: torch.device = DEVICE) -> Any:
+    """A checkpoint as it is stored, or its config's model with random bf16 weights. `name` may be a config file."""
+    torch.manual_seed(0)
+    if not random_weights:
+        return loader.load(name, device=device)
     if not os.path.isfile(name):
         files.check_folder(name)
-    config = _with_depth(loader.read_config(name, trust_remote_code=False), layers)
+    config = loader.read_config(name, trust_remote_code=False)
+    if layers is not None:
+        (text := config.get_text_config()).num_hidden_layers = layers
+        if kinds := getattr(text, "layer_types", None):
+            text.layer_types = (kinds * layers)[:layers]
     vars(config).pop("quantization_config", None)
     weightless = skeleton.empty_model(config, trust_remote_code=False)
     with device:
@@ -45,94 +55,76 @@ def with_random_weights(name: str, layers: int | None, device: torch.device) -> 
     return model
 
 
-def is_quantized(model: PreTrainedModel) -> bool:
-    return any(isinstance(layer, QuantLinear) for layer in model.modules())
-
-
-def has_static_scales(model: PreTrainedModel) -> bool:
-    return any(isinstance(layer, QuantLinear) and layer.input_scale is not None for layer in model.modules())
+def quant_linears(model: PreTrainedModel) -> dict[str, QuantLinear]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
 
 
 def quantize(model: PreTrainedModel, quant: str) -> None:
-    """As `load` would, or with one scale for each weight and static input scales from random tokens."""
-    if quant == STATIC:
-        input_scales = _calibrate(model)
-
-        def convert(name: str, weight: Tensor, bias: Tensor | None) -> torch.nn.Module:
+    """Quantizes as `load` would, or with one scale for each weight and static input scales from random tokens."""
+    for name, weight, bias, input_scale in _linears(model, static=quant not in ON_LOAD):
+        if input_scale is None:
+            layer = linears.from_values([(0, weight)], weight.shape, bias, ON_LOAD[quant], weight.device)
+        else:
             per_tensor = ops.Quant(native_fp8(weight.device), per_tensor=True)
-            return QuantLinear(*ops.quantize(weight, per_tensor), input_scales[name], bias)
-    else:
-
-        def convert(name: str, weight: Tensor, bias: Tensor | None) -> torch.nn.Module:
-            return linears.from_values([(0, weight)], weight.shape, bias, ON_LOAD[quant], weight.device)
-
-    _replace_linears(model, convert)
+            layer = QuantLinear(*ops.quantize(weight, per_tensor), input_scale, bias)
+        model.set_submodule(name, layer)
     linears.share_input_scales(model)
 
 
-def dequantize(model: PreTrainedModel) -> None:
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, QuantLinear):
-            scales = scale_of_each_weight(layer.weight.t(), layer.weight_scale, layer.block_size)
-            linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-            values = (layer.weight.t().float() * scales).t().to(model.dtype)
-            linear.weight = torch.nn.Parameter(values, requires_grad=False)
-            linear.register_parameter("bias", layer.bias)
-            model.set_submodule(name, linear)
+def quantize_in_plain_pytorch(model: PreTrainedModel, static: bool = False, buffers: bool = True) -> None:
+    """Gives the model FP8 linears with no part of torchweld. Without `buffers`, their tensors are bare attributes."""
+    for name, weight, bias, input_scale in _linears(model, static):
+        model.set_submodule(name, _PlainLinear(weight, bias, input_scale, buffers))
 
 
-def quantize_in_plain_pytorch(model: PreTrainedModel, static: bool) -> None:
-    input_scales = _calibrate(model) if static else {}
-    _replace_linears(model, lambda name, weight, bias: _PlainLinear(weight, bias, input_scales.get(name)))
-
-
-def _replace_linears(model: PreTrainedModel, convert: Callable[[str, Tensor, Tensor | None], torch.nn.Module]) -> None:
-    for name in quantized.linears_to_quantize(model):
-        layer = model.get_submodule(name)
-        weight = layer.weight.t() if linears.is_transposed_linear(layer) else layer.weight
-        model.set_submodule(name, convert(name, weight.detach(), layer.bias))
+def make_stock(model: PreTrainedModel) -> None:
+    """Takes torchweld out of a model, which gets 16-bit linears and its own attention."""
+    probe.keep_own(model, "it is a peer")
+    for name, layer in quant_linears(model).items():
+        scales = scale_of_each_weight(layer.weight.t(), layer.weight_scale, layer.block_size)
+        linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+        linear.weight = torch.nn.Parameter((layer.weight.t().float() * scales).t().to(model.dtype), requires_grad=False)
+        linear.register_parameter("bias", layer.bias)
+        model.set_submodule(name, linear)
 
 
 @torch.no_grad()
-def _calibrate(model: PreTrainedModel) -> dict[str, Tensor]:
-    names = {model.get_submodule(name): name for name in quantized.linears_to_quantize(model)}
-    scales, largest_code = {}, torch.finfo(native_fp8(model.device)).max
+def _linears(model: PreTrainedModel, static: bool) -> Iterator[tuple[str, Tensor, Tensor | None, Tensor | None]]:
+    """The name, weight, bias and calibrated input scale of each layer to quantize."""
+    names, scales = {model.get_submodule(name): name for name in quantized.linears_to_quantize(model)}, {}
 
     def watch(layer: torch.nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        scales[names[layer]] = inputs[0].abs().max().float().view(1) * _HEADROOM / largest_code
+        scales[layer] = inputs[0].abs().max().float().view(1) * _HEADROOM / torch.finfo(native_fp8(model.device)).max
 
-    hooks = [layer.register_forward_pre_hook(watch) for layer in names]
-    model(torch.randint(model.get_input_embeddings().num_embeddings, (1, _CALIBRATION_TOKENS), device=model.device))
-    for hook in hooks:
-        hook.remove()
-    return scales
+    if static:
+        for layer in names:  # the hooks go with their layers
+            layer.register_forward_pre_hook(watch)
+        model(torch.randint(model.get_input_embeddings().num_embeddings, (1, _CALIBRATION_TOKENS), device=model.device))
+    while names:  # so that each 16-bit weight is freed once it is replaced
+        layer, name = names.popitem()
+        weight = layer.weight.t() if linears.is_transposed_linear(layer) else layer.weight
+        yield name, weight.detach(), layer.bias, scales.pop(layer, None)
 
 
 class _PlainLinear(torch.nn.Module):
-    """FP8 with no part of torchweld: scales for each token and channel, or with `input_scale` for whole tensors."""
+    """FP8 with scales for each token and channel, or with `input_scale` for whole tensors."""
 
-    weight: Tensor
-    weight_scale: Tensor
-    input_scale: Tensor | None
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, input_scale: Tensor | None, buffers: bool) -> None:
         super().__init__()
-        self.code_dtype = native_fp8(weight.device)
-        scale = self._row_scales(weight) if input_scale is None else self._row_scales(weight).max().view(1, 1)
-        self.register_buffer("weight", self._codes(weight, scale).contiguous())
-        self.register_buffer("weight_scale", scale.view(1, -1))
-        self.register_buffer("input_scale", None if input_scale is None else input_scale.view(1, 1))
-        self.bias = bias
+        self.code_dtype, self.bias = native_fp8(weight.device), bias
+        codes, scale = self._quantize(weight if input_scale is None else weight.reshape(1, -1))
+        store: Any = self.register_buffer if buffers else self.__setattr__
+        store("weight", codes.reshape(weight.shape).contiguous())
+        store("weight_scale", scale.t())
+        store("input_scale", None if input_scale is None else input_scale.view(1, 1))
 
-    def _row_scales(self, x: Tensor) -> Tensor:
-        return (x.float().abs().amax(-1, keepdim=True) / torch.finfo(self.code_dtype).max).clamp(min=1e-12)
-
-    def _codes(self, x: Tensor, scale: Tensor) -> Tensor:
+    def _quantize(self, rows: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
         largest = torch.finfo(self.code_dtype).max
-        return (x.float() / scale).clamp(-largest, largest).to(self.code_dtype)
+        if scale is None:
+            scale = (rows.float().abs().amax(-1, keepdim=True) / largest).clamp(min=1e-12)
+        return (rows.float() / scale).clamp(-largest, largest).to(self.code_dtype), scale
 
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
-        scale = self._row_scales(rows) if self.input_scale is None else self.input_scale
-        operands = self._codes(rows, scale), self.weight.t(), scale, self.weight_scale
-        return _compat.scaled_mm(*operands, self.bias, out_dtype=x.dtype).unflatten(0, x.shape[:-1])
+    def forward(self: Any, x: Tensor) -> Tensor:
+        codes, scale = self._quantize(x.flatten(0, -2), self.input_scale)
+        product = _compat.scaled_mm(codes, self.weight.t(), scale, self.weight_scale, self.bias, out_dtype=x.dtype)
+        return product.unflatten(0, x.shape[:-1])

@@ -1,111 +1,57 @@
-"""Benchmark results as a table, as JSON and as a plot."""
+"""A benchmark's results: their check against eager code, and their tables, JSON and plot."""
 
+import contextlib
+import io
 import json
-import statistics
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from torchweld._tools.bench import markdown
-from torchweld._tools.bench.attention import PYTORCH, AttentionRow
-from torchweld._tools.bench.contenders import COPY, EAGER, OURS, PEERS
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from torch import Tensor
 
-_COLUMNS = (COPY, EAGER, *PEERS, OURS)
-_BANDWIDTH_BOUND_TOKENS = 1024
-
-
-@dataclass(frozen=True)
-class Row:
-    case: str
-    tokens: int
-    quantizes: bool
-    microseconds: dict[str, float]
-
-    @property
-    def best_peer(self) -> float | None:
-        return min((self.microseconds[name] for name in PEERS if name in self.microseconds), default=None)
-
-    @property
-    def speedup(self) -> float | None:
-        return self.best_peer and self.best_peer / self.microseconds[OURS]
-
-    @property
-    def share_of_copy_speed(self) -> float:
-        return self.microseconds[COPY] / self.microseconds[OURS]
+OURS, COPY, EAGER, INDUCTOR, TUNED, VLLM = "torchweld", "copy", "eager", "Inductor", "tuned Inductor", "vLLM"
+Record = dict[str, Any]  # as in the JSON file
 
 
-def summary(rows: Sequence[Row]) -> dict[str, float]:
-    figures = {}
-    if speedups := [row.speedup for row in rows if row.speedup and row.quantizes]:
-        figures["geometric mean speed-up over the best peer, quantizing rows"] = statistics.geometric_mean(speedups)
-    if speedups := [row.speedup for row in rows if row.speedup]:
-        figures["least speed-up over the best peer"] = min(speedups)
-    if shares := [row.share_of_copy_speed for row in rows if row.tokens >= _BANDWIDTH_BOUND_TOKENS]:
-        figures[f"least share of copy speed from {_BANDWIDTH_BOUND_TOKENS} tokens"] = min(shares)
-    return figures
+def distance(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _columns(rows: Sequence[Row]) -> list[str]:
-    return [name for name in _COLUMNS if any(name in row.microseconds for row in rows)]
+def require_close(name: str, case: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    if not (error := distance(actual, expected)) <= tolerance:
+        raise ValueError(f"{name} is wrong on {case}: relative error {error:.3g}")
 
 
-def table(rows: Sequence[Row], machine: str) -> str:
-    """In Markdown."""
-    columns = _columns(rows)
-    lines = [["case", "tokens", *columns, "over best peer", "of copy speed"]]
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """A Markdown table with a column for each key. Floats get two decimals."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    grid = Table(*names[:1], *(Column(name, justify="right") for name in names[1:]), box=box.MARKDOWN)
     for row in rows:
-        times = [f"{row.microseconds[name]:.2f}" if name in row.microseconds else "" for name in columns]
-        speedup = f"{row.speedup:.2f}" if row.speedup else ""
-        lines.append([row.case, str(row.tokens), *times, speedup, f"{row.share_of_copy_speed:.0%}"])
-    figures = (f"- {name}: {figure:.3f}" for name, figure in summary(rows).items())
-    return "\n".join([f"Microseconds a call on {machine}.", "", *markdown.table(*lines), "", *figures]) + "\n"
+        cells = (row.get(name, "") for name in names)
+        grid.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells))
+    Console(file=(text := io.StringIO()), width=1000, markup=False, color_system=None).print(grid)
+    return text.getvalue().strip()
 
 
-def attention_table(rows: Sequence[AttentionRow], machine: str) -> str:
-    lines = [["case", COPY, PYTORCH, OURS, "cache, MB", "TB/s", "of copy speed"]]
-    for row in rows:
-        times = row.microseconds
-        cells = [f"{times[name]:.2f}" if name in times else "" for name in (COPY, PYTORCH, OURS)]
-        read = [f"{row.cache_bytes / 1e6:.1f}", f"{row.cache_bytes / times[OURS] / 1e6:.2f}"]
-        lines.append([row.case, *cells, *([*read, f"{times[COPY] / times[OURS]:.0%}"] if COPY in times else [""] * 3)])
-    return (
-        "\n".join([f"Attention with quantization, in microseconds a call on {machine}.", "", *markdown.table(*lines)])
-        + "\n"
-    )
+def write(stem: Path, results: Record, *paragraphs: str) -> str:
+    """Writes `stem`.json and `stem`.md, and returns the Markdown."""
+    text = "\n\n".join(filter(None, paragraphs)) + "\n"
+    stem.with_suffix(".json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+    stem.with_suffix(".md").write_text(text, encoding="utf-8")
+    return text
 
 
-def plot(rows: Sequence[Row], machine: str, path: Path) -> None:
-    """Each contender's speed as a share of the copy's, a panel for each case."""
-    from matplotlib.figure import Figure
-
-    cases = list(dict.fromkeys(row.case for row in rows if row.best_peer)) or list(dict.fromkeys(r.case for r in rows))
-    across = min(len(cases), 4)
-    down = -(-len(cases) // across)
-    figure = Figure(figsize=(max(3 * across, 7), 2.6 * down + 0.9), layout="constrained")
-    for index, case in enumerate(cases):
-        axes = figure.add_subplot(down, across, index + 1, title=case, xscale="log", xlabel="tokens")
-        points = [row for row in rows if row.case == case]
-        for name in _columns(points)[1:]:
-            shares = [row.microseconds[COPY] / row.microseconds[name] for row in points]
-            color = f"C{_COLUMNS[::-1].index(name)}"
-            axes.plot(
-                [row.tokens for row in points], shares, "o-", label=name, color=color, lw=2.5 if name == OURS else 1
-            )
-        axes.axhline(1, color="gray", linestyle=":")
-        axes.set_ylim(bottom=0)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(_COLUMNS))
-    figure.supylabel("speed / speed of a copy")
-    figure.suptitle(machine)
+@contextlib.contextmanager
+def plot(path: Path, title: str, unit: str, names: Sequence[str]) -> Iterator[list[Any]]:
+    """An empty panel for each name, four to a row. They are saved once the block has drawn on them."""
+    across, down = min(len(names), 4), -(-len(names) // 4)
+    figure = Figure(figsize=(max(3 * across, 8), 2.6 * down + 1), layout="constrained")
+    yield [figure.add_subplot(down, across, index, title=name) for index, name in enumerate(names, 1)]
+    figure.suptitle(title, fontsize="medium")
+    figure.supylabel(unit)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
     figure.savefig(path, dpi=100)
-
-
-def write(rows: Sequence[Row], attention: Sequence[AttentionRow], machine: str, folder: Path) -> str:
-    """Returns the tables."""
-    measured = {"rows": list(map(asdict, rows)), "attention": list(map(asdict, attention))}
-    fields = {"machine": machine, "summary": summary(rows), **measured}
-    (folder / "kernels.json").write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-    tables = [table(rows, machine)] * bool(rows) + [attention_table(attention, machine)] * bool(attention)
-    (folder / "kernels.md").write_text("\n".join(tables), encoding="utf-8")
-    if rows:
-        plot(rows, machine, folder / "kernels.png")
-    return "\n".join(tables)

@@ -1,74 +1,73 @@
 """`torchweld bench`."""
 
 import importlib.metadata
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
 from torchweld._ir.specs import MOST_RANKS
-from torchweld._tools.bench.cases import CASES, TOKENS
-from torchweld._tools.cli.common import errors_as_messages, messages
+from torchweld._tools.cli.common import errors_as_messages, fail_check, messages
 
-_BATCHES = (1, 16, 64)
-_MESSAGE_TOKENS = (1, 16, 64, 256, 1024, 4096)
+_TOKENS, _BATCHES, _MESSAGE_TOKENS = (1, 64, 1024, 16384), (1, 16, 64), (1, 16, 64, 256, 1024, 4096)
+_FOLDER = Path("bench-results")
+Output = Annotated[Path, typer.Option(help="The folder for the tables, the JSON and any plot.")]
 
 app = typer.Typer(help="Measure torchweld against its peers on this machine's GPUs.", no_args_is_help=True)
 
 
-def _machine() -> str:
+def _start(output: Path) -> dict[str, Any]:
+    """Checks the GPU and the folder before any time is spent, and returns the first field of the results."""
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
         raise ValueError("this benchmark needs a GPU with FP8, and PyTorch sees none")
-    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"
+    output.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    triton = importlib.metadata.version("triton")
+    return {"machine": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton}"}
+
+
+def _repeatable(what: str, default: tuple[int, ...], most: int | None = None) -> Any:
+    return typer.Option(min=1, max=most, help=f"{what}; repeat for more.", show_default=str(default))
 
 
 @app.command()
 def kernels(
-    output: Annotated[Path, typer.Option(help="The folder for kernels.md, .json and .png.")] = Path("bench-results"),
+    output: Output = _FOLDER,
     only: Annotated[str, typer.Option(help="Run the cases whose name holds this text, such as 'norm token'.")] = "",
-    tokens: Annotated[
-        list[int] | None,
-        typer.Option(min=1, help="A token count for the row kernels; repeat for more.", show_default=str(TOKENS)),
-    ] = None,
+    tokens: Annotated[list[int] | None, _repeatable("A token count for the row kernels", _TOKENS)] = None,
     peers: Annotated[bool, typer.Option(help="Time eager PyTorch and Inductor too, which takes minutes.")] = True,
     vllm_library: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="vLLM's _C_stable_libtorch.abi3.so.")
     ] = None,
 ) -> None:
     """Time the row kernels and attention beside a copy of the same bytes, PyTorch, Inductor and vLLM."""
-    from torchweld._tools.bench import attention, contenders, results
-    from torchweld._tools.bench.kernels import measure
+    from torchweld._tools.bench import attention, kernels
+    from torchweld._tools.bench.rows import CASES
 
     with errors_as_messages():
         cases = [case for case in CASES if only in case.name]
         # Attention's cases have sizes of their own, so token counts alone do not ask for them.
         attention_cases = [case for case in attention.CASES if only in case.name and (only or not tokens)]
-        if not (count := len(cases) + len(attention_cases)):
+        if not cases and not attention_cases:
             names = ", ".join(case.name for case in CASES)
             raise ValueError(f"no case matches {only!r}; the cases are: {names}, attention decode, attention prefill")
-        machine = _machine()
-        chosen = [contenders.EAGER, contenders.INDUCTOR, contenders.TUNED] if peers else []
+        measured: dict[str, Any] = _start(output) | {"rows": [], "attention": []}
         if vllm_library:
             torch.ops.load_library(str(vllm_library))
             if not hasattr(torch.ops._C, "rms_norm_per_block_quant"):
                 raise ValueError(f"{vllm_library} does not hold the fused kernels of vLLM 0.35")
-            chosen.append(contenders.VLLM)
-        output.mkdir(parents=True, exist_ok=True)
-        torch.manual_seed(0)
-        rows: list[results.Row] = []
-        attention_rows: list[attention.AttentionRow] = []
         try:
-            for number, case in enumerate(cases, 1):
-                messages.print(f"[{number}/{count}] {case.name}", style="dim")
-                rows.extend(measure(case, tokens or TOKENS, chosen))
-            for number, each in enumerate(attention_cases, len(cases) + 1):
-                messages.print(f"[{number}/{count}] {each.name}", style="dim")
-                attention_rows.append(attention.measure(each, peers))
+            for case in cases:
+                messages.print(case.name)
+                measured["rows"] += kernels.measure(case, tokens or _TOKENS, peers, vllm_library is not None)
+            for each in attention_cases:
+                messages.print(each.name)
+                measured["attention"].append(attention.measure(each, peers))
         finally:
-            if rows or attention_rows:  # an interrupted run keeps what it measured
-                print(results.write(rows, attention_rows, machine, output))
-                messages.print(f"Wrote the results to {output}")
+            if measured["rows"] or measured["attention"]:  # an interrupted run keeps what it measured
+                print(kernels.write(measured, output))
 
 
 @app.command()
@@ -81,51 +80,61 @@ def model(
     ] = None,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
     layers: Annotated[int | None, typer.Option(min=1, help="With random weights, the number of layers.")] = None,
-    batch: Annotated[
-        list[int] | None,
-        typer.Option(min=1, max=256, help="A batch size for decode; repeat for more.", show_default=str(_BATCHES)),
-    ] = None,
+    batch: Annotated[list[int] | None, _repeatable("A batch size for decode", _BATCHES, 256)] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompts before decode.")] = 1024,
     prefill_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt for prefill.")] = 2048,
     peers: Annotated[bool, typer.Option(help="Time stock torch.compile too, in 16 bits and in FP8.")] = True,
     fusions: Annotated[bool, typer.Option(help="Time the first batch size without each fusion in turn.")] = True,
-    output: Annotated[Path, typer.Option(help="The folder for model.md, .json and .png.")] = Path("bench-results"),
+    output: Output = _FOLDER,
 ) -> None:
     """Time decode and prefill through LLM.generate, beside stock torch.compile, and what each fusion is worth."""
-    from torchweld._tools.bench import model_results
-    from torchweld._tools.bench.model import Subject, copy_bandwidth, runs
+    from torchweld._tools.bench import model, models
 
     with errors_as_messages():
-        subject = Subject(name, quant, random_weights or Path(name).is_file(), layers, torch.device("cuda"))
-        workload = model_results.Workload(list(dict.fromkeys(batch or _BATCHES)), prompt_tokens, prefill_tokens)
-        results = model_results.Results(subject.title, _machine(), copy_bandwidth(subject.device), workload, [])
-        output.mkdir(parents=True, exist_ok=True)
+        random_weights = random_weights or Path(name).is_file()
+        if quant not in (None, *models.QUANTS):
+            raise ValueError(f"--quant {quant} is not supported; choose from {', '.join(models.QUANTS)}")
+        if layers and not random_weights:
+            raise ValueError("--layers needs a config file or --random-weights")
+        depth = f"{layers} layers" if layers else None
+        title = ", ".join(filter(None, (Path(name).name.removesuffix(".json"), quant, depth)))
+        batches = list(dict.fromkeys(batch or _BATCHES))
+        workload = {"batches": batches, "prompt_tokens": prompt_tokens, "prefill_tokens": prefill_tokens}
+        measured: dict[str, Any] = _start(output) | {"model": title, "workload": workload, "runs": []}
+        measured["copy_bytes_per_second"] = model.copy_bandwidth()
         try:
-            for run in runs(subject, workload, fusions, peers, lambda what: messages.print(what, style="dim")):
-                results.runs.append(run)
+            for run in model.runs(lambda: models.load(name, random_weights, layers), quant, workload, fusions, peers):
+                messages.print("Timed", run["contender"], f"without {run['without']}" if run["without"] else "")
+                measured["runs"].append(run)
         finally:
-            if results.runs:  # an interrupted run keeps what it measured
-                print(model_results.write(results, output))
-                messages.print(f"Wrote the results to {output}")
+            if measured["runs"]:  # an interrupted run keeps what it measured
+                print(model.write(measured, output))
+
+
+@app.command("compile")
+def default_mode(output: Output = _FOLDER) -> None:
+    """Time a plain Llama under torch.compile with no CUDA graphs, beside stock Inductor, and an eager op's call."""
+    from torchweld._tools.bench import compile
+
+    with errors_as_messages():
+        measured = _start(output) | compile.measure()
+        print(compile.write(measured, output))
+    fail_check(compile.failures(measured))
 
 
 @app.command("all-reduce")
 def all_reduce(
     ranks: Annotated[int | None, typer.Option(min=2, help="The GPUs to use.", show_default="all, up to 8")] = None,
-    tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="A token count; repeat for more.", show_default=str(_MESSAGE_TOKENS))
-    ] = None,
+    tokens: Annotated[list[int] | None, _repeatable("A token count", _MESSAGE_TOKENS)] = None,
     width: Annotated[int, typer.Option(min=1, help="The length of a row.")] = 4096,
-    output: Annotated[Path, typer.Option(help="The folder for all-reduce.md and .json.")] = Path("bench-results"),
+    output: Output = _FOLDER,
 ) -> None:
     """Time the fused all-reduce, add, norm and quantization beside NCCL and a separate norm. Needs several GPUs."""
     from torchweld._tools.bench import all_reduce
 
-    with errors_as_messages():
+    with errors_as_messages(), tempfile.TemporaryDirectory() as store:
         count = torch.cuda.device_count()
         if count < (ranks := ranks or max(min(count, MOST_RANKS), 2)):
             raise ValueError(f"this benchmark needs {ranks} GPUs, and PyTorch sees {count}")
-        machine = _machine()
-        output.mkdir(parents=True, exist_ok=True)
-        print(all_reduce.write(all_reduce.on_gpus(ranks, tokens or _MESSAGE_TOKENS, width), machine, output))
-        messages.print(f"Wrote the results to {output}")
+        arguments = ranks, store, tokens or _MESSAGE_TOKENS, width, _start(output)["machine"], output
+        torch.multiprocessing.spawn(all_reduce.run_rank, arguments, ranks)
