@@ -114,8 +114,7 @@ def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, fresh_plans)
     rows = [activations(tokens, 7168, dtype=torch.float16, device=device) for tokens in (128, 129)]
     torch._dynamo.mark_dynamic(rows[0], 0)
     ran, products = [], [model(x) for x in rows]
-    with running_kernels(device):
-        result = rewrite(model, rows[0], passes=entry.pipeline(()), check=lambda compiled, _, x: compiled(x))
+    result = rewrite(model, rows[0], passes=entry.pipeline(()), check=lambda compiled, _, x: compiled(x))
     for x, expected in zip(rows, products, strict=True):
         with (
             on_this_gpu(INTERPRETED) if device == "cpu" else contextlib.nullcontext(),

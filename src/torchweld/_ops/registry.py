@@ -110,6 +110,8 @@ def run_oracle(target: Any, *tensors: Tensor | None, spec: str) -> Any:
 class Oracles(_compat.TorchDispatchMode):
     """Inside this block no op runs a kernel of ours, so that its result can be held against one's."""
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, target: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = functools.partial(run_oracle, target) if target in _by_target else target
         return run(*args, **(kwargs or {}))

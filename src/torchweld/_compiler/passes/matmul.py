@@ -1,5 +1,6 @@
 """The pass that gives matmuls our kernel, joins those of one input, and moves an activation into them."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 from torch.fx import Graph, Node
@@ -69,7 +70,7 @@ class MatmulPass(ReportingPass):
             case _:
                 return None
         paths = [walk.lineage(each) for each in filter(None, (act.x, act.up))]
-        if not any(_source(path[0]) in found for path in paths):
+        if not any(_is_view_of(path[0], found) for path in paths):
             return None
         check_enabled("matmul_act", self._disabled)
         sources = [next((index for index, each in enumerate(path) if each in found), None) for path in paths]
@@ -119,10 +120,10 @@ def _check_pays(each: Multiplied) -> None:
         raise Declined(f"it has {tokens} rows, and PyTorch's FP8 matmul is as fast from {ops.MOST_TOKENS + 1}")
 
 
-def _source(node: Node) -> Node:
-    while walk.is_view(node):
+def _is_view_of(node: Node, products: Container[Node]) -> bool:
+    while node not in products and walk.is_view(node):
         node = walk.operand(node)
-    return node
+    return node in products
 
 
 def _input_of(spec: Matmul[Node]) -> object:

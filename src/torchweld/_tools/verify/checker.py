@@ -4,7 +4,6 @@ A pass adds its ops before it erases anything. A copy of the graph at that momen
 still reads the old values, so no difference is handed on to the next.
 """
 
-import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -43,8 +42,10 @@ class _SideBySide(Interpreter):
     """The old code may hold torchweld's ops too, and a kernel is no check on itself."""
 
     def run_node(self, node: Node) -> Any:
-        with registry.Oracles() if node.meta.get("is_old") and walk.is_own_op(node) else contextlib.nullcontext():
-            return super().run_node(node)
+        if node.meta.get("is_old") and registry.family_of(node.target):
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            return registry.run_oracle(node.target, *args, **kwargs)
+        return super().run_node(node)
 
 
 class Checker:
