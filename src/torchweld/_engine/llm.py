@@ -1,24 +1,25 @@
 """`LLM`: offline text generation."""
 
 import gc
-import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 
 from torchweld._compiler.report import Report, fusion_names
+from torchweld._engine import inputs
 from torchweld._engine.engine import Engine
+from torchweld._engine.inputs import Input, Prompt
+from torchweld._engine.messages import Conversation
 from torchweld._engine.parallel import start
 from torchweld._engine.requests import Request
 from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.settings import Settings
-from torchweld._engine.text import Conversation, Tokenizer
+from torchweld._engine.text import Tokenizer
 
-Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -86,6 +87,16 @@ class LLM:
             if not torch.cuda.is_current_stream_capturing():
                 torch.cuda.empty_cache()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an LLM cannot be copied or pickled, since it holds compiled code and device memory; "
+            "share it, or make another in the process that needs it"
+        )
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
+        return self._engine.processor.tokenizer.require("calls of get_tokenizer()")
+
     @property
     def report(self) -> Report:
         """What fused and what did not, in every decoder layer."""
@@ -94,11 +105,12 @@ class LLM:
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """Continues each prompt as it is, with no chat template. A prompt is a string or token ids.
+        """Continues each prompt as it is, with no chat template.
 
+        A prompt is a string, token ids, {"prompt": text} or {"prompt_token_ids": [...]}.
         `sampling_params` is for all prompts, or a list with one for each.
         """
-        return self._complete(_as_list(prompts), sampling_params, use_tqdm, render=None)
+        return self._complete(inputs.as_prompts(prompts), sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -107,34 +119,35 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[RequestOutput]:
         """Answers one list of {"role": ..., "content": ...} messages, or several, by the model's chat template."""
-        is_one = isinstance(messages, str | Mapping) or (bool(messages) and isinstance(messages[0], Mapping))
-        chats = [messages] if is_one else list(messages)
-        tokenizer = self._engine.processor.tokenizer
-        return self._complete(
-            chats, sampling_params, use_tqdm, lambda chat: tokenizer.render(chat, chat_template_kwargs)
+        chats = inputs.as_chats(
+            messages,
+            template_arguments=chat_template_kwargs,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
+        return self._complete(chats, sampling_params, use_tqdm)
 
-    def _complete(
-        self, given: list[Any], params: Params, use_tqdm: bool, render: Callable[[Any], str] | None
-    ) -> list[RequestOutput]:
+    def _complete(self, unparsed: Sequence[Any], params: Params, use_tqdm: bool) -> list[RequestOutput]:
         # All are checked first, so that a bad one costs no finished work.
-        prompts, requests = [], []
-        for index, (each, own_params) in enumerate(zip(given, _one_for_each(params, len(given)), strict=True)):
-            try:
-                prompts.append(render(each) if render else each)
-                requests.append(self._engine.processor.request(prompts[-1], own_params, render is not None))
-            except ValueError as error:
-                raise ValueError(f"prompt {index}: {error}") from None
+        processor, all_params, requests = self._engine.processor, _one_for_each(params, len(unparsed)), []
+        prompts = processor.parser.parse(unparsed)
+        for index, (prompt, own_params) in enumerate(zip(prompts, all_params, strict=True)):
+            with inputs.naming(f"prompt {index}"):
+                requests.append(processor.request(prompt, own_params))
         for _ in self._engine.run(requests, use_tqdm):
             pass
         return list(map(_output, prompts, requests))
 
 
-def _output(prompt: Prompt, request: Request) -> RequestOutput:
+def _output(prompt: Input, request: Request) -> RequestOutput:
     completion = Completion(request.tokens, request.text, str(request.finish_reason))
-    return RequestOutput(prompt if isinstance(prompt, str) else None, request.prompt, [completion])
+    return RequestOutput(prompt.text, request.prompt, [completion])
 
 
 def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
@@ -145,12 +158,3 @@ def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:
     if len(params) != count:
         raise ValueError(f"there are {count} prompts, but {len(params)} sampling_params")
     return params
-
-
-def _as_list(prompts: Any) -> list[Prompt]:
-    if isinstance(prompts, str):
-        return [prompts]
-    if isinstance(prompts, Mapping | bytes):
-        raise TypeError(f"a prompt is a string or a list of token ids, not {prompts!r:.80}")
-    items = prompts.tolist() if isinstance(prompts, torch.Tensor) else list(prompts)
-    return [items] if items and isinstance(items[0], numbers.Integral) else items

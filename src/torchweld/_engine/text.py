@@ -1,28 +1,46 @@
-"""Between text and tokens."""
+"""A model's tokenizer and chat template."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
+import tokenizers
 from transformers import AutoTokenizer
+from transformers.utils import is_mistral_common_available
 
 from torchweld._checkpoint import files
+from torchweld._engine.messages import Conversation, normalize
 
-Conversation = Sequence[Mapping[str, Any]]
+# The tokenizers library takes hundreds of bytes for each one of text, and aborts the process if it cannot get them.
+MAX_TEXT_BYTES = 8 << 20
+_BATCH_CHARACTERS = 1 << 18
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json")
+_MISTRAL_FILE = "tekken.json"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", _MISTRAL_FILE, "tokenizer_config.json")
+_PROBE = "torchweld probe"
 
 
 class Tokenizer:
-    """A model's tokenizer, which may be absent."""
+    """A model's tokenizer, which may be absent. Any number of threads may use it at once."""
 
     def __init__(self, name: str | None, trust_remote_code: bool = False) -> None:
         self._name = name or "the model"
         # Without any of these, transformers would make up an empty tokenizer.
-        present = name is not None and any(files.find(name, file) for file in _TOKENIZER_FILES)
-        self._tokenizer = _read_tokenizer(self._name, trust_remote_code) if present else None
-        added = getattr(self._tokenizer, "added_tokens_decoder", {})
-        self._special = {index: token.content for index, token in added.items() if token.special}
+        found = name and next((file for file in _TOKENIZER_FILES if files.find(name, file)), None)
+        # Mistral's own format is the last resort, so that installing mistral-common changes no other model's prompts.
+        # transformers can read it without that package, but then loses the start and end tokens.
+        self._is_mistral = found == _MISTRAL_FILE
+        is_readable = found and (not self._is_mistral or is_mistral_common_available())
+        self._tokenizer = _read_tokenizer(self._name, trust_remote_code, self._is_mistral) if is_readable else None
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        self.backend = backend if isinstance(backend, tokenizers.Tokenizer) else None
+        self._size = len(self._tokenizer) if self._tokenizer is not None else 0
+        self._special = _special_tokens(self._tokenizer, self.backend is not None)
+        self._special_ids = frozenset(self._special.values())
+        self._needs_parts: dict[str, bool] = {}  # by template
+        self._lock = threading.Lock()  # transformers sets the backend's padding and truncation as it encodes
 
     @property
     def end_token(self) -> int | None:
@@ -34,58 +52,167 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(getattr(self._tokenizer, "chat_template", None))
+        return self.has_tokenizer and (self._is_mistral or bool(getattr(self._tokenizer, "chat_template", None)))
+
+    @property
+    def hf_tokenizer(self) -> Any:
+        """transformers' own object, or None."""
+        return self._tokenizer
 
     def require(self, purpose: str) -> Any:
         if self._tokenizer is None:
-            raise ValueError(f"{self._name} has no tokenizer, which {purpose} need")
+            advice = f"; install mistral-common to read its {_MISTRAL_FILE}" * self._is_mistral
+            raise ValueError(f"{self._name} has no tokenizer, which {purpose} need{advice}")
         return self._tokenizer
 
-    def is_special(self, token: int) -> bool:
-        return token in self._special
-
     def special_tokens_among(self, texts: Iterable[str]) -> list[int]:
-        return [token for text in texts for token, content in self._special.items() if content == text]
+        return [self._special[text] for text in texts if text in self._special]
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def has_text(self, token: int, skip_special_tokens: bool = False) -> bool:
+        """Whether `token` shows in decoded text. A model may have more tokens than its tokenizer."""
+        if skip_special_tokens and token in self._special_ids:
+            return False
+        return token < self._size if self.backend is None else self.backend.id_to_token(token) is not None
+
+    def check_text(self, text: str, max_tokens: int | None = None) -> None:
+        """Raises if `text` cannot be encoded, or has far more than `max_tokens` tokens."""
+        self.require("text prompts")
         try:
-            text.encode()
+            is_too_long = len(text) > MAX_TEXT_BYTES or len(text.encode()) > MAX_TEXT_BYTES
         except UnicodeError as error:
             raise ValueError(f"the text is not valid Unicode: {error}") from None
-        return self.require("text prompts").encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if is_too_long:
+            raise ValueError(
+                f"the text is too long: {len(text)} characters, but the limit is {MAX_TEXT_BYTES >> 20} MiB"
+            )
+        if max_tokens is None or len(text) <= _BATCH_CHARACTERS:
+            return
+        count = 0
+        for start in range(0, len(text), _BATCH_CHARACTERS):
+            count += len(self.encode(text[start : start + _BATCH_CHARACTERS], add_special_tokens=False))
+            if count > 2 * max_tokens:  # the cuts add a few
+                raise ValueError(f"the prompt is too long: over {count} tokens, but the limit is {max_tokens}")
 
-    def render(self, messages: Conversation, template_arguments: Mapping[str, Any] | None = None) -> str:
-        """The text with which the model's chat template asks for the next answer. It has its own special tokens."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self.check_text(text)
+        return self.encode_batch([text], add_special_tokens)[0]
+
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        """The tokens of texts that have passed `check_text`, encoded on all cores."""
+        encoded = []
+        for batch in _batches(texts):
+            with self._lock:
+                encoded += self.require("text prompts")(
+                    batch, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+                )["input_ids"]
+        return encoded
+
+    def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
+        """The text of tokens that pass `has_text`."""
+        if self.backend is not None:
+            return self.backend.decode(tokens, skip_special_tokens)
+        if not tokens:
+            return ""
+        return self.require("texts").decode(
+            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
+    def decode_token(self, token: int) -> str | None:
+        """The text of one token within a text, so with its leading space. None if the tokenizer lacks it."""
+        if not self.has_text(token):
+            return None
+        context = self._letter
+        before, after = self.decode(context, False), self.decode([*context, token], False)
+        return after[len(before) :] if after.startswith(before) else self.decode([token], False)
+
+    @functools.cached_property
+    def _letter(self) -> list[int]:
+        return self.encode("a", add_special_tokens=False)
+
+    def render(
+        self,
+        messages: Conversation,
+        template_arguments: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str | list[int]:
+        """A chat as the model's template writes it, with its own special tokens. `template_arguments` prevail.
+
+        Mistral's own format has no text for its special tokens, so it gives token ids.
+        """
         tokenizer = self.require("chats")
         if not self.has_chat_template:
             raise ValueError(f"{self._name} has no chat template")
-        is_list = isinstance(messages, Sequence) and not isinstance(messages, str)
-        if not (is_list and messages and all(map(_is_message, messages))):
-            raise ValueError(f'a chat is a list of {{"role": ..., "content": ...}} messages, not {messages!r:.80}')
-        arguments = {"add_generation_prompt": True, **(template_arguments or {}), "tokenize": False}
+        arguments = {
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(template_arguments or {}),
+        }
+        if arguments["add_generation_prompt"] and arguments["continue_final_message"]:
+            raise ValueError("continue_final_message=True needs add_generation_prompt=False")
+        chat = normalize(messages)
+        if self._is_mistral:
+            self.check_text("".join(message["content"] for message in chat))
+            return self._apply(chat, arguments | {"tokenize": True, "return_dict": False})
+        template = tokenizer.get_chat_template(arguments.pop("chat_template", None), arguments["tools"])
+        if arguments["tools"] and "tools" not in template:
+            raise ValueError(f"the chat template of {self._name} does not take tools; describe them in a message")
+        chat_as_read = _with_parts(chat) if self._takes_only_parts(template) else chat
+        return self._apply(chat_as_read, arguments | {"chat_template": template, "tokenize": False})
+
+    def _takes_only_parts(self, template: str) -> bool:
+        """Some templates of multimodal models loop over the content, and so leave out a plain string."""
+        if template not in self._needs_parts:
+            chat = [{"role": "user", "content": _PROBE}]
+            self._needs_parts[template] = not self._shows(template, chat) and self._shows(template, _with_parts(chat))
+        return self._needs_parts[template]
+
+    def _shows(self, template: str, chat: Conversation) -> bool:
         try:
-            return tokenizer.apply_chat_template(list(messages), **arguments)
-        except (jinja2.TemplateError, TypeError) as error:
+            return _PROBE in self._apply(chat, {"chat_template": template, "tokenize": False})
+        except ValueError:
+            return False
+
+    def _apply(self, chat: Conversation, arguments: Mapping[str, Any]) -> Any:
+        try:
+            return self.require("chats").apply_chat_template(chat, **arguments)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"the chat template of {self._name}, line {error.lineno}: {error.message}") from error
+        except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the model's chat template refuses the messages: {error}") from error
 
-    def continuation(self, prompt: Sequence[int], tokens: Sequence[int]) -> str:
-        """The text that `tokens` add. Decoded alone, they would lose a leading space in some tokenizers."""
-        context = list(prompt[-8:])
-        before, after = self._decode(context), self._decode([*context, *tokens])
-        return after.removeprefix(before) if after.startswith(before) else self._decode(list(tokens))
 
-    def _decode(self, tokens: list[int]) -> str:
-        if self._tokenizer is None:
-            return ""
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-
-def _read_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def _read_tokenizer(name: str, trust_remote_code: bool, is_mistral: bool) -> Any:
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, mistral_format=is_mistral)
     except Exception as error:  # the tokenizers library raises no narrower kind
         raise ValueError(f"the tokenizer of {name} cannot be read: {error!r}") from error
+    has_template = is_mistral or getattr(tokenizer, "chat_template", None)
+    if not has_template and (fields := files.read_json(name, "chat_template.json")):
+        tokenizer.chat_template = fields.get("chat_template")  # transformers reads this file only for a processor
+    return tokenizer
 
 
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and "role" in message and ("content" in message or "tool_calls" in message)
+def _special_tokens(tokenizer: Any, has_backend: bool) -> dict[str, int]:
+    """The tokens that `skip_special_tokens` leaves out, by their text."""
+    if has_backend:
+        return {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return {tokenizer.convert_ids_to_tokens(index): index for index in getattr(tokenizer, "all_special_ids", ())}
+
+
+def _with_parts(chat: Conversation) -> Conversation:
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    batch, size = [], 0
+    for text in texts:
+        batch.append(text)
+        if (size := size + len(text)) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

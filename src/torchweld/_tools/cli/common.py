@@ -24,7 +24,14 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_de
 
 _CHECK_FAILED = 3  # 1 is for bad input, and 2 for bad usage
 
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal shows them and does not obey them."""
+    return text.translate(_ESCAPES)
 
 
 @contextlib.contextmanager
@@ -34,9 +41,9 @@ def errors_as_messages() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # Typer ends quietly when the reader has gone
-    except (ValueError, OSError, FloatingPointError, torch.distributed.DistError) as error:
+    except (ValueError, OSError, FloatingPointError, MemoryError, torch.distributed.DistError) as error:
         messages.quiet = False
-        messages.print(f"error: {error}", style="red")
+        messages.print(printable(f"error: {str(error) or type(error).__name__}"), style="red")
         raise typer.Exit(1) from error
 
 
@@ -50,7 +57,7 @@ def show(result: Any, table: RenderableType, as_json: bool) -> None:
 
 def fail_check(failures: Sequence[str]) -> None:
     for failure in failures:
-        messages.print(f"failed: {failure}", style="red")
+        messages.print(printable(f"failed: {failure}"), style="red")
     if failures:
         raise typer.Exit(_CHECK_FAILED)
 
@@ -64,7 +71,7 @@ def load_engine(
     max_model_len: int | None,
     ranks: int = 1,
 ) -> "AnyEngine":
-    messages.print(f"Loading {name}", style="dim")
+    messages.print(printable(f"Loading {name}"), style="dim")
     # Imported here so that --help does not wait for transformers.
     from torchweld._engine.parallel import start
     from torchweld._engine.settings import Settings

@@ -22,6 +22,7 @@ from torchweld._tools.cli.common import (
     errors_as_messages,
     load_engine,
     messages,
+    printable,
 )
 
 if TYPE_CHECKING:
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 def generate(
     model: Model,
     prompt: Annotated[str | None, typer.Argument(help="What to ask.", show_default="lines of standard input")] = None,
-    file: Annotated[Path | None, typer.Option(help="A prompt on each line, as text or as JSON Lines.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of those lines.", show_default="UTF-8, -16 or -32")] = None,
+    file: Annotated[Path | None, typer.Option(help="Prompts, as lines of text, JSON Lines, JSON or CSV.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of that file.", show_default="UTF-8, -16 or -32")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt.")] = False,
     quant: Quant = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
@@ -72,7 +73,7 @@ def generate(
         engine = load_engine(model, quant, dtype, device, trust_remote_code, max_model_len, tp)
         if not (raw or engine.processor.tokenizer.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
-        requests = [_request(engine.processor, each, params, raw) for each in given]
+        requests = _requests(engine.processor, given, params, raw)
         compile_engine(engine, batches=len(requests) > 1)
         times = [time.perf_counter()]
         streams = len(requests) == 1 and not (as_json or is_silent)
@@ -100,16 +101,18 @@ def _gather(prompt: str | None, file: Path | None, encoding: str | None) -> list
     return prompts.read(file, encoding) if prompt in (None, "-") else [prompts.Prompt("", prompt)]
 
 
-def _request(processor: "InputProcessor", prompt: prompts.Prompt, params: "SamplingParams", raw: bool) -> "Request":
-    value, is_chat = prompt.value, prompt.is_chat
-    if isinstance(value, str) and value and processor.tokenizer.has_chat_template and not raw:
-        value, is_chat = [{"role": "user", "content": value}], True
-    try:
-        return processor.request(
-            processor.tokenizer.render(value) if is_chat else value, params, is_rendered_chat=is_chat
-        )
-    except ValueError as error:
-        raise ValueError(f"{prompt.place}: {error}".removeprefix(": ")) from None
+def _requests(
+    processor: "InputProcessor", records: Sequence[prompts.Prompt], params: "SamplingParams", raw: bool
+) -> list["Request"]:
+    from torchweld._engine.inputs import Chat
+
+    def as_prompt(record: prompts.Prompt) -> object:
+        if isinstance(record.value, str) and record.value and processor.tokenizer.has_chat_template and not raw:
+            return Chat([{"role": "user", "content": record.value}])
+        return Chat(record.value) if record.is_chat else record.value
+
+    inputs = processor.parser.parse(map(as_prompt, records), [record.place for record in records])
+    return [processor.request(each, params) for each in inputs]
 
 
 def _timed(steps: Iterator[object], times: list[float]) -> Iterator[None]:
@@ -122,7 +125,7 @@ def _stream(request: "Request", steps: Iterator[None]) -> None:
     sent = 0
     for _ in steps:
         text = request.text
-        _write(text[sent:])
+        _write(_for_output(text[sent:]))
         sent = max(sent, len(text))
     _write("\n")
 
@@ -133,7 +136,12 @@ def _write_answer(index: int, prompt: prompts.Prompt, request: "Request", as_jso
         answer = {"text": request.text, "token_ids": request.tokens, "finish_reason": request.finish_reason}
         _write(json.dumps(asked | answer) + "\n")
     else:
-        _write(f"[{prompt.place}]\n{request.text}\n\n")
+        _write(f"[{printable(prompt.place)}]\n{_for_output(request.text)}\n\n")
+
+
+def _for_output(answer: str) -> str:
+    """A file or a pipe gets the answer as it is."""
+    return printable(answer) if sys.stdout.isatty() else answer
 
 
 def _write(text: str) -> None:
