@@ -1,11 +1,14 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from support.models import byte_tokenizer, save, tiny_decoder
 from support.processes import torchweld_command
 
 from torchweld import LLM, SamplingParams
+from torchweld._engine.parallel import start
+from torchweld._tools.cli.generate import generate as generate_command
 
 
 @pytest.mark.parametrize(("flags", "prompt"), [([], "<user>Hi [b]<bot>"), (["--raw"], "Hi [b]")])
@@ -66,6 +69,26 @@ def test_bad_input_gets_a_message_and_no_traceback(arguments, message, llama_fol
     result = torchweld_command("generate", llama_folder, *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert re.search(f"error: .*{message}", result.stderr)
+
+
+@pytest.mark.parametrize(("is_terminal", "stdin"), [(True, "a"), (True, "a\nb"), (False, "a")])
+def test_control_characters_reach_a_pipe_but_no_terminal(is_terminal, stdin, tmp_path, monkeypatch, capsys):
+    model, tokenizer = tiny_decoder(num_hidden_layers=1).requires_grad_(False), byte_tokenizer()
+    model.model.embed_tokens.weight[:, 0] = 100
+    model.lm_head.weight[tokenizer.encode("\x1b"), 0] = 100
+    folder, file = save(tmp_path / "model\x1b[2J", model, tokenizer), tmp_path / "prompts\x1b[2J\x9b"
+    file.write_text(stdin, "utf-8")
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    monkeypatch.setattr(start, "engine", lambda settings, ranks: replace(settings, backend=None).engine())
+    generate_command(str(folder), file=file, max_tokens=2, device="cpu")
+    out, err = capsys.readouterr()
+    assert out.count(r"\x1b\x1b" if is_terminal else "\x1b\x1b") == len(stdin.split())
+    assert not re.search(r"\x1b\[2J|\x9b", out + err)
+
+
+def test_an_error_spells_out_the_control_characters_of_a_file_name(tmp_path):
+    (file := tmp_path / "a\x1b[2J").write_text("")
+    assert r"a\x1b[2J is empty" in torchweld_command("generate", tmp_path, "--file", file).stderr
 
 
 @pytest.mark.hub

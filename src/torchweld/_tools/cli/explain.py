@@ -19,6 +19,7 @@ from torchweld._tools.cli.common import (
     fail_check,
     load_engine,
     messages,
+    printable,
     show,
 )
 
@@ -67,7 +68,7 @@ def _from_config(
     name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None
 ) -> Report | None:
     """None if it takes the weights."""
-    messages.print(f"Tracing {name} from its config", style="dim")
+    messages.print(printable(f"Tracing {name} from its config"), style="dim")
     from torchweld._tools import weightless  # here, so that --help does not wait for transformers
 
     try:
@@ -75,5 +76,5 @@ def _from_config(
     except weightless.NeedsWeights as error:
         if os.path.isfile(name):
             raise
-        messages.print(str(error), style="dim")
+        messages.print(printable(str(error)), style="dim")
         return None

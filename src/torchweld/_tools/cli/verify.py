@@ -17,8 +17,11 @@ from torchweld._tools.cli.common import (
     errors_as_messages,
     fail_check,
     messages,
+    printable,
     show,
 )
+
+_TOKEN_CHARACTERS = 32  # far above any text's mean; the rest of a large file is not worth encoding
 
 
 def verify(
@@ -35,13 +38,13 @@ def verify(
 ) -> None:
     """Check each fused op, and the logits, against unfused code. A mismatch exits with 3."""
     with errors_as_messages():
-        text = None if file is None else prompts.decode(file.read_bytes(), encoding, str(file))
+        text = None if file is None else prompts.read_text(file, encoding)[: max(tokens, 1024) * _TOKEN_CHARACTERS]
         # Imported here so that --help does not wait for transformers.
         from torchweld._engine.settings import Settings
         from torchweld._tools.verify import engine as verification
         from torchweld._tools.verify.results import as_tables
 
         settings = Settings(model, quant, dtype, device, trust_remote_code, max_model_len)
-        result = verification.verify(settings, text, tokens, lambda step: messages.print(step, style="dim"))
+        result = verification.verify(settings, text, tokens, lambda step: messages.print(printable(step), style="dim"))
     show(result, as_tables(result), as_json)
     fail_check(result.mismatches)
