@@ -43,7 +43,7 @@ def errors_as_messages() -> Iterator[None]:
         raise  # Typer ends quietly when the reader has gone
     except (ValueError, OSError, FloatingPointError, MemoryError, torch.distributed.DistError) as error:
         messages.quiet = False
-        messages.print(printable(f"error: {str(error) or type(error).__name__}"), style="red")
+        messages.print(printable(f"error: {'out of memory' if isinstance(error, MemoryError) else error}"), style="red")
         raise typer.Exit(1) from error
 
 

@@ -70,9 +70,12 @@ def records(path: Path | None, encoding: str | None) -> Iterator[Record]:
 
 def read_text(file: Path | None, encoding: str | None) -> str:
     """The text of `file`, or of standard input."""
+    data = bytearray()
     with contextlib.nullcontext(sys.stdin.buffer) if file is None else file.open("rb") as stream:
-        data = stream.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
+        size = 0 if file is None else file.stat().st_size  # a pipe has none
+        while max(size, len(data)) <= MAX_FILE_BYTES and (chunk := stream.read(1 << 20)):
+            data += chunk
+    if max(size, len(data)) > MAX_FILE_BYTES:
         raise ValueError(f"{_name(file)} is larger than {MAX_FILE_BYTES >> 30} GiB; split it")
     try:
         return data.decode(encoding or json.detect_encoding(data)).removeprefix("\N{BYTE ORDER MARK}")
