@@ -1,5 +1,6 @@
 """Layers for inference. Their parameters ask for no gradient, so they fuse outside `torch.no_grad()` too."""
 
+import dataclasses as _dataclasses
 from typing import Self
 
 import torch
@@ -54,6 +55,7 @@ class QuantLinear(_FixedBuffers):
     weight: Tensor
     weight_scale: Tensor
     input_scale: Tensor | None
+    _scale_ub: Tensor  # only if `input_quant` has one
 
     def __init__(
         self,
@@ -72,7 +74,10 @@ class QuantLinear(_FixedBuffers):
         group_size = None if block_size is None else block_size[1]
         if input_quant is not None:
             _check_input_quant(input_quant, weight.dtype, group_size, input_scale)
-        self._input_quant = input_quant or ops.Quant(weight.dtype, group_size=group_size)
+        quant = input_quant or ops.Quant(weight.dtype, group_size=group_size)
+        self._input_quant = _dataclasses.replace(quant, scale_ub=None)
+        if quant.scale_ub is not None:  # a buffer, so that it moves with the layer
+            self.register_buffer("_scale_ub", quant.scale_ub.to(weight.device), persistent=False)
         self.register_buffer("weight", weight.detach().contiguous())
         self.register_buffer("weight_scale", weight_scale)
         self.register_buffer("input_scale", input_scale)
@@ -86,6 +91,8 @@ class QuantLinear(_FixedBuffers):
 
     def forward(self, x: Tensor) -> Tensor:
         quant = self._input_quant if self.input_scale is None else ops.Quant(self.weight.dtype, scale=self.input_scale)
+        if hasattr(self, "_scale_ub"):
+            quant = _dataclasses.replace(quant, scale_ub=self._scale_ub)
         return _linear.linear(x, quant, self.weight.t(), self.weight_scale, self.bias, self.block_size)
 
     def extra_repr(self) -> str:
@@ -101,8 +108,8 @@ class QuantLinear(_FixedBuffers):
 def _check_input_quant(
     quant: ops.Quant, dtype: torch.dtype, group_size: int | None, input_scale: Tensor | None
 ) -> None:
-    if input_scale is not None or quant.scale is not None or quant.scale_ub is not None:
-        raise ValueError("input_quant says how to compute scales, so it takes no input_scale, scale or scale_ub")
+    if input_scale is not None or quant.scale is not None:
+        raise ValueError("input_quant says how to compute scales, so it takes no input_scale or scale")
     if quant.dtype != dtype:
         raise ValueError(f"input_quant has dtype {quant.dtype}, but the weight has {dtype}")
     if quant.group_size not in (None, group_size):

@@ -3,8 +3,9 @@
 This module has those that need only `import torch`. The others are apart, since their libraries are slow to import.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import _check_value as check_value
@@ -26,6 +27,7 @@ __all__ = [
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _aten = torch.ops.aten
+_LOAD_STATE_DICT = torch.nn.Module.load_state_dict.__code__
 
 INT_MM, SCALED_MM, SCALED_MM_V2 = _aten._int_mm.default, _aten._scaled_mm.default, _aten._scaled_mm_v2.default
 TO_COPY, UNSAFE_VIEW = _aten._to_copy.default, _aten._unsafe_view.default
@@ -81,3 +83,26 @@ def is_erased(node: torch.fx.Node) -> bool:
 def replace_parameters(module: torch.nn.Module, **parameters: torch.nn.Parameter) -> None:
     """For a shallow copy of a module, which shares its table of parameters with the original."""
     module._parameters = dict(parameters)
+
+
+class StateDictLoad(NamedTuple):
+    """The arguments of a call of `Module.load_state_dict`."""
+
+    root: torch.nn.Module
+    state: Mapping[str, Any]
+    strict: bool
+    assign: bool
+
+
+def running_state_dict_load() -> StateDictLoad | None:
+    """The call of `load_state_dict` that this thread is in. PyTorch tells its hooks neither the root nor `strict`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not _LOAD_STATE_DICT:
+        frame = frame.f_back
+    return frame and StateDictLoad(*(frame.f_locals[name] for name in ("self", "state_dict", "strict", "assign")))
+
+
+def has_own_loading(module: torch.nn.Module, base: type[torch.nn.Module]) -> bool:
+    """Whether hooks or code other than `base`'s may rename the keys of a state dict on their way into `module`."""
+    usual = (torch.nn.Module._load_from_state_dict, base._load_from_state_dict)
+    return bool(module._load_state_dict_pre_hooks) or type(module)._load_from_state_dict not in usual
