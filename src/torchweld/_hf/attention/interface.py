@@ -1,6 +1,6 @@
 """The function that transformers' attention modules call, and what a cache hands it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,14 +10,13 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from torchweld import ops
+from torchweld._hf.attention import kv_codes
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8
 from torchweld._reference.attention import dequantized
 
 WITH_MASKS = "torchweld"
 WITH_LENGTHS = "torchweld_lengths"  # transformers builds no mask for it, so the cache must say what is seen
 NAMES = (WITH_MASKS, WITH_LENGTHS)
-# The dtype in which a cache holds FP8 codes. PyTorch cannot roll or index_copy FP8 itself.
-CODE_BYTES = torch.uint8
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Cached:
     """Keys or values with what is needed to read them. A probe has shown that the model only passes them on."""
 
     tensor: Tensor
-    scale: Tensor | None = None  # if the tensor holds CODE_BYTES
+    scale: Tensor | None = None  # if the tensor holds the bytes of FP8 codes
     lengths: Tensor | None = None
     window: int | None = None
 
@@ -33,7 +32,7 @@ class Cached:
         return self.tensor if self.scale is None else self.tensor.view(FP8)
 
     def plain(self, dtype: torch.dtype) -> Tensor:
-        return dequantized(self.operand(), self.scale, dtype)
+        return self.tensor if self.scale is None else kv_codes.decode(self.tensor, self.scale, dtype)
 
 
 def as_cached(tensor: Tensor | Cached) -> Cached:
@@ -58,12 +57,16 @@ def attend(
 ) -> tuple[Tensor, None]:
     keys, values, count = as_cached(key), as_cached(value), query.shape[2]
     is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
-    # transformers' own function warns that it returns no weights, but it has no soft cap.
+    # transformers' own function warns that it returns no weights.
     if is_beyond_the_op or (kwargs.get("output_attentions") and softcap is None):
         plain = keys.plain(query.dtype), values.plain(query.dtype)
-        kwargs["softcap"] = softcap
+        if softcap is not None:  # that function has no soft cap, so the scores go in as a bias, beside queries of zero
+            kwargs["position_bias"] = _capped_scores(query, plain[0], scaling, softcap, kwargs.get("position_bias"))
+            query = torch.zeros_like(query)
         return sdpa_attention_forward(module, query, *plain, attention_mask, dropout, scaling, is_causal, **kwargs)
 
+    if keys.scale is not None and not kv_codes.has_fp8(query.device):
+        keys, values = (replace(each, tensor=each.plain(query.dtype), scale=None) for each in (keys, values))
     causal = attention_mask is None and wants_causal(module, is_causal)
     k, v, scales = keys.operand(), values.operand(), (keys.scale, values.scale)
     if torch.is_autocast_enabled(query.device.type):
@@ -88,6 +91,13 @@ def attend(
         value_scale=scales[1],
     )
     return rows.unflatten(-1, (query.shape[1], -1)), None
+
+
+def _capped_scores(query: Tensor, keys: Tensor, scaling: float | None, softcap: float, bias: Tensor | None) -> Tensor:
+    keys = keys.repeat_interleave(query.shape[1] // keys.shape[1], 1)
+    scores = query @ keys.mT * (query.shape[3] ** -0.5 if scaling is None else scaling)
+    capped = softcap * torch.tanh(scores / softcap)
+    return capped if bias is None else capped + bias
 
 
 for _name in NAMES:

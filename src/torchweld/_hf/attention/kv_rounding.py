@@ -18,11 +18,10 @@ from transformers.cache_utils import (
     StaticSlidingWindowLayer,
 )
 
-from torchweld import ops
 from torchweld._compat import hf
-from torchweld._hf.attention.interface import CODE_BYTES, NAMES, as_cached
+from torchweld._hf.attention import kv_codes
+from torchweld._hf.attention.interface import NAMES, as_cached
 from torchweld._ops.fixed_buffers import FixedBuffers
-from torchweld._reference.attention import dequantized
 
 # These take their dtype from the first keys, and do no arithmetic.
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)
@@ -45,15 +44,10 @@ class KVRounding(FixedBuffers):
         return _rounded(keys, self.k_scale), _rounded(values, self.v_scale)
 
 
-def _codes(x: Tensor, scale: Tensor) -> Tensor:
-    """Saturates, since some tools calibrate keys before RoPE."""
-    return ops.quantize(x, ops.Quant(scale=scale))[0]
-
-
 def _rounded(x: Tensor, scale: Tensor | None) -> Tensor:
     if scale is None:
         return x
-    rounded = dequantized(_codes(x, scale), scale, x.dtype)
+    rounded = kv_codes.rounded(x, scale)
     return rounded + (x - x.detach()) if x.requires_grad else rounded
 
 
@@ -66,7 +60,7 @@ def _takes_codes(cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any], may_
             return may_start and cache.layer_class_to_replicate in _PLAIN_LAYERS
         layer = cache.layers[index]
     if getattr(layer, "is_initialized", False):
-        return getattr(layer.keys, "dtype", None) == CODE_BYTES
+        return getattr(layer.keys, "dtype", None) == kv_codes.CODE_BYTES
     return may_start and type(layer) in _PLAIN_LAYERS
 
 
@@ -85,7 +79,7 @@ class _RoundingCache:
             return rounded if self.inner is None else self.inner.update(*rounded, *args, **kwargs)
         if needs_gradient:
             raise ValueError("this cache holds FP8 codes, which carry no gradient; load without fp8_cache=True")
-        codes = _codes(keys, scales[0]).view(CODE_BYTES), _codes(values, scales[1]).view(CODE_BYTES)
+        codes = kv_codes.encode(keys, scales[0]), kv_codes.encode(values, scales[1])
         stored = zip(self.inner.update(*codes, *args, **kwargs), scales, strict=True)
         cached = [dataclasses.replace(as_cached(each), scale=scale) for each, scale in stored]
         return tuple(cached) if self.reads_codes else tuple(each.plain(keys.dtype) for each in cached)

@@ -151,6 +151,8 @@ def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...
     own, message = support_of(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
     vars(model)[_ATTRIBUTE] = AttentionSupport(own, windows, (Remark("attention", *_first_attention(model), message),))
     hf.set_attention(model, own)
+    if any(getattr(module, "attn_logit_softcapping", None) for module in model.modules()):
+        model.set_attn_implementation("eager")  # transformers' SDPA function drops the cap
     _log.info(message)
 
 
