@@ -94,6 +94,7 @@ def test_a_model_compiles_in_one_graph_and_fuses(kind, name, device, tmp_path):
         ({"kv_names": ()}, "ct_static_kv"),
         ({"power_of_two": False}, "fp8_block_ue8m0"),
         ({"inputs": "token"}, "ct_block"),
+        ({"bound": torch.inf}, "fbgemm"),
     ],
 )
 def test_the_tolerance_would_catch_a_lost_detail(change, name, tmp_path):
@@ -176,6 +177,25 @@ def test_modelopt_leaves_out_kv_scales_of_one(tmp_path):
     expected = dequantized(tmp_path, layout)(TOKENS).logits
     edit_tensors(tmp_path, lambda tensors: list(map(tensors.pop, keys)))
     assert typical_error(torchweld.load(tmp_path, device="cpu")(TOKENS).logits, expected) < TOLERANCE["cpu"]
+
+
+@pytest.mark.parametrize("layers", ["01", "1"])
+@pytest.mark.parametrize("algorithm", [None, "MIXED_PRECISION"])
+def test_modelopt_may_export_kv_scales_alone(algorithm, layers, tmp_path):
+    listed = {f"model.layers.{index}.self_attn": {"quant_algo": "FP8"} for index in layers}
+    fields = {"quant_algo": algorithm, "quantized_layers": {}, "kv_cache_quantized_layers": listed}
+    config = {"quantization": {**fields, "kv_cache_quant_algo": "FP8"}}
+    layout = dataclasses.replace(LAYOUTS["modelopt_own_file"], config=config)
+    write(tmp_path, decoder(), layout, ignore=("_proj", "lm_head", *([] if "0" in layers else ["layers.0"])))
+    check_logits(tmp_path, layout)
+
+
+def test_layers_with_a_bound_on_their_inputs_fuse(tmp_path):
+    model = torchweld.load(write(tmp_path, decoder(), LAYOUTS["fbgemm"]), device="cpu")
+    with _report.collecting() as report:
+        logits = torch.compile(model, backend=entry.uncompiled, fullgraph=True)(TOKENS).logits
+    assert rewrites(report) == FUSED
+    assert typical_error(logits, model(TOKENS).logits) < TOLERANCE["cpu"]
 
 
 def test_zero_points_of_zero_are_accepted(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchweld import SamplingParams
+from torchweld._checkpoint import files
 from torchweld._engine.requests import Request
 from torchweld._engine.sampling import NO_TOKEN, Sampler
 from torchweld._engine.text import Tokenizer
@@ -70,7 +71,7 @@ def test_logits_that_are_not_finite_give_no_token(temperature, device):
     ids=["none", "over tokens", "earliest", "first", "around a special token", "special token", "begun in the prompt"],
 )
 def test_streamed_text_splits_no_character_and_shows_nothing_of_a_stop_string(stop, text, tokens, reason, llama_folder):
-    tokenizer = Tokenizer(str(llama_folder))
+    tokenizer = Tokenizer(files.resolve(llama_folder))
     answer = tokenizer.encode("naïve<bot> 日本語 🙂 end")
     request = Request(tokenizer.encode("🙂🙂é"), SamplingParams(stop=stop), len(answer), set(), tokenizer)
     while request.finish_reason is None:

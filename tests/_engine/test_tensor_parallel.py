@@ -16,6 +16,7 @@ from torch._dynamo.utils import counters
 
 import torchweld
 from torchweld import LLM, SamplingParams
+from torchweld._checkpoint import files
 from torchweld._checkpoint.shards import Shards
 from torchweld._engine.parallel import groups
 from torchweld._hf.loading import loader
@@ -93,7 +94,7 @@ def _on_loading(folder, quant):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Shards, "pieces", counting)
-        model = loader.read(str(folder), quant, "float32", CPU, False, groups.join(2, CPU))
+        model = loader.read(files.resolve(folder), quant, "float32", CPU, groups.join(2, CPU))
     return model(TOKENS).logits.numpy(), sum(read), {name: each.numpy() for name, each in weights(model).items()}
 
 

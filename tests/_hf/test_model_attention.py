@@ -17,6 +17,7 @@ import torchweld
 from torchweld import LLM, SamplingParams
 from torchweld._compat.hf import cache_keyword
 from torchweld._compiler.backend import lowering
+from torchweld._ir import gpus
 from torchweld.passes import FusionPass
 from torchweld.testing import TestBackend, find_op_nodes
 
@@ -171,6 +172,57 @@ def test_a_loaded_model_gives_eager_attentions_numbers_and_gradients(kind, confi
     model.set_attn_implementation("eager")
     for actual, expected in zip(ours, results(), strict=True):
         assert relative_error(actual, expected) < 1e-4
+
+
+def capped(**config):
+    """Gemma 2 with a soft cap that matters, and with the only attention of transformers' that applies it."""
+    model = tiny_decoder("gemma2", **MIXED, attn_logit_softcapping=0.1, query_pre_attn_scalar=1, **config)
+    model.set_attn_implementation("eager")
+    return model.requires_grad_(False)
+
+
+def test_the_soft_cap_stays_with_attention_disabled(tmp_path):
+    original = capped()
+    expected = [original.generate(torch.tensor([p]), max_new_tokens=10)[0, len(p) :].tolist() for p in PROMPTS[1:3]]
+    llm = LLM(save(tmp_path, original), device="cpu", backend=None, disable=["attention"])
+    assert answers(llm, PROMPTS[1:3]) == expected
+
+
+@pytest.mark.parametrize(("head_size", "dtype"), [(20, torch.float32), (16, torch.float64)])
+def test_the_soft_cap_stays_where_the_op_cannot_run(head_size, dtype, tmp_path):
+    original = capped(head_dim=head_size)
+    model, mask = torchweld.load(save(tmp_path, original), device="cpu").to(dtype), torch.ones_like(TOKENS)
+    assert relative_error(model(TOKENS).logits, original(TOKENS).logits) < 1e-5
+    mask[1, :5] = 0
+    ours, theirs = (each(TOKENS, attention_mask=mask).logits[:, 5:] for each in (model, original))
+    assert relative_error(ours, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_a_gpu_without_fp8_gets_no_fp8_keys_or_values_in_its_graph(fp8_cache, device, tmp_path):
+    write(tmp_path, tiny_decoder(num_hidden_layers=1), STATIC_KV, ignore=("_proj", "lm_head"))
+    model, tokens, dtypes = torchweld.load(tmp_path, device=device, fp8_cache=fp8_cache), TOKENS.to(device), set()
+
+    def step(tokens):
+        cache = {cache_keyword(model): transformers.DynamicCache()}
+        return model(tokens[:, :-1], **cache).logits, model(tokens[:, -1:], **cache).logits
+
+    def note(graph):
+        dtypes.update(getattr(node.meta.get("val"), "dtype", None) for node in graph.nodes)
+
+    with gpus.assuming(gpus.named("a100")):
+        actual = torch.compile(step, backend=lambda *graph: lowering.directly(*graph, [note]), fullgraph=True)(tokens)
+    assert dtypes & {torch.uint8, torch.float8_e4m3fn} == {torch.uint8}
+    assert max(map(typical_error, actual, step(tokens))) < 1e-5
+
+
+def test_llm_caches_rounded_values_on_a_gpu_without_fp8(tmp_path):
+    write(tmp_path, tiny_decoder(num_hidden_layers=1), STATIC_KV)
+    expected = answers(LLM(tmp_path, device="cpu", backend=None), PROMPTS[:3])
+    with gpus.assuming(gpus.named("a100")):
+        llm = LLM(tmp_path, device="cpu", backend=None)
+        assert answers(llm, PROMPTS[:3]) == expected
+    assert {tensor.dtype for tensor in llm._engine._runner._batch.cache.tensors()} == {torch.float32}
 
 
 def test_a_cache_holds_values_unless_codes_are_asked_for(llama_folder, tmp_path):

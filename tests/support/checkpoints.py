@@ -25,6 +25,8 @@ class Layout:
     scale_name: str = "weight_scale"
     scalar_shape: tuple = ()
     power_of_two: bool = False
+    input_scale_name: str = "input_scale"
+    bound: float = torch.inf  # of the magnitude that a dynamic scale is computed from
 
 
 def compressed(weights, inputs, kind="float", kv=False):
@@ -80,6 +82,14 @@ LAYOUTS = {
     "fp8_block_ue8m0": Layout(
         {**_BLOCKS, "scale_fmt": "ue8m0"}, "block", "group", scale_name="weight_scale_inv", power_of_two=True
     ),
+    "fp8_activation_scale": Layout(
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        "tensor",
+        "static",
+        scale_name="weight_scale_inv",
+        input_scale_name="activation_scale",
+    ),
+    "fbgemm": Layout({"quant_method": "fbgemm_fp8", "activation_scale_ub": 2.0}, "channel", "token", bound=2.0),
     "quark_kv": quark("tensor", "static", kv=True),
     "quark_token": quark("channel", "token"),
     "quark_int8": quark("channel", "token", "int8"),
@@ -163,7 +173,7 @@ def write(folder, model, layout, ignore=("lm_head",), shards=1, calibration=None
             tensors[f"{name}.{layout.scale_name}"] = scale = _scale(scale, layout.codes)
             tensors[f"{name}.weight"] = _codes(weight / _spread(scale, weight, layout.weights), layout.codes)
             if layout.inputs == "static":
-                tensors[f"{name}.input_scale"] = scalar(amax[name], layout.codes)
+                tensors[f"{name}.{layout.input_scale_name}"] = scalar(amax[name], layout.codes)
     save_tensors(folder, tensors, shards)
     if "quantization" in layout.config:
         (folder / "hf_quant_config.json").write_text(json.dumps(layout.config))
@@ -204,7 +214,7 @@ def edit_config(folder, edit):
 
 def _rounded_input(x, layout, given):
     def dynamic(part, amax):
-        scale = _scale(amax, layout.codes).clamp(min=1e-12)
+        scale = _scale(amax.clamp(max=layout.bound), layout.codes).clamp(min=1e-12)
         scale = scale.log2().ceil().exp2() if layout.power_of_two else scale
         return _codes(part / scale, layout.codes).float() * scale
 
@@ -226,7 +236,7 @@ def dequantized(folder, layout):
     for module, name in names.items():
         if (scale := tensors.get(f"{name}.{layout.scale_name}")) is not None:
             tensors[f"{name}.weight"] *= _spread(scale, module.weight, layout.weights)
-            given = tensors.get(f"{name}.input_scale")
+            given = tensors.get(f"{name}.{layout.input_scale_name}")
             module.register_forward_pre_hook(lambda _, args, given=given: _rounded_input(args[0], layout, given))
     model.load_state_dict(tensors, strict=False)
 

@@ -1,37 +1,141 @@
-"""The files of a model, in a folder or on the Hub."""
+"""The files of a model, in a folder or at one commit on the Hub."""
 
+import contextlib
 import json
+import logging
 import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchweld._compat import hf
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+from torchweld._checkpoint import limits
+
+CONFIG = "config.json"
+
+_log = logging.getLogger("torchweld")
 
 
-def check_folder(name: str) -> None:
-    """Keeps a mistyped path from being looked up on the Hub."""
-    if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
-            raise FileNotFoundError(f"{name} has no config.json, so it is not a model folder")
-    elif os.path.isabs(name) or name.startswith(".") or os.path.exists(name):
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files come from. All that is read through one `Source` belongs to one commit."""
+
+    name: str  # as the user gave it
+    config_file: Path
+    trust_remote_code: bool = False
+    commit: str | None = None  # None for a folder
+    is_offline: bool = False  # the Hub did not answer, so only the cache is read
+
+    @property
+    def hub_arguments(self) -> dict[str, Any]:
+        """The keywords that hold transformers to this commit."""
+        return {"revision": self.commit, "local_files_only": self.is_offline}
+
+    def find(self, file: str) -> str | None:
+        """The path of `file`, after a download if need be. A config file of another name has none beside it."""
+        if file == CONFIG:
+            return str(self.config_file)
+        if self.commit is None:
+            path = self.config_file.parent / file
+            # A broken link counts, so that it fails when it is read.
+            return str(path) if self.config_file.name == CONFIG and os.path.lexists(path) else None
+        cached = try_to_load_from_cache(self.name, file, revision=self.commit)
+        if cached is not None or self.is_offline:  # the cache also remembers which files a commit lacks
+            return cached if isinstance(cached, str) else None
+        try:
+            return hf_hub_download(self.name, file, revision=self.commit)
+        except RemoteEntryNotFoundError:
+            return None
+
+    def read_json(self, file: str) -> dict[str, Any] | None:
+        """The JSON object in `file`, or None if there is no such file."""
+        if (path := self.find(file)) is None:
+            return None
+        what = f"{file} of {self.name}"
+        limits.check_json_size(what, os.path.getsize(path))
+        try:
+            fields = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{what} is not valid JSON: {error}") from error
+        except RecursionError:
+            raise limits.too_deep(what) from None
+        limits.check_json_depth(what, fields)
+        if not isinstance(fields, dict):
+            raise ValueError(f"{what} must hold a JSON object")
+        return fields
+
+    def from_pretrained(self, kind: Any, **arguments: Any) -> Any:
+        """Calls `from_pretrained` of a transformers class on these files."""
+        with self._in_plain_utf8() as name:
+            return kind.from_pretrained(
+                name, trust_remote_code=self.trust_remote_code, **self.hub_arguments, **arguments
+            )
+
+    @contextlib.contextmanager
+    def _in_plain_utf8(self) -> Iterator[str]:
+        """transformers stops at a byte-order mark, so it then gets a folder of links and of copies without one."""
+        folder, is_file = self.config_file.absolute().parent, os.path.isfile(self.name)
+        paths = [folder / self.config_file.name] if is_file else list(folder.iterdir())
+        encodings = {path: _encoding(path) for path in paths if path.suffix == ".json" and path.is_file()}
+        if set(encodings.values()) <= {"utf-8"}:
+            yield self.name
+            return
+        with tempfile.TemporaryDirectory() as temporary:
+            (view := Path(temporary, folder.resolve().name)).mkdir()
+            for path in paths:
+                if encodings.get(path, "utf-8") == "utf-8":
+                    (view / path.name).symlink_to(path)
+                else:
+                    (view / path.name).write_text(path.read_text(encodings[path]), "utf-8")
+            yield str(view / self.config_file.name if is_file else view)
+
+
+def resolve(
+    folder_or_hub_id: str | os.PathLike[str],
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    *,
+    may_be_config: bool = False,
+) -> Source:
+    """Finds a model's folder, or the commit that `revision` names on the Hub. `may_be_config` admits a JSON file."""
+    name = os.fspath(folder_or_hub_id)
+    if not (os.path.exists(name) or os.path.isabs(name) or name.startswith(".")):  # a mistyped path is not looked up
+        return _on_hub(name, revision, trust_remote_code)
+    if may_be_config and os.path.isfile(name):
+        config_file = Path(name)
+    elif not os.path.isdir(name):
         raise FileNotFoundError(f"{name} is not a folder; give a model's folder or its name on the Hub")
+    elif not (config_file := Path(name, CONFIG)).is_file():
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a model folder")
+    if revision is not None:
+        raise ValueError(f"revision={revision!r} is for a model on the Hub, but {name} is on this machine")
+    return Source(name, config_file, trust_remote_code)
 
 
-def find(name: str, file: str) -> str | None:
-    """The path of `file`, after a download if need be. A config file of another name has none beside it."""
-    if os.path.isfile(name):
-        folder, own = os.path.split(os.path.abspath(name))
-        return find(folder, file) if own == "config.json" else None
-    return hf.find_file(name, file)
-
-
-def read_json(name: str, file: str) -> dict[str, Any] | None:
-    if (path := find(name, file)) is None:
-        return None
+def _on_hub(name: str, revision: str | None, trust_remote_code: bool) -> Source:
+    is_cached = isinstance(try_to_load_from_cache(name, CONFIG, revision=revision), str)
+    is_offline = is_cached and not _hub_answers(name, revision)
     try:
-        fields = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} of {name} is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise ValueError(f"{file} of {name} must hold a JSON object")
-    return fields
+        config_file = Path(hf_hub_download(name, CONFIG, revision=revision, local_files_only=is_offline))
+    except (OSError, ValueError) as error:
+        raise OSError(f"{name} is not a folder, and the Hub gives no config.json for it: {error}") from error
+    return Source(name, config_file, trust_remote_code, config_file.parent.name, is_offline)
+
+
+def _hub_answers(name: str, revision: str | None) -> bool:
+    """Asks once, with no retry, since the cache can stand in."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision))
+    except Exception as error:  # those of the HTTP library share no base with the Hub's own
+        _log.info("reading %s from the cache, since the Hub does not answer: %s", name, error)
+        return False
+    return True
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))

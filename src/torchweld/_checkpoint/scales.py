@@ -5,7 +5,8 @@ from torch import Tensor
 
 from torchweld._checkpoint.shards import Shards
 
-_SCALES = ("weight_scale", "weight_scale_inv", "input_scale", "output_scale", "k_scale", "v_scale", "kv_scale")
+_OF_LINEARS = ("weight_scale", "weight_scale_inv", "input_scale", "activation_scale", "output_scale")
+_SCALES = (*_OF_LINEARS, "k_scale", "v_scale", "kv_scale")
 _ZERO_POINT = "_zero_point"
 
 

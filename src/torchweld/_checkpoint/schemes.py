@@ -1,6 +1,6 @@
 """How a checkpoint is quantized, whichever tool wrote it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,9 +22,11 @@ class Scheme:
 class Recipe:
     """What a quantization config says."""
 
-    scheme_of: Callable[[str], Scheme | None]  # by a layer's name in the checkpoint
+    # By a layer's names. Where transformers renames it, a config may use that on disk or that in the live model.
+    scheme_of: Callable[[Sequence[str]], Scheme | None]
     has_kv_scales: bool
     omits_unit_kv_scales: bool = False  # if none is stored, all are 1
+    kv_layers: tuple[str, ...] = ()  # the attention modules with an FP8 cache, if the config lists them
     ignored: tuple[str, ...] = ()  # for use without weights; a weight's dtype tells for sure if it is quantized
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchweld._checkpoint import files
+from torchweld._checkpoint.files import Source
 from torchweld._ir.specs import FP8
 
 _SINGLE = "model.safetensors"
@@ -45,17 +45,17 @@ class Entry(NamedTuple):
 
 
 class Shards:
-    def __init__(self, name: str) -> None:
+    def __init__(self, source: Source) -> None:
         self.entries: dict[str, Entry] = {}
-        for file, promised in _layout(name).items():
-            entries = _list(name, file)
+        for file, promised in _layout(source).items():
+            entries = _list(source, file)
             if absent := sorted(promised - entries.keys()):
                 raise ValueError(f"{_INDEX} puts {absent[0]} in {file}, which does not hold it")
             if repeated := sorted(entries.keys() & self.entries.keys()):
                 raise ValueError(f"{repeated[0]} is in {file} and in another shard too")
             self.entries |= entries
-        total = sum(math.prod(entry.shape) for entry in self.entries.values())
-        self._piece_size = max(total // _PIECES, _SMALLEST_PIECE)
+        self.value_count = sum(math.prod(entry.shape) for entry in self.entries.values())
+        self._piece_size = max(self.value_count // _PIECES, _SMALLEST_PIECE)
 
     def narrow(self, key: str, cut: Cut) -> None:
         """From now on, only this part of a matrix is read."""
@@ -86,24 +86,27 @@ class Shards:
                 yield start, file.get_slice(key)[top + start : top + min(start + step, rows)][:, left : left + columns]
 
 
-def _layout(name: str) -> dict[str, set[str]]:
+def _layout(source: Source) -> dict[str, set[str]]:
     """Each file, with the tensors that the index expects in it."""
-    if files.find(name, _SINGLE):
+    if source.find(_SINGLE):
         return {_SINGLE: set()}
-    if (index := files.read_json(name, _INDEX)) is None:
-        raise FileNotFoundError(f"{name} has neither {_SINGLE} nor {_INDEX}; pickled weights are never read")
+    if (index := source.read_json(_INDEX)) is None:
+        raise FileNotFoundError(f"{source.name} has neither {_SINGLE} nor {_INDEX}; pickled weights are never read")
     places = index.get("weight_map")
     if not (isinstance(places, dict) and places and all(isinstance(file, str) for file in places.values())):
-        raise ValueError(f"{_INDEX} of {name} needs a weight_map from tensor names to files")
-    return {file: {key for key in places if places[key] == file} for file in sorted(set(places.values()))}
+        raise ValueError(f"{_INDEX} of {source.name} needs a weight_map from tensor names to files")
+    layout: dict[str, set[str]] = {file: set() for file in sorted(set(places.values()))}
+    for key, file in places.items():
+        layout[file].add(key)
+    return layout
 
 
-def _list(name: str, file: str) -> dict[str, Entry]:
-    if (path := files.find(name, file)) is None:
-        raise FileNotFoundError(f"{name} lacks the shard {file}")
+def _list(source: Source, file: str) -> dict[str, Entry]:
+    if (path := source.find(file)) is None:
+        raise FileNotFoundError(f"{source.name} lacks the shard {file}")
     try:
         with safe_open(path, "pt") as opened:
             slices = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
             return {key: Entry(path, tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
     except SafetensorError as error:
-        raise ValueError(f"{file} of {name} is damaged or cut short: {error}") from error
+        raise ValueError(f"{file} of {source.name} is damaged or cut short: {error}") from error

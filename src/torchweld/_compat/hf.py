@@ -1,14 +1,32 @@
 """transformers."""
 
 import inspect
+from typing import Any
 
-from transformers import PreTrainedModel
-from transformers.utils import cached_file
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 
-def find_file(name: str, file: str) -> str | None:
-    """The path of a file of a folder or of a Hub repository, or None if there is none."""
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """A model of that class with no trained weights. A class for the text side of a wrapper gets that side's config."""
+    is_text_side = "text_config" in config.sub_configs and kind.config_class is config.sub_configs["text_config"]
+    if is_text_side:
+        config = config.get_text_config()
+        config.architectures = [kind.__name__]
+    return kind._from_config(config)
+
+
+def remote_class(path: str, auto_class: str, name: str, **hub_arguments: Any) -> type[PreTrainedModel]:
+    """A class from the code that comes with a model, set up as the auto classes do it."""
+    kind: Any = get_class_from_dynamic_module(path, name, **hub_arguments)
+    kind.register_for_auto_class(auto_class)
+    return add_generation_mixin_to_remote_model(kind)
+
+
+def is_kept_in_fp32(model: PreTrainedModel, name: str) -> bool:
+    """Whether transformers holds the module or tensor `name` in fp32 when the model is in fp16."""
+    return any(f".{kept}." in f".{name}." for kept in model._keep_in_fp32_modules or ())
 
 
 def cache_keyword(model: PreTrainedModel) -> str:

@@ -20,8 +20,8 @@ from torchweld._engine.requests import InputProcessor, Request, progress_bar
 from torchweld._engine.runner import Runner
 from torchweld._engine.sampling import NO_TOKEN, Sampler, SamplingParams
 from torchweld._engine.text import Tokenizer
-from torchweld._hf import decoder
-from torchweld._hf.attention import interface, kv_rounding, probe
+from torchweld._hf import architectures, decoder
+from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
@@ -55,6 +55,7 @@ class Engine:
         """With a `tp`, `model` is this rank's part, and all ranks must make the same calls."""
         if max_model_len is not None and (not isinstance(max_model_len, int) or max_model_len < 2):
             raise ValueError(f"max_model_len must be a whole number of 2 or more, but is {max_model_len!r}")
+        architectures.check_causal_lm(model)
         self.device, self.dtype, self._tp = model.device, model.dtype, tp
         backend = _choose_backend(backend, disabled, self.device)
         if "attention" in disabled:
@@ -63,7 +64,8 @@ class Engine:
         self._remarks = [] if support.windows else list(support.remarks)
         if support.windows:
             hf.set_attention(model, interface.WITH_LENGTHS)
-            kv_rounding.cache_codes(model)
+            if kv_codes.has_fp8(self.device):  # elsewhere each step would widen the whole cache
+                kv_rounding.cache_codes(model)
         parts = decoder.inspect_decoder(model)
         self.layers = dict(zip(parts.names, parts.layers, strict=True))
         self._limits = limits.measure(model, parts, bool(support.windows), max_model_len, gpu_memory_utilization, tp)

@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 from torchweld._engine import sampling
 from torchweld._engine.batching import SLOT_ALIGNMENT, Limits
 from torchweld._engine.prefill import LONGEST_RECORDED
+from torchweld._hf.context import context_length
 from torchweld._hf.decoder import Decoder
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld.nn import QuantLinear
@@ -25,7 +26,7 @@ def measure(
     tp: TensorParallelGroup | None,
 ) -> Limits:
     config = model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None)
+    context = context_length(config)
     if max_model_len and context and max_model_len > context:
         raise ValueError(f"max_model_len={max_model_len} is more than the model's {context} positions")
     if not (length := max_model_len or context):

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 
+from torchweld._checkpoint import files
 from torchweld._compiler.report import Report, fusion_names
 from torchweld._engine.engine import Engine
 from torchweld._engine.parallel import start
@@ -61,10 +62,11 @@ class LLM:
         cuda_graphs: bool = True,
         *,
         trust_remote_code: bool = False,
+        revision: str | None = None,
     ) -> None:
         if not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
-        model = (os.fspath(folder_or_hub_id), quant, dtype, device, trust_remote_code)
+        model = (files.resolve(folder_or_hub_id, revision, trust_remote_code), quant, dtype, device)
         settings = Settings(*model, max_model_len, gpu_memory_utilization, backend, fusion_names(disable), cuda_graphs)
         self._engine: start.AnyEngine = start.engine(settings, tensor_parallel_size)
         self._engine.compile()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchweld._checkpoint.files import Source
 from torchweld._engine.engine import Engine
 from torchweld._engine.text import Tokenizer
 from torchweld._hf.loading import loader
@@ -15,11 +16,10 @@ from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 class Settings:
     """The fields are `LLM`'s arguments."""
 
-    name: str
+    source: Source
     quant: str | None
     dtype: torch.dtype | str | None
     device: torch.device | str | None
-    trust_remote_code: bool
     max_model_len: int | None
     gpu_memory_utilization: float = 0.9
     backend: Any = "torchweld"
@@ -27,9 +27,6 @@ class Settings:
     cuda_graphs: bool = True
 
     def engine(self, tp: TensorParallelGroup | None = None) -> Engine:
-        model = loader.read(self.name, self.quant, self.dtype, self.device, self.trust_remote_code, tp)
-        tokenizer, limits = (
-            Tokenizer(self.name, self.trust_remote_code),
-            (self.max_model_len, self.gpu_memory_utilization),
-        )
+        model = loader.read(self.source, self.quant, self.dtype, self.device, tp)
+        tokenizer, limits = Tokenizer(self.source), (self.max_model_len, self.gpu_memory_utilization)
         return Engine(model, tokenizer, self.backend, self.disabled, *limits, self.cuda_graphs, tp)

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 from transformers import AutoTokenizer
 
-from torchweld._checkpoint import files
+from torchweld._checkpoint.files import Source
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -16,11 +16,11 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json"
 class Tokenizer:
     """A model's tokenizer, which may be absent."""
 
-    def __init__(self, name: str | None, trust_remote_code: bool = False) -> None:
-        self._name = name or "the model"
+    def __init__(self, source: Source | None) -> None:
+        self._name = source.name if source else "the model"
         # Without any of these, transformers would make up an empty tokenizer.
-        present = name is not None and any(files.find(name, file) for file in _TOKENIZER_FILES)
-        self._tokenizer = _read_tokenizer(self._name, trust_remote_code) if present else None
+        present = source is not None and any(source.find(file) for file in _TOKENIZER_FILES)
+        self._tokenizer = _read_tokenizer(source) if source and present else None
         added = getattr(self._tokenizer, "added_tokens_decoder", {})
         self._special = {index: token.content for index, token in added.items() if token.special}
 
@@ -80,11 +80,12 @@ class Tokenizer:
         return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
-def _read_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def _read_tokenizer(source: Source) -> Any:
+    source.read_json("tokenizer_config.json")  # the one that people edit; transformers' error would not name it
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return source.from_pretrained(AutoTokenizer)
     except Exception as error:  # the tokenizers library raises no narrower kind
-        raise ValueError(f"the tokenizer of {name} cannot be read: {error!r}") from error
+        raise ValueError(f"the tokenizer of {source.name} cannot be read: {error!r}") from error
 
 
 def _is_message(message: object) -> bool:

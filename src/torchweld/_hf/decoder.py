@@ -14,6 +14,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from torchweld._compat import hf
+from torchweld._hf import architectures
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def inspect_decoder(model: PreTrainedModel) -> Decoder:
     depth = model.config.get_text_config().num_hidden_layers
     if depth < 1:
         raise ValueError(f"num_hidden_layers must be 1 or more, but is {depth}")
-    stacks = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList) and len(m) == depth]
+    (text,) = architectures.text_stacks(model)  # a vision tower may be as deep
+    lists = {module for module in text.modules() if isinstance(module, torch.nn.ModuleList)}
+    stacks = [(n, m) for n, m in model.named_modules() if m in lists and len(m) == depth]
     if not stacks or not hf.compiles_whole(model):
         raise _unsupported(model, "transformers cannot compile it with a cache of fixed size")
     name, stack = max(stacks, key=lambda named: sum(t.numel() for t in named[1].state_dict().values()))

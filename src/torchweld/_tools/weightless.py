@@ -1,7 +1,6 @@
 """What `LLM` would fuse, from a config alone. The model is built of fake tensors, which have shapes and no values."""
 
 import fnmatch
-import os
 import re
 
 import torch
@@ -14,7 +13,7 @@ from torchweld._compiler.report import Report
 from torchweld._engine.engine import Engine
 from torchweld._engine.text import Tokenizer
 from torchweld._hf.attention import kv_rounding, probe
-from torchweld._hf.loading import kv_scales, linears, loader, quantized, skeleton
+from torchweld._hf.loading import configs, kv_scales, linears, loader, quantized, skeleton
 from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld.nn import QuantLinear
 
@@ -27,13 +26,12 @@ def report(
     name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None
 ) -> Report:
     """`name` may be that of a JSON file."""
-    if not os.path.isfile(name):
-        files.check_folder(name)
-    config, recipe = loader.read_config_and_recipe(name, quant, trust_remote_code)
+    source = files.resolve(name, trust_remote_code=trust_remote_code, may_be_config=True)
+    config, recipe = configs.read_config_and_recipe(source, quant)
     chosen = loader.resolve_dtype(dtype) or (config.dtype if config.dtype in ACTIVATION_DTYPES else torch.bfloat16)
-    model, twin = (skeleton.empty_model(config, trust_remote_code).eval() for _ in range(2))
+    model, twin = (skeleton.empty_model(source, config).eval() for _ in range(2))
     if quant is not None:
-        recipe = Recipe(lambda layer: ON_LOAD[quant], has_kv_scales=False)
+        recipe = Recipe(lambda names: ON_LOAD[quant], has_kv_scales=False)
     schemes = {} if recipe is None else _schemes(model, recipe)
     with (fake := FakeTensorMode(allow_non_fake_inputs=True)):
         _fill(model, chosen)
@@ -53,7 +51,7 @@ def _schemes(model: PreTrainedModel, recipe: Recipe) -> dict[str, Scheme]:
     names = [
         name for name in quantized.linears_to_quantize(model) if not any(_matches(name, p) for p in recipe.ignored)
     ]
-    return {name: scheme for name in names if (scheme := recipe.scheme_of(name)) is not None}
+    return {name: scheme for name in names if (scheme := recipe.scheme_of([name])) is not None}
 
 
 def _matches(layer: str, pattern: str) -> bool:

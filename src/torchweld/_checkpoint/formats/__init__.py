@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from transformers import PreTrainedConfig
 
-from torchweld._checkpoint import files
-from torchweld._checkpoint.formats import compressed_tensors, fp8, modelopt, quark
+from torchweld._checkpoint.files import Source
+from torchweld._checkpoint.formats import compressed_tensors, fbgemm, fp8, modelopt, quark
 from torchweld._checkpoint.formats.fields import Fields
 from torchweld._checkpoint.schemes import Recipe
 
 _READERS = {
     "compressed-tensors": compressed_tensors.read,
+    "fbgemm_fp8": fbgemm.read,
     "fp8": fp8.read,
     "modelopt": modelopt.read,
     "quark": quark.read,
@@ -21,12 +22,12 @@ _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude",
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
-def take_recipe(name: str, config: PreTrainedConfig) -> Recipe | None:
+def take_recipe(source: Source, config: PreTrainedConfig) -> Recipe | None:
     """Removes the quantization settings from `config`, so that transformers does not act on them as well."""
     taken = [(key, vars(part).pop(key, None)) for part in (config, config.get_text_config()) for key in _CONFIG_KEYS]
     fields = next((Fields(values, key) for key, values in taken if values), None)
     if fields is None or fields.get("quant_method", "modelopt") == "modelopt":
-        if (own_file := files.read_json(name, _MODELOPT_FILE)) is not None:
+        if (own_file := source.read_json(_MODELOPT_FILE)) is not None:
             return _read(modelopt.read, Fields(own_file, _MODELOPT_FILE).section("quantization"))
         if fields is not None and fields.get("quant_algo"):
             return _read(modelopt.read, fields)

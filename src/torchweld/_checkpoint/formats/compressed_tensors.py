@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 import torch
 
@@ -41,11 +42,11 @@ def _targets(group: Fields) -> list[str]:
     return targets
 
 
-def _scheme_of(schemes: dict[str, Scheme], layer: str) -> Scheme | None:
+def _scheme_of(schemes: dict[str, Scheme], names: Sequence[str]) -> Scheme | None:
     """A layer's own name counts before a pattern, and a pattern before the name of its class."""
     patterns = sorted(target for target in schemes if target.startswith(_PATTERN))
-    matching = [pattern for pattern in patterns if re.match(pattern.removeprefix(_PATTERN), layer)]
-    return next((schemes[target] for target in (layer, *matching, "Linear") if target in schemes), None)
+    matching = [pattern for pattern in patterns for name in names if re.match(pattern.removeprefix(_PATTERN), name)]
+    return next((schemes[target] for target in (*names, *matching, "Linear") if target in schemes), None)
 
 
 def _scheme(group: Fields) -> Scheme:

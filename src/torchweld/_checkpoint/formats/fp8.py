@@ -15,4 +15,4 @@ def read(fields: Fields) -> Recipe:
     is_dynamic = fields.one_of("activation_scheme", "static", "dynamic", default="dynamic") == "dynamic"
     inputs = Quant(group_size=block[1] if block else None, power_of_two=power_of_two) if is_dynamic else None
     scheme = Scheme(FP8, inputs, block)
-    return Recipe(lambda layer: scheme, fields.one_of("kv_cache_scheme", "static", None) is not None)
+    return Recipe(lambda names: scheme, fields.one_of("kv_cache_scheme", "static", None) is not None)

@@ -6,13 +6,19 @@ from torchweld._ir.specs import FP8
 from torchweld.ops import Quant
 
 _SCHEMES = {"FP8": Scheme(FP8, None), "FP8_PER_CHANNEL_PER_TOKEN": Scheme(FP8, Quant()), None: None}
+_MIXED = "MIXED_PRECISION"
 
 
 def read(fields: Fields) -> Recipe:
-    scheme = _SCHEMES[fields.one_of("quant_algo", *_SCHEMES)]
-    fields.empty("kv_cache_quantized_layers", "a KV-cache scheme for each layer")
+    # An export of KV-cache scales alone may call itself mixed, with no quantized layer.
+    has_no_layers = fields.get("quant_algo") == _MIXED and fields.get("quantized_layers") == {}
+    scheme = None if has_no_layers else _SCHEMES[fields.one_of("quant_algo", *_SCHEMES)]
+    kv_layers = fields.sections("kv_cache_quantized_layers")
+    for layer in kv_layers.values():
+        layer.one_of("quant_algo", "FP8")
+    has_kv_scales = bool(kv_layers) or _has_kv_scales(fields)
     # Its default for the cache is a plain cast, with no calibration and no stored scale.
-    return Recipe(lambda layer: scheme, _has_kv_scales(fields), omits_unit_kv_scales=True)
+    return Recipe(lambda names: scheme, has_kv_scales, omits_unit_kv_scales=True, kv_layers=tuple(kv_layers))
 
 
 def _has_kv_scales(fields: Fields) -> bool:

@@ -1,6 +1,7 @@
 """AMD Quark's own layout."""
 
 import fnmatch
+from collections.abc import Sequence
 
 import torch
 
@@ -26,9 +27,9 @@ def read(fields: Fields) -> Recipe:
     every_linear.empty("output_tensors", "quantized outputs")
     usual = _scheme(every_linear)
 
-    def scheme_of(layer: str) -> Scheme | None:
-        matching = (pattern for pattern in by_name if fnmatch.fnmatchcase(layer, pattern))
-        return by_name.get(layer if layer in by_name else next(matching, ""), usual)
+    def scheme_of(names: Sequence[str]) -> Scheme | None:
+        matching = (pattern for pattern in by_name for name in names if fnmatch.fnmatchcase(name, pattern))
+        return next((by_name[key] for key in (*names, *matching) if key in by_name), usual)
 
     # The KV cache is described as the outputs of the k and v projections. Any other output's scale goes unused.
     layers = (*named.values(), *fields.sections("kv_cache_quant_config").values())

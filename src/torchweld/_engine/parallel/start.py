@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from torchweld._checkpoint import files
 from torchweld._engine.engine import Engine
 from torchweld._engine.parallel import groups
 from torchweld._engine.parallel.workers import Workers
 from torchweld._engine.settings import Settings
-from torchweld._hf.loading import loader, skeleton
+from torchweld._hf.loading import configs, loader, skeleton
 from torchweld._hf.tensor_parallel import splitting
 
 AnyEngine = Engine | Workers
@@ -21,9 +20,7 @@ def engine(settings: Settings, ranks: int) -> AnyEngine:
         raise ValueError(f"tensor_parallel_size must be a whole number of 1 or more, but is {ranks!r}")
     if (ranks := int(ranks)) == 1:
         return settings.engine()
-    files.check_folder(settings.name)
-    config = loader.read_config(settings.name, settings.trust_remote_code)
-    splitting.check(skeleton.empty_model(config, settings.trust_remote_code), ranks)
+    splitting.check(skeleton.empty_model(settings.source, configs.read_config(settings.source)), ranks)
     device = loader.resolve_device(settings.device)
     if groups.is_launched():
         device = groups.own_device(device)

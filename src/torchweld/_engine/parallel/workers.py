@@ -35,7 +35,7 @@ class Workers:
         first = settings[0]
         if not _is_importable(first.backend):
             raise ValueError("other processes need the backend, so give its name or an importable function")
-        tokenizer = Tokenizer(first.name, first.trust_remote_code)
+        tokenizer = Tokenizer(first.source)
         self.device = torch.device(str(first.device))
         self.report = Report()
         self._workers: list[_Worker] = []

@@ -15,6 +15,7 @@ from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import Scheme
 from torchweld._checkpoint.shards import Cut, Entry, Shards
 from torchweld._ir.specs import FP8, FP8_FNUZ, GROUP_SIZES
+from torchweld._ops import fixed_buffers
 from torchweld._ops.library import native_fp8
 from torchweld._ops.products import check_weight
 from torchweld.nn import QuantLinear
@@ -51,7 +52,8 @@ def from_codes(
         raise ValueError(f"{key} is stored as {entry.stored_as}, but the quantization config says {scheme.codes}")
     spellings = f"{layer}.weight_scale", f"{layer}.weight_scale_inv"  # the second multiplies too, despite its name
     weight_scale = scales.take(*spellings)
-    input_scale = scales.take_one(f"{layer}.input_scale").to(device) if scheme.inputs is None else None
+    input_spellings = f"{layer}.input_scale", f"{layer}.activation_scale"
+    input_scale = scales.take_one(*input_spellings).to(device) if scheme.inputs is None else None
     own_scheme = for_part(key, scheme, entry.cut)
     try:
         if entry.cut is not None:
@@ -127,7 +129,10 @@ def _layer(
 def share_input_scales(model: torch.nn.Module) -> None:
     """Siblings with equal scales get one tensor, so that a graph shows q, k and v to quantize alike."""
     for parent in model.modules():
-        seen: dict[float, Tensor] = {}
-        for layer in parent.children():
-            if isinstance(layer, QuantLinear) and layer.input_scale is not None:
-                layer.input_scale = seen.setdefault(float(layer.input_scale), layer.input_scale)
+        siblings = [layer for layer in parent.children() if isinstance(layer, QuantLinear)]
+        for name in ("input_scale", "_scale_ub"):
+            firsts: dict[float, QuantLinear] = {}
+            for layer in siblings:
+                scale = getattr(layer, name, None)
+                if scale is not None and (first := firsts.setdefault(float(scale), layer)) is not layer:
+                    fixed_buffers.share(name, first, layer)

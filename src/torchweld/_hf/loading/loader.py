@@ -4,18 +4,19 @@ import functools
 import os
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from torchweld._checkpoint import files, formats
+from torchweld._checkpoint import files
+from torchweld._checkpoint.files import Source
 from torchweld._checkpoint.scales import is_scale
-from torchweld._checkpoint.schemes import ON_LOAD, Recipe
+from torchweld._checkpoint.schemes import ON_LOAD
 from torchweld._checkpoint.shards import Shards
 from torchweld._hf.attention import kv_rounding, probe
-from torchweld._hf.loading import quantized, skeleton
+from torchweld._hf.loading import configs, quantized, skeleton
 from torchweld._hf.tensor_parallel import splitting
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld._ir.specs import ACTIVATION_DTYPES
+from torchweld._ops import fixed_buffers
 
 
 def load(
@@ -26,37 +27,41 @@ def load(
     *,
     trust_remote_code: bool = False,
     fp8_cache: bool = False,
+    revision: str | None = None,
 ) -> PreTrainedModel:
-    """Loads a causal language model from safetensors, ready for inference.
+    """Loads the transformers model that a checkpoint's config names, from safetensors, ready for inference.
 
     An FP8 or INT8 checkpoint keeps its codes and scales. For an unquantized one, `quant` may be "fp8",
-    "fp8-block" or "int8", which quantizes the decoder's linear layers. `dtype` defaults to the
+    "fp8-block" or "int8", which quantizes the text side's linear layers. `dtype` defaults to the
     checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
-    codes by the checkpoint's KV-cache scales, and only this model can read them.
+    codes by the checkpoint's KV-cache scales, and only this model can read them. `revision` is a branch,
+    tag or commit on the Hub.
     """
-    model = read(name := os.fspath(folder_or_hub_id), quant, dtype, device, trust_remote_code)
+    model = read(source := files.resolve(folder_or_hub_id, revision, trust_remote_code), quant, dtype, device)
     if fp8_cache:
         for remark in probe.support_of(model).remarks:
             raise ValueError(f"fp8_cache needs torchweld's attention, but {remark.reason}")
         if not kv_rounding.cache_codes(model):
-            raise ValueError(f"fp8_cache needs KV-cache scales, and {name} has none")
+            raise ValueError(f"fp8_cache needs KV-cache scales, and {source.name} has none")
     return model
 
 
 def read(
-    name: str,
+    source: Source,
     quant: str | None,
     dtype: torch.dtype | str | None,
     device: torch.device | str | None,
-    trust_remote_code: bool,
     tp: TensorParallelGroup | None = None,
 ) -> PreTrainedModel:
-    """With a `tp`, this rank's part of the model."""
-    dtype, device = resolve_dtype(dtype), resolve_device(device)
-    files.check_folder(name)
-    config, recipe = read_config_and_recipe(name, quant, trust_remote_code)
-    _check_weight_files(name, config)
-    empty, shards = skeleton.empty_model(config, trust_remote_code), Shards(name)
+    """The model in `source`, or with a `tp` this rank's part of it."""
+    name, dtype, device = source.name, resolve_dtype(dtype), resolve_device(device)
+    if tp is not None and len(commits := set(tp.all_gather(source.commit))) > 1:
+        raise ValueError(f"the ranks found different commits of {name}; give one of {commits} as the revision")
+    config, recipe = configs.read_config_and_recipe(source, quant)
+    _check_weight_files(source, config)
+    empty = skeleton.empty_model(source, config)
+    generation = configs.read_generation_config(source) if empty.can_generate() else None
+    skeleton.check_size(empty, shards := Shards(source))
     dtype = dtype or _stored_dtype(config, shards)
     narrow = functools.partial(splitting.narrow, tp) if tp else lambda *_: None
     if recipe is not None:
@@ -68,11 +73,11 @@ def read(
     elif tp is not None:
         model = _read_parts(empty, shards, dtype, device, narrow)
     else:
-        model = _read_unquantized(name, config, dtype, trust_remote_code)
-    if recipe or quant or tp:  # transformers built it from tensors, and never saw the folder
-        model.name_or_path = model.config.name_or_path = name
-        if files.find(name, "generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(name)
+        model = _read_unquantized(source, empty, dtype, generation)
+    model.name_or_path = model.config.name_or_path = name
+    if generation is not None:
+        model.generation_config = generation
+    fixed_buffers.check_first(model)
     model.requires_grad_(False).to(device)
     if tp is not None:
         splitting.connect(tp, model)
@@ -103,31 +108,12 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
     return device
 
 
-def read_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
-    try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (StrictDataclassError, TypeError, ArithmeticError, AttributeError) as error:
-        raise ValueError(f"config.json of {name} is not valid: {error}") from error
-
-
-def read_config_and_recipe(
-    name: str, quant: str | None, trust_remote_code: bool
-) -> tuple[PreTrainedConfig, Recipe | None]:
-    """Raises unless `quant` can apply."""
-    if quant is not None and quant not in ON_LOAD:
-        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}, or None")
-    recipe = formats.take_recipe(name, config := read_config(name, trust_remote_code))
-    if recipe is not None and quant is not None:
-        raise ValueError(f"{name} is already quantized, so leave out quant={quant!r}")
-    return config, recipe
-
-
-def _check_weight_files(name: str, config: PreTrainedConfig) -> None:
+def _check_weight_files(source: Source, config: PreTrainedConfig) -> None:
     # With either, transformers would read files that were not checked, and that may be pickles.
     if (other := getattr(config, "transformers_weights", None)) is not None:
         raise ValueError(f"transformers_weights is {other!r} in config.json, but only model.safetensors is read")
-    if files.find(name, "adapter_config.json"):
-        raise ValueError(f"{name} has an adapter_config.json; merge the adapter into the weights first")
+    if source.find("adapter_config.json"):
+        raise ValueError(f"{source.name} has an adapter_config.json; merge the adapter into the weights first")
 
 
 def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:
@@ -146,16 +132,17 @@ def _read_parts(
 
 
 def _read_unquantized(
-    name: str, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool
+    source: Source, empty: PreTrainedModel, dtype: torch.dtype, generation: GenerationConfig | None
 ) -> PreTrainedModel:
-    model, info = AutoModelForCausalLM.from_pretrained(
-        name,
-        config=config,
+    model, info = source.from_pretrained(
+        type(empty),
+        config=empty.config,
+        # Given one, transformers would not look for a generate() in the model's own code.
+        generation_config=None if source.trust_remote_code else generation,
         dtype=dtype,
         use_safetensors=True,
-        trust_remote_code=trust_remote_code,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # reported below, by name
     )
-    skeleton.check_complete(info)
+    skeleton.check_complete(model, info)
     return model

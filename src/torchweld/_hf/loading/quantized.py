@@ -10,6 +10,8 @@ from transformers.utils.logging import tqdm
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import Recipe, Scheme
 from torchweld._checkpoint.shards import Shards
+from torchweld._compat import hf
+from torchweld._hf import architectures
 from torchweld._hf.loading import kv_scales, linears, skeleton
 
 Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
@@ -34,10 +36,14 @@ def read(
         owner = name.removesuffix(".weight")
         if owner == name or not linears.is_linear(linear := model.get_submodule(owner)):
             raise ValueError(f"{key} holds 8-bit codes, but only the weights of torch.nn.Linear layers may")
-        scheme = recipe.scheme_of(key.removesuffix(".weight"))
+        if hf.is_kept_in_fp32(model, owner) and shards.entries[key].dtype != torch.int8:  # as T5 does
+            raise ValueError(
+                f"{key} holds FP8 codes, but {type(model).__name__} casts that layer's input to its weight's dtype"
+            )
+        scheme = recipe.scheme_of((key.removesuffix(".weight"), owner))
         model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
     if recipe.has_kv_scales:
-        kv_scales.install(built, scales, recipe.omits_unit_kv_scales)
+        kv_scales.install(built, scales, recipe)
     scales.check_all_used()
     if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
         raise ValueError("the checkpoint has a quantization config, but no 8-bit weights")
@@ -48,7 +54,7 @@ def read(
 def quantize(
     empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
-    """An unquantized checkpoint, with the decoder's linear layers quantized as they are read."""
+    """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
     linears_to_quantize(empty)  # raises before anything is read
     built = skeleton.build(empty, shards, dtype)
     model, unread = built.model, {name: key for key, name in built.places.items()}
@@ -68,16 +74,20 @@ def quantize(
 
 def linears_to_quantize(model: PreTrainedModel) -> list[str]:
     _check_dense(model)
-    chosen = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    stacks = architectures.text_stacks(model)
+    heads = [model.get_output_embeddings(), *(getattr(stack, "pooler", None) for stack in stacks)]
+    chosen = {layer for stack in stacks for layer in stack.modules()}
+    chosen -= {layer for head in heads if isinstance(head, torch.nn.Module) for layer in head.modules()}
     chosen = {layer for layer in chosen if linears.is_linear(layer) or linears.is_transposed_linear(layer)}
     if not chosen:
         raise ValueError(f"{type(model).__name__} has no torch.nn.Linear layers to quantize")
-    return [name for name, layer in model.named_modules() if layer in chosen]
+    return [name for name, layer in model.named_modules() if layer in chosen and not hf.is_kept_in_fp32(model, name)]
 
 
 def _check_dense(model: PreTrainedModel) -> None:
     # Such models read the weights of some linear layers directly, and would take the codes for values.
-    if stacked := next((name for name, weight in model.get_decoder().named_parameters() if weight.dim() > 2), None):
+    weights = (each for stack in architectures.text_stacks(model) for each in stack.named_parameters())
+    if stacked := next((name for name, weight in weights if weight.dim() > 2), None):
         kind = type(model).__name__
         raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({stacked})")
 

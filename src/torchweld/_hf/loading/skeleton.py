@@ -11,12 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from torchweld._checkpoint.files import Source
 from torchweld._checkpoint.scales import is_scale
 from torchweld._checkpoint.shards import Entry, Shards
+from torchweld._compat import hf
+from torchweld._hf import architectures
 
 _IN_A_LAYER = re.compile(r"\.\d+\..*weight$")
+_BUFFER_VALUES = 1 << 29
+_SPARE_VALUES = 1 << 26  # so few cost little to allocate, and `check_complete` then names the tensor
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,34 @@ class Skeleton:
     unexpected: list[str]
 
 
-def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+def empty_model(source: Source, config: PreTrainedConfig) -> PreTrainedModel:
+    """The model that the config names, on the meta device."""
     try:
+        kind = architectures.model_class(source, config)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+            return hf.from_config(kind, copy.deepcopy(config))
     except KeyError as error:
         raise ValueError(f"config.json names {error}, which transformers does not know") from error
-    except (ArithmeticError, AssertionError, ImportError, RuntimeError) as error:
+    except (ArithmeticError, AssertionError, AttributeError, ImportError, RuntimeError, TypeError) as error:
         raise ValueError(f"no model can be built from the config of {config.name_or_path}: {error}") from error
+
+
+def check_size(empty: PreTrainedModel, shards: Shards) -> None:
+    """Refuses a config that asks for far more than the checkpoint holds, before transformers allocates it."""
+    kinds = (
+        (
+            dict(empty.named_parameters()),
+            2 * shards.value_count + _SPARE_VALUES,
+            f"the checkpoint holds {shards.value_count}",
+        ),
+        (dict(empty.named_buffers()), _BUFFER_VALUES, f"the limit for buffers is {_BUFFER_VALUES}"),
+    )
+    for tensors, limit, reason in kinds:
+        if (count := sum(tensor.numel() for tensor in tensors.values())) > limit:
+            name, largest = max(tensors.items(), key=lambda named: named[1].numel())
+            raise ValueError(
+                f"the config needs {count} values, with {name} of shape {list(largest.shape)}, but {reason}"
+            )
 
 
 def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleton:
@@ -42,7 +67,9 @@ def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleto
     for key, entry in shards.entries.items():
         if is_scale(key):
             continue
-        if _is_read_later(key, entry):
+        if dtype == torch.float16 and hf.is_kept_in_fp32(empty, key) and not entry.holds_codes:
+            tensors[key] = shards.read(key)
+        elif _is_read_later(key, entry):
             stand_ins[key] = torch.full(entry.shape[1:], torch.nan, dtype=dtype).expand(entry.shape)
         elif entry.holds_codes:
             raise ValueError(f"{key} holds 8-bit codes, but only the weights of linear layers may")
@@ -57,7 +84,7 @@ def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleto
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # reported below, by name
     )
-    check_complete(info)
+    check_complete(model, info)
     names = {_identity(parameter): name for name, parameter in model.named_parameters()}
     places = {key: names[_identity(each)] for key, each in stand_ins.items() if _identity(each) in names}
     left_out = sorted(stand_ins.keys() - places.keys())
@@ -66,10 +93,14 @@ def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleto
     return Skeleton(model, places, left_out, sorted(info["unexpected_keys"]))
 
 
-def check_complete(info: dict[str, Any]) -> None:
+def check_complete(model: PreTrainedModel, info: dict[str, Any]) -> None:
     """transformers would carry on with random weights, or with weights that have lost their scales."""
     if scales := sorted(key for key in info["unexpected_keys"] if "scale" in key.rpartition(".")[2]):
         raise ValueError(f"{scales[0]} is unused: the model has no place for it")
+    if not model.config.architectures and (unused := sorted(info["unexpected_keys"])):  # such as another kind of head
+        raise ValueError(
+            f"{unused[0]} is unused in {type(model).__name__}; name the model's class in config.json's architectures"
+        )
     if missing := sorted(info["missing_keys"]):
         raise ValueError(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
     for key, stored, expected in sorted(info["mismatched_keys"]):

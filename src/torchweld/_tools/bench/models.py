@@ -1,6 +1,5 @@
 """Models to measure: one with random weights, and the same model with other linear layers."""
 
-import os
 from collections.abc import Callable
 
 import torch
@@ -11,7 +10,7 @@ from torchweld import _compat, ops
 from torchweld._checkpoint import files
 from torchweld._checkpoint.schemes import ON_LOAD
 from torchweld._hf.attention import probe
-from torchweld._hf.loading import linears, loader, quantized, skeleton
+from torchweld._hf.loading import configs, linears, quantized, skeleton
 from torchweld._ops.library import native_fp8
 from torchweld._reference.matmul import scale_of_each_weight
 from torchweld.nn import QuantLinear
@@ -34,11 +33,10 @@ def _with_depth(config: PreTrainedConfig, layers: int | None) -> PreTrainedConfi
 
 def with_random_weights(name: str, layers: int | None, device: torch.device) -> PreTrainedModel:
     """In bf16 and unquantized, whatever the config says. `name` may be that of a JSON file."""
-    if not os.path.isfile(name):
-        files.check_folder(name)
-    config = _with_depth(loader.read_config(name, trust_remote_code=False), layers)
+    source = files.resolve(name, may_be_config=True)
+    config = _with_depth(configs.read_config(source), layers)
     vars(config).pop("quantization_config", None)
-    weightless = skeleton.empty_model(config, trust_remote_code=False)
+    weightless = skeleton.empty_model(source, config)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     probe.adopt(model, weightless)

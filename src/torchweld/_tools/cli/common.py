@@ -66,10 +66,12 @@ def load_engine(
 ) -> "AnyEngine":
     messages.print(f"Loading {name}", style="dim")
     # Imported here so that --help does not wait for transformers.
+    from torchweld._checkpoint import files
     from torchweld._engine.parallel import start
     from torchweld._engine.settings import Settings
 
-    return start.engine(Settings(name, quant, dtype, device, trust_remote_code, max_model_len), ranks)
+    source = files.resolve(name, trust_remote_code=trust_remote_code)
+    return start.engine(Settings(source, quant, dtype, device, max_model_len), ranks)
 
 
 def compile_engine(engine: "AnyEngine", batches: bool) -> None:

@@ -37,11 +37,14 @@ def verify(
     with errors_as_messages():
         text = None if file is None else prompts.decode(file.read_bytes(), encoding, str(file))
         # Imported here so that --help does not wait for transformers.
+        from torchweld._checkpoint import files
         from torchweld._engine.settings import Settings
         from torchweld._tools.verify import engine as verification
         from torchweld._tools.verify.results import as_tables
 
-        settings = Settings(model, quant, dtype, device, trust_remote_code, max_model_len)
+        settings = Settings(
+            files.resolve(model, trust_remote_code=trust_remote_code), quant, dtype, device, max_model_len
+        )
         result = verification.verify(settings, text, tokens, lambda step: messages.print(step, style="dim"))
     show(result, as_tables(result), as_json)
     fail_check(result.mismatches)

@@ -1,0 +1,94 @@
+"""All of a model comes from one commit, and a cached one needs no Hub."""
+
+import threading
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub.utils._http import default_client_factory
+from support.checkpoints import read_tensors, save_tensors
+from support.checks import assert_same_bits
+from support.hub import Hub
+from support.models import byte_tokenizer, save, tiny_decoder
+
+import torchweld
+
+NAME, TOKENS = "a/model", torch.tensor([[5, 9, 200]])
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    def client():
+        made = default_client_factory()
+        made.event_hooks["request"].append(server.divert)
+        return made
+
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        huggingface_hub.set_client_factory(client)
+        yield server
+        huggingface_hub.set_client_factory(default_client_factory)
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Two versions of a model in two shards, each with a chat template that gives its name."""
+    made = {}
+    for name in ("old", "new"):
+        made[name] = save(tmp_path_factory.mktemp(name), tiny_decoder(num_hidden_layers=1), byte_tokenizer(name))
+        save_tensors(made[name], read_tensors(made[name]), shards=2)
+    return made
+
+
+def logits(name, quant=None, **options):
+    return torchweld.load(name, quant, device="cpu", **options)(TOKENS).logits
+
+
+def chat(name, **options):
+    llm = torchweld.LLM(name, device="cpu", backend=None, **options)
+    return llm.chat([{"role": "user", "content": "Hi"}], torchweld.SamplingParams(temperature=0, max_tokens=4))
+
+
+def test_a_push_during_a_download_mixes_no_commits(hub, folders):
+    hub.push(folders["old"])
+    hub.after_download = lambda file: file == "model-0.safetensors" and hub.push(folders["new"])
+    assert_same_bits(logits(NAME, "int8"), logits(folders["old"], "int8"))
+    assert_same_bits(logits(NAME, "int8"), logits(folders["new"], "int8"))
+
+
+def test_the_tokenizer_is_of_the_weights_commit(hub, folders):
+    hub.push(folders["old"])
+    hub.after_download = lambda file: file == "model-1.safetensors" and hub.push(folders["new"])
+    assert chat(NAME) == chat(folders["old"])
+
+
+def test_revision_takes_a_tag_or_a_commit(hub, folders):
+    commit, _ = hub.push(folders["old"], "v1"), hub.push(folders["new"])
+    assert_same_bits(logits(NAME, revision=commit), logits(folders["old"]))
+    assert chat(NAME, revision="v1") == chat(folders["old"])
+    with pytest.raises(OSError, match=r"(?i)revision not found"):
+        logits(NAME, revision="v2")
+    with pytest.raises(ValueError, match="is for a model on the Hub"):
+        logits(folders["old"], revision="v1")
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_a_cached_model_loads_with_no_retry_when_the_hub_fails(status, hub, folders):
+    hub.push(folders["old"])
+    for file in folders["old"].iterdir():  # as another tool would, so the cache does not know which files are absent
+        huggingface_hub.hf_hub_download(NAME, file.name)
+    hub.status, hub.requests = status, []
+    assert chat(NAME) == chat(folders["old"])
+    assert [path for path in hub.requests if NAME in path] == [f"/{NAME}/resolve/main/config.json"]
+
+
+def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, folders):
+    hub.push(folders["old"])
+    hub.after_download = lambda file: setattr(hub, "status", 403)
+    with pytest.raises(OSError, match="cannot find the requested files"):
+        logits(NAME)
