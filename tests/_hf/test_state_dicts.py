@@ -76,7 +76,7 @@ def test_layers_in_a_module_of_ones_own_are_checked_together(device):
 @pytest.mark.parametrize("layer_by_layer", [False, True])
 def test_tied_input_scales_each_get_their_own_value(layer_by_layer, tmp_path, device):
     model = static(tmp_path / "tied", device)
-    other = static(tmp_path / "apart", device, lambda tensors: tensors[f"{ATTENTION}.v_proj.input_scale"].mul_(8))
+    other = static(tmp_path / "apart", device, lambda tensors: tensors[f"{ATTENTION}.v_proj.input_scale"].mul_(3))
     state = other.state_dict()
     if layer_by_layer:
         for name, layer in other.named_modules():
