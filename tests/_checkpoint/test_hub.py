@@ -87,8 +87,14 @@ def test_a_cached_model_loads_with_no_retry_when_the_hub_fails(status, hub, fold
     assert [path for path in hub.requests if NAME in path] == [f"/{NAME}/resolve/main/config.json"]
 
 
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(hub, folders):
+    hub.push(folders["old"])
+    hub.is_mirror = True
+    assert chat(NAME) == chat(folders["old"])
+
+
 def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, folders):
     hub.push(folders["old"])
     hub.after_download = lambda file: setattr(hub, "status", 403)
-    with pytest.raises(OSError, match="cannot find the requested files"):
+    with pytest.raises(OSError, match=r"(?s)cannot be fetched: .*403"):
         logits(NAME)

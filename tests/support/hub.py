@@ -11,6 +11,7 @@ class Hub(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.refs, self.requests = {}, {}, []
         self.status = None  # of every answer, if set
+        self.is_mirror = False  # whose 404 has no headers
         self.after_download = lambda file: None
 
     def push(self, folder, ref="main"):
@@ -38,7 +39,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif commit not in hub.commits:
             self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         elif not (hub.commits[commit] / file).is_file():
-            self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            self._answer(404, {} if hub.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         else:
             data = (hub.commits[commit] / file).read_bytes()
             if self.command == "GET":

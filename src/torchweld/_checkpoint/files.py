@@ -7,11 +7,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from torchweld._checkpoint import limits
 
@@ -50,6 +51,11 @@ class Source:
             return hf_hub_download(self.name, file, revision=self.commit)
         except RemoteEntryNotFoundError:
             return None
+        except LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND:
+                return None  # a mirror's 404 may lack the Hub's error code
+            raise OSError(f"{file} of {self.name} cannot be fetched: {cause or error}") from error
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """The JSON object in `file`, or None if there is no such file."""
