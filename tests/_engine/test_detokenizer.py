@@ -4,6 +4,7 @@ import pytest
 import transformers
 from support import vocabularies
 
+from torchweld._checkpoint import files
 from torchweld._engine.detokenizer import Detokenizer
 from torchweld._engine.text import Tokenizer
 
@@ -22,7 +23,7 @@ def tokenizers(tmp_path_factory):
     folders = {kind: tmp_path_factory.mktemp("tokenizer") for kind in KINDS}
     for kind, folder in folders.items():
         KINDS[kind]().save_pretrained(folder)
-    return {kind: Tokenizer(str(folder)) for kind, folder in folders.items()}
+    return {kind: Tokenizer(files.resolve(str(folder))) for kind, folder in folders.items()}
 
 
 def whole(tokenizer, tokens, skip=True):

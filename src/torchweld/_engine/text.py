@@ -10,7 +10,7 @@ import tokenizers
 from transformers import AutoTokenizer
 from transformers.utils import is_mistral_common_available
 
-from torchweld._checkpoint import files
+from torchweld._checkpoint.files import Source
 from torchweld._engine.messages import Conversation, normalize
 
 # The tokenizers library takes hundreds of bytes for each one of text, and aborts the process if it cannot get them.
@@ -25,15 +25,15 @@ _PROBE = "torchweld probe"
 class Tokenizer:
     """A model's tokenizer, which may be absent. Any number of threads may use it at once."""
 
-    def __init__(self, name: str | None, trust_remote_code: bool = False) -> None:
-        self._name = name or "the model"
+    def __init__(self, source: Source | None) -> None:
+        self._name = source.name if source else "the model"
         # Without any of these, transformers would make up an empty tokenizer.
-        found = name and next((file for file in _TOKENIZER_FILES if files.find(name, file)), None)
+        found = next((file for file in _TOKENIZER_FILES if source and source.find(file)), None)
         # Mistral's own format is the last resort, so that installing mistral-common changes no other model's prompts.
         # transformers can read it without that package, but then loses the start and end tokens.
         self._is_mistral = found == _MISTRAL_FILE
         is_readable = found and (not self._is_mistral or is_mistral_common_available())
-        self._tokenizer = _read_tokenizer(self._name, trust_remote_code, self._is_mistral) if is_readable else None
+        self._tokenizer = _read_tokenizer(source, self._is_mistral) if source and is_readable else None
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         self.backend = backend if isinstance(backend, tokenizers.Tokenizer) else None
         self._size = len(self._tokenizer) if self._tokenizer is not None else 0
@@ -185,13 +185,14 @@ class Tokenizer:
             raise ValueError(f"the model's chat template refuses the messages: {error}") from error
 
 
-def _read_tokenizer(name: str, trust_remote_code: bool, is_mistral: bool) -> Any:
+def _read_tokenizer(source: Source, is_mistral: bool) -> Any:
+    source.read_json("tokenizer_config.json")  # the one that people edit; transformers' error would not name it
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, mistral_format=is_mistral)
+        tokenizer = source.from_pretrained(AutoTokenizer, mistral_format=is_mistral)
     except Exception as error:  # the tokenizers library raises no narrower kind
-        raise ValueError(f"the tokenizer of {name} cannot be read: {error!r}") from error
+        raise ValueError(f"the tokenizer of {source.name} cannot be read: {error!r}") from error
     has_template = is_mistral or getattr(tokenizer, "chat_template", None)
-    if not has_template and (fields := files.read_json(name, "chat_template.json")):
+    if not has_template and (fields := source.read_json("chat_template.json")):
         tokenizer.chat_template = fields.get("chat_template")  # transformers reads this file only for a processor
     return tokenizer
 

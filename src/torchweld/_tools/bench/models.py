@@ -1,6 +1,5 @@
 """Models to measure: one with random weights, and the same model with other linear layers."""
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from torchweld import _compat, ops
 from torchweld._checkpoint import files
 from torchweld._checkpoint.schemes import ON_LOAD
 from torchweld._hf.attention import probe
-from torchweld._hf.loading import linears, loader, quantized, skeleton
+from torchweld._hf.loading import configs, linears, loader, quantized, skeleton
 from torchweld._ir.gpus import native_fp8
 from torchweld._reference.matmul import scale_of_each_weight
 from torchweld._tools.bench.timing import DEVICE
@@ -40,15 +39,13 @@ def load(name: str, random_weights: bool = False, layers: int | None = None, dev
     torch.manual_seed(0)
     if not random_weights:
         return loader.load(name, device=device)
-    if not os.path.isfile(name):
-        files.check_folder(name)
-    config = loader.read_config(name, trust_remote_code=False)
+    config = configs.read_config(source := files.resolve(name, may_be_config=True))
     if layers is not None:
         (text := config.get_text_config()).num_hidden_layers = layers
         if kinds := getattr(text, "layer_types", None):
             text.layer_types = (kinds * layers)[:layers]
     vars(config).pop("quantization_config", None)
-    weightless = skeleton.empty_model(config, trust_remote_code=False)
+    weightless = skeleton.empty_model(source, config)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     probe.adopt(model, weightless)
