@@ -116,7 +116,7 @@ def test_nan_and_infinity_dequantize_as_they_do_unfused(producer, epilogue, kern
     op = make_op(producer, epilogue, x)
 
     def dequantized(outputs):
-        scales = outputs.get("scales", op.epilogue.given)
+        scales = outputs.get("scales", op.epilogue.operand)
         scales = scales.reshape(-1, scales.shape[-1], 1)
         return (outputs["codes"].float().view(5, scales.shape[1], -1) * scales).view(5, 128)
 
