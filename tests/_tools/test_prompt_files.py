@@ -11,7 +11,7 @@ TEXTS = ["Café?", "  two\u2028parts ", '"quoted"', "{braces}", '{"a": 1}']
 
 def values(path, data, encoding=None):
     path.write_bytes(data)
-    return [prompt.value for prompt in prompts.read(path, encoding)]
+    return [prompt.value for prompt in prompts.checked(prompts.records(path, encoding))]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -20,6 +20,14 @@ def values(path, data, encoding=None):
 def test_a_file_reads_the_same_however_an_editor_saved_it(as_json, newline, encoding, tmp_path):
     lines = [json.dumps({"prompt": text, "id": 1}, ensure_ascii=False) if as_json else text for text in TEXTS]
     assert values(tmp_path / "prompts.txt", newline.join(["", *lines, " ", ""]).encode(encoding)) == TEXTS
+
+
+@pytest.mark.parametrize(("encoding", "named"), [("utf-8-sig", None), ("utf-16", None), ("utf-16-le", "utf-16")])
+def test_a_chunk_may_end_inside_a_character_or_a_newline(encoding, named, tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "_CHUNK_BYTES", 5)
+    assert values(tmp_path / "prompts.txt", "\r\n".join(TEXTS * 5).encode(encoding), named) == TEXTS * 5
+    with pytest.raises(ValueError, match="line 9 is not utf-8"):
+        values(tmp_path / "prompts.txt", b"ab\n" * 8 + b"\xff")
 
 
 def test_an_encoding_can_be_named(tmp_path):
@@ -38,6 +46,8 @@ def test_an_encoding_can_be_named(tmp_path):
         ("a.jsonl", '{"text": "a"}', "line 1 must be"),
         ("a.jsonl", '{"prompt": ["a", "b"]}', "line 1 must be"),
         ("a.jsonl", '{"prompt": "a", "messages": []}', "has both"),
+        ("a.jsonl", '{"prompt": "a", "sampling_params": 1}', '"sampling_params" that are not an object'),
+        ("a.jsonl", '{"prompt": "a", "tools": ["search"]}', '"tools" that are not a list of objects'),
     ],
 )
 def test_a_bad_file_is_an_error_that_names_the_line(name, text, message, tmp_path):
@@ -58,7 +68,7 @@ def table(delimiter=",", header=("id", "prompt")):
 
 def piped(data, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
-    return [prompt.value for prompt in prompts.read(None, None)]
+    return [prompt.value for prompt in prompts.checked(prompts.records(None, None))]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

@@ -1,16 +1,19 @@
 """`torchweld generate`."""
 
-import json
+import contextlib
+import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from torchweld._compiler.report import summary
-from torchweld._tools.cli import prompts
+from torchweld._tools.cli import answers, prompts
+from torchweld._tools.cli.answers import Answer, Task
 from torchweld._tools.cli.common import (
     Device,
     Dtype,
@@ -24,10 +27,14 @@ from torchweld._tools.cli.common import (
     messages,
     printable,
 )
+from torchweld._tools.cli.output_file import OutputFile, model_identity
+from torchweld._tools.cli.replicas import Replicas
+from torchweld._tools.cli.standard_output import StandardOutput, streaming
 
 if TYPE_CHECKING:
-    from torchweld._engine.requests import InputProcessor, Request
-    from torchweld._engine.sampling import SamplingParams
+    from torchweld._engine.requests import Request
+
+_IGNORED_KEYS = ("max_tokens", "temperature")
 
 
 def generate(
@@ -50,109 +57,159 @@ def generate(
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
     tp: Annotated[int, typer.Option(help="Split the model among this many processes, one for each GPU.")] = 1,
+    dp: Annotated[int, typer.Option(help="Under torchrun, share the prompts among this many replicas.")] = 1,
+    output: Annotated[
+        Path | None, typer.Option(help="Write JSON Lines here as answers finish; a second run resumes it.")
+    ] = None,
+    context: typer.Context = None,  # type: ignore[assignment]  # Typer finds it by this exact annotation
 ) -> None:
     """Generate text, and stream it to standard output."""
-    from torchweld._engine.parallel import groups
-    from torchweld._engine.sampling import SamplingParams
+    from transformers.utils.logging import tqdm
 
-    with errors_as_messages():
-        params = SamplingParams(
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            seed=seed,
-            max_tokens=max_tokens,
-            stop=stop,
-            ignore_eos=ignore_eos,
-        )
-        is_launched = tp > 1 and groups.is_launched()
-        messages.quiet = is_silent = is_launched and not groups.is_first_process()
-        given = [] if is_silent else _gather(prompt, file, encoding)
-        if is_launched:  # only the first may have the file, or the pipe
-            given = groups.from_first_process(given)
-        engine = load_engine(model, quant, dtype, device, trust_remote_code, max_model_len, tp)
+    from torchweld._checkpoint import files
+    from torchweld._engine.sampling import SamplingParams
+    from torchweld._tools.cli.job import Job
+
+    flags: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+    flags |= {"max_tokens": max_tokens, "stop": stop, "ignore_eos": ignore_eos}
+    explicit_flags = _explicit(flags, context)
+    with errors_as_messages(), _sigterm_as_exit(), contextlib.ExitStack() as stack:
+        SamplingParams(**flags)  # a bad flag fails now, and not once for each line
+        replicas = Replicas(dp, tp)
+        messages.quiet = not replicas.is_first
+        sink: OutputFile | StandardOutput = StandardOutput()
+        records = _records(prompt, file, encoding) if replicas.is_first else iter(())
+        tasks = (Task(*each) for each in enumerate(prompts.checked(records)))
+        if output is not None and replicas.is_first:
+            if file is not None and output.exists() and file.exists() and output.samefile(file):
+                raise ValueError(f"--output {output} is the input file")
+            identity = model_identity(files.resolve(model))
+            sink = OutputFile(output, [identity, quant, dtype, max_model_len, raw, explicit_flags])
+            tasks = sink.pending(records)
+        stack.callback(sink.close)
+        count, share = replicas.share(tasks)
+        if isinstance(sink, OutputFile):
+            sink.start()
+            if sink.answered:
+                messages.print(printable(f"{output} has {sink.answered} answers already; {count} to go"))
+        if not count:
+            return
+
+        engine = load_engine(model, quant, dtype, replicas.own_device(device), trust_remote_code, max_model_len, tp)
         if not (raw or engine.processor.tokenizer.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
-        requests = _requests(engine.processor, given, params, raw)
-        compile_engine(engine, batches=len(requests) > 1)
-        times = [time.perf_counter()]
-        streams = len(requests) == 1 and not (as_json or is_silent)
-        steps = _timed(engine.run(requests, show_progress=len(requests) > 1), times)
-        try:
-            if streams:
-                _stream(requests[0], steps)
-            for _ in steps:
-                pass
-        finally:  # an interrupted run keeps the answers that it has
-            for index, request in enumerate(() if streams or is_silent else requests):
-                if request.finish_reason:
-                    _write_answer(index, given[index], request, as_json)
+        job = Job(engine, model, flags, explicit_flags, raw, as_json or output is not None)
+        # With no file to report it in, a bad line stops the job before it starts.
+        checked = list(job.requests(share, _refuse)) if output is None else []
+        compile_engine(engine)
+        streamed = None
+        if count == len(checked) == 1 and replicas.is_first and not as_json and _is_one_text(*checked[0]):
+            streamed = checked[0][1]
+        totals = _Totals()
+        bar = stack.enter_context(
+            tqdm(total=count, desc="Generating", unit="prompt", disable=count == 1 or messages.quiet)
+        )
 
-    is_quantized = not {"matmul", "norm_quant", "act_quant"}.isdisjoint(engine.report.counts)
-    messages.print(f"Fused {summary(engine.report)}" + ("" if is_quantized else " (try --quant fp8)"))
-    messages.print(_speed(requests, times))
+        def write(finished: list[Answer]) -> None:
+            sink.write(finished if streamed is None else [])
+            totals.add(finished)
+            bar.update(len(finished))
+
+        with replicas.collecting(write) as deliver:
+
+            def report(task: Task, reason: str) -> None:
+                deliver([answers.failure(task, "invalid_request", reason)])
+
+            steps = totals.timed(job.run(checked if output is None else job.requests(share, report)))
+            for finished in steps if streamed is None else streaming(streamed, steps):
+                if finished:
+                    deliver(finished)
+
+    if totals.tokens:
+        is_quantized = not {"matmul", "norm_quant", "act_quant"}.isdisjoint(engine.report.counts)
+        messages.print(f"Fused {summary(engine.report)}" + ("" if is_quantized else " (try --quant fp8)"))
+        messages.print(totals.speed(is_one_prompt=count == 1))
+    if totals.failures:
+        tally = f"{totals.failures} of {count} prompts failed" + ("" if output is None else f", and {output} says why")
+        with errors_as_messages():
+            raise ValueError(totals.first_error if count == 1 else f"{tally}. The first: {totals.first_error}")
 
 
-def _gather(prompt: str | None, file: Path | None, encoding: str | None) -> list[prompts.Prompt]:
+def _explicit(flags: Mapping[str, Any], context: typer.Context | None) -> dict[str, Any]:
+    sources = {name: context and context.get_parameter_source(name) for name in flags}
+    return {name: flags[name] for name, source in sources.items() if not source or source.name != "DEFAULT"}
+
+
+@contextlib.contextmanager
+def _sigterm_as_exit() -> Iterator[None]:
+    """Python's default would end the process with no clean-up."""
+
+    def leave(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler and torchrun may each send one
+        sys.exit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _records(prompt: str | None, file: Path | None, encoding: str | None) -> Iterator[prompts.Record]:
     if prompt is not None and file is not None:
         raise ValueError("give a prompt or --file, not both")
     if prompt is None and file is None and sys.stdin.isatty():
         raise ValueError("give a prompt, or --file, or pipe prompts to standard input")
-    return prompts.read(file, encoding) if prompt in (None, "-") else [prompts.Prompt("", prompt)]
+    return (
+        _with_warning(prompts.records(file, encoding)) if prompt in (None, "-") else iter([prompts.Prompt("", prompt)])
+    )
 
 
-def _requests(
-    processor: "InputProcessor", records: Sequence[prompts.Prompt], params: "SamplingParams", raw: bool
-) -> list["Request"]:
-    from torchweld._engine.inputs import Chat
-
-    def as_prompt(record: prompts.Prompt) -> object:
-        if isinstance(record.value, str) and record.value and processor.tokenizer.has_chat_template and not raw:
-            return Chat([{"role": "user", "content": record.value}])
-        return Chat(record.value) if record.is_chat else record.value
-
-    inputs = processor.parser.parse(map(as_prompt, records), [record.place for record in records])
-    return [processor.request(each, params) for each in inputs]
-
-
-def _timed(steps: Iterator[object], times: list[float]) -> Iterator[None]:
-    for _ in steps:
-        times.append(time.perf_counter())
-        yield
+def _with_warning(records: Iterable[prompts.Record]) -> Iterator[prompts.Record]:
+    """Warns of the first record whose settings are in the wrong place."""
+    has_warned = False
+    for record in records:
+        if not has_warned and (keys := [key for key in _IGNORED_KEYS if record.fields.get(key) is not None]):
+            has_warned, home = (
+                True,
+                "body" if "url" in record.fields and "method" in record.fields else "sampling_params",
+            )
+            warning = f'{record.place}: a top-level "{keys[0]}" is ignored, here and on any other line'
+            messages.print(printable(f'warning: {warning}; put it in "{home}", or use a flag'), style="yellow")
+        yield record
 
 
-def _stream(request: "Request", steps: Iterator[None]) -> None:
-    sent = 0
-    for _ in steps:
-        text = request.text
-        _write(_for_output(text[sent:]))
-        sent = max(sent, len(text))
-    _write("\n")
+def _refuse(task: Task, reason: str) -> None:
+    raise ValueError(reason)
 
 
-def _write_answer(index: int, prompt: prompts.Prompt, request: "Request", as_json: bool) -> None:
-    if as_json:
-        asked = {"index": index, "messages" if prompt.is_chat else "prompt": prompt.value}
-        answer = {"text": request.text, "token_ids": request.tokens, "finish_reason": request.finish_reason}
-        _write(json.dumps(asked | answer) + "\n")
-    else:
-        _write(f"[{printable(prompt.place)}]\n{_for_output(request.text)}\n\n")
+def _is_one_text(task: Task, request: "Request") -> bool:
+    return isinstance(task.record, prompts.Prompt) and task.record.url is None and request.params.n == 1
 
 
-def _for_output(answer: str) -> str:
-    """A file or a pipe gets the answer as it is."""
-    return printable(answer) if sys.stdout.isatty() else answer
+@dataclass
+class _Totals:
+    tokens: int = 0
+    failures: int = 0
+    first_error: str | None = None
+    started: float = field(default_factory=time.perf_counter)
+    first_step: float | None = None
+    last_answer: float = 0.0
 
+    def timed(self, steps: Iterator[list[Answer]]) -> Iterator[list[Answer]]:
+        for finished in steps:
+            self.first_step = self.first_step or time.perf_counter()
+            yield finished
 
-def _write(text: str) -> None:
-    """Survives a terminal whose encoding lacks a character."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    def add(self, finished: Iterable[Answer]) -> None:
+        self.last_answer = time.perf_counter()
+        for answer in finished:
+            self.tokens += answer.tokens
+            self.failures += answer.error is not None
+            self.first_error = self.first_error or answer.error
 
-
-def _speed(requests: Sequence["Request"], times: list[float]) -> str:
-    """For one prompt, the rate of decoding. For several, that of the whole run."""
-    count = sum(len(request.tokens) for request in requests)
-    started, first, last = times[0], times[1], times[-1]
-    rate = (count - 1) / (last - first) if len(requests) == 1 and count > 1 else count / (last - started)
-    return f"{count} token{'s' * (count > 1)}, {rate:.1f} tokens/s; the first took {first - started:.2f} s"
+    def speed(self, is_one_prompt: bool) -> str:
+        """For one prompt, the rate of decoding. For several, that of the whole run."""
+        count, first, last = self.tokens, self.first_step or self.last_answer, self.last_answer
+        rate = (count - 1) / (last - first) if is_one_prompt and count > 1 else count / (last - self.started)
+        return f"{count} token{'s' * (count > 1)}, {rate:.1f} tokens/s; the first took {first - self.started:.2f} s"
