@@ -117,6 +117,7 @@ def test_a_copy_is_the_same_model_until_its_weights_change(llama_folder, tmp_pat
     assert model_identity(files.resolve(copy)) == original
     edit_tensors(copy, lambda tensors: tensors["lm_head.weight"].mul_(2))
     assert model_identity(files.resolve(copy)) != original
+    assert model_identity(files.resolve(shutil.copytree(copy, tmp_path / "snapshots" / ("a" * 40)))) == "a" * 40
 
 
 def test_memory_is_flat_in_the_number_of_lines(tmp_path, monkeypatch):

@@ -146,12 +146,11 @@ class OutputFile:
 
 def model_identity(source: "Source") -> str:
     """A Hub commit, or a hash of samples of a folder's files: a copy is the same model, and a retrained one is not."""
-    if source.commit is not None:
-        return source.commit
+    folder = source.config_file.parent
+    if source.commit is not None or (folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)):
+        return folder.name  # so that the Hub's cache can finish a job after the model has had a new commit
     digest = hashlib.sha256()
-    for path in sorted(
-        path for name in _MODEL_FILES for path in source.config_file.parent.glob(name) if path.is_file()
-    ):
+    for path in sorted(path for name in _MODEL_FILES for path in folder.glob(name) if path.is_file()):
         size = path.stat().st_size
         digest.update(os.fsencode(f"{path.name} {size}"))
         with path.open("rb") as file:
