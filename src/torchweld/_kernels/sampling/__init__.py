@@ -1,0 +1,1 @@
+"""The kernels that choose a token from each row of logits."""
