@@ -64,7 +64,7 @@ def _ban(logits: Tensor, banned: Sequence[Sequence[int]]) -> None:
         old = logits.take(places)
         logits.view(-1).index_fill_(0, places, -math.inf)
         is_empty = logits.amax(1).isneginf().take(places // logits.shape[1])
-        logits.view(-1).scatter_(0, places, old.where(is_empty, -math.inf))
+        logits.view(-1).scatter_(0, places, old.masked_fill(~is_empty, -math.inf))
 
 
 def _penalize(logits: Tensor, draws: Sequence["Draw"], table: Tensor) -> None:
