@@ -11,7 +11,7 @@ _MOVED = {
     "_models.attention.survey": {"Verdict": "_hf.attention.probe:AttentionSupport"},
     "_models.checkpoint.quantized": {"_refuse_to_save": "_hf.loading.quantized"},
     "_models.kv_rounding": dict.fromkeys(["KVRounding", "_wrap_cache", "_check_updated"], "_hf.attention.kv_rounding"),
-    "_models.llm": dict.fromkeys(["Completion", "RequestOutput"], "_engine.llm"),
+    "_models.llm": dict.fromkeys(["Completion", "RequestOutput"], "_engine.outputs"),
     "_models.sampling": {"SamplingParams": "_engine.sampling"},
     "_report": dict.fromkeys(["Remark", "Report"], "_compiler.report"),
     "_verify.results": dict.fromkeys(["Check", "Language", "Scores", "Verification"], "_tools.verify.results"),

@@ -109,7 +109,7 @@ def resolve(
 ) -> Source:
     """Finds a model's folder, or the commit that `revision` names on the Hub. `may_be_config` admits a JSON file."""
     name = os.fspath(folder_or_hub_id)
-    if not (os.path.exists(name) or os.path.isabs(name) or name.startswith(".")):  # a mistyped path is not looked up
+    if not _is_path(name):
         return _on_hub(name, revision, trust_remote_code)
     if may_be_config and os.path.isfile(name):
         config_file = Path(name)
@@ -122,20 +122,34 @@ def resolve(
     return Source(name, config_file, trust_remote_code)
 
 
-def _on_hub(name: str, revision: str | None, trust_remote_code: bool) -> Source:
-    is_cached = isinstance(try_to_load_from_cache(name, CONFIG, revision=revision), str)
-    is_offline = is_cached and not _hub_answers(name, revision)
+def resolve_tokenizer(folder_or_hub_id: str | os.PathLike[str], trust_remote_code: bool) -> Source:
+    """As `resolve`, for a place that may hold a tokenizer and no model."""
+    if os.path.isdir(name := os.fspath(folder_or_hub_id)):
+        return Source(name, Path(name, CONFIG), trust_remote_code)
+    if _is_path(name):
+        raise FileNotFoundError(f"{name} is not a folder; give a tokenizer's folder or its name on the Hub")
+    return _on_hub(name, None, trust_remote_code, "tokenizer_config.json")
+
+
+def _is_path(name: str) -> bool:
+    """So that a mistyped one is not looked up on the Hub."""
+    return os.path.exists(name) or os.path.isabs(name) or name.startswith(".")
+
+
+def _on_hub(name: str, revision: str | None, trust_remote_code: bool, file: str = CONFIG) -> Source:
+    is_cached = isinstance(try_to_load_from_cache(name, file, revision=revision), str)
+    is_offline = is_cached and not _hub_answers(name, revision, file)
     try:
-        config_file = Path(hf_hub_download(name, CONFIG, revision=revision, local_files_only=is_offline))
+        folder = Path(hf_hub_download(name, file, revision=revision, local_files_only=is_offline)).parent
     except (OSError, ValueError) as error:
-        raise OSError(f"{name} is not a folder, and the Hub gives no config.json for it: {error}") from error
-    return Source(name, config_file, trust_remote_code, config_file.parent.name, is_offline)
+        raise OSError(f"{name} is not a folder, and the Hub gives no {file} for it: {error}") from error
+    return Source(name, folder / CONFIG, trust_remote_code, folder.name, is_offline)
 
 
-def _hub_answers(name: str, revision: str | None) -> bool:
+def _hub_answers(name: str, revision: str | None, file: str) -> bool:
     """Asks once, with no retry, since the cache can stand in."""
     try:
-        get_hf_file_metadata(hf_hub_url(name, CONFIG, revision=revision))
+        get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
     except Exception as error:  # those of the HTTP library share no base with the Hub's own
         _log.info("reading %s from the cache, since the Hub does not answer: %s", name, error)
         return False

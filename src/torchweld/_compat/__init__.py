@@ -49,6 +49,13 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
+def unowned(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that does not keep the memory of `tensor` from being reused."""
+    memory = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
+    return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def direct_launch(binary: Any) -> Callable[[tuple[int, int], tuple[Any, ...]], None] | None:
     """A function of a grid and arguments that runs a compiled Triton kernel on the current stream.
 

@@ -1,39 +1,53 @@
-"""Records a step once and replays it."""
+"""Records steps once and replays them."""
 
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
-
-class Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    output: Tensor  # each replay overwrites it
-
-    def replay(self) -> Tensor:
-        self.graph.replay()
-        return self.output
+from torchweld import _compat
 
 
-def record(step: Callable[[], Tensor], device: torch.device, beside: Recording | None = None) -> Recording | None:
-    """`step` runs a few times. If it depends on the host, there is a warning and no recording.
+class CudaGraphs:
+    """They share their memory, so an output lasts only until the next step."""
 
-    It shares the memory of `beside`, so a replay of either may overwrite the output of the other.
-    """
-    with torch.cuda.device(device):
-        step()  # compiling and tuning must not be recorded
-        if _waits_for_gpu(step):
-            warnings.warn("this model reads GPU values on the host, so it runs without CUDA graphs", stacklevel=2)
-            return None
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=None if beside is None else beside.graph.pool()):
+    def __init__(self, device: torch.device) -> None:
+        # Only recordings use it, so its cuBLAS workspace comes from their memory, and no other code can free that.
+        self._stream = torch.cuda.Stream(device)
+        self._seen: set[Hashable] = set()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+
+    def run(self, key: Hashable, step: Callable[[], Tensor]) -> Tensor:
+        """The first step of a key runs as it is, since compiling must not be recorded. The second is recorded."""
+        if key not in self._seen:
             output = step()
-    return Recording(graph, output)
+            self._seen.add(key)
+            return output
+        if key not in self._graphs:
+            self._graphs[key] = self._record(step)
+        graph, output = self._graphs[key]
+        graph.replay()
+        return output
+
+    def clear(self) -> None:
+        if self._graphs:
+            torch.cuda.current_stream().synchronize()
+            self._graphs.clear()
+
+    def _record(self, step: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other, _ in self._graphs.values()), None)
+        torch.cuda.current_blas_handle()  # each thread has its own, and a recording cannot make one
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # other threads may go on using the GPU
+            try:
+                output = step()
+            finally:
+                graph.capture_end()
+        return graph, _compat.unowned(output)  # or each graph would keep logits of its own
 
 
-def _waits_for_gpu(step: Callable[[], Tensor]) -> bool:
+def waits_for_gpu(step: Callable[[], object]) -> bool:
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

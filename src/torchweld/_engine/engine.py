@@ -1,166 +1,202 @@
-"""Generates tokens for batches of prompts. `LLM` and the command line are faces of this."""
+"""The engine: calls from any number of threads share one running batch. `LLM` and the command line are its faces.
 
-import contextlib
-import functools
+It has no thread of its own. Of the callers that wait, one runs the next step for all.
+"""
+
+import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+import itertools
+import random
+import threading
+from collections.abc import Callable, Generator, Iterable, Sized
+from typing import Protocol
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
 
-from torchweld._compat import hf
-from torchweld._compat.compiler import lookup_backend
-from torchweld._compiler.backend import entry
 from torchweld._compiler.report import Report
-from torchweld._engine import batching, limits, readback
-from torchweld._engine.parallel.groups import runners
-from torchweld._engine.requests import InputProcessor, Request, progress_bar
-from torchweld._engine.runner import Runner
-from torchweld._engine.sampling import NO_TOKEN, Sampler, SamplingParams
+from torchweld._engine.core import Core
+from torchweld._engine.limits import Options
+from torchweld._engine.requests import InputProcessor, Request
+from torchweld._engine.runner import Facts, Step
+from torchweld._engine.sampler import Sampled
+from torchweld._engine.scheduler import Stats
 from torchweld._engine.text import Tokenizer
-from torchweld._hf import architectures, decoder
-from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
-from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
-_PADDING_DEVICES = ("cuda",)  # elsewhere no CUDA graph would make up for the padding
+_BACKLOG = 4096  # requests of one call that the scheduler holds
 
 
-def _choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
-    if backend is None:
-        return None
-    if backend != "torchweld":
-        if disabled:
-            raise ValueError("disable= names torchweld's fusions, so it needs backend='torchweld'")
-        return lookup_backend(backend)
-    if device.type == "cpu":  # a C++ build takes a minute, and the matmuls would be no faster for it
-        return functools.partial(entry.uncompiled, disabled=disabled)
-    return functools.partial(entry.backend, options={"torchweld.disable": disabled})
+class Executor(Protocol):
+    """A runner, or several in other processes."""
+
+    device: torch.device
+    tp: TensorParallelGroup | None  # if this process is one of several ranks that each run an engine
+
+    def start(self) -> Facts: ...
+    def warm_up(self) -> None: ...
+    def launch(self, step: Step) -> Callable[[], Sampled]: ...
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.thread, self.is_closed = threading.current_thread(), False
+        self.arrived: list[Request] = []  # that the scheduler has yet to get
+        self.open: dict[Request, None] = {}  # that it has, until the caller hears that they are finished
+        self.news: dict[Request, None] = {}
 
 
 class Engine:
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        tokenizer: Tokenizer,
-        backend: Any,
-        disabled: frozenset[str],
-        max_model_len: int | None = None,
-        gpu_memory_utilization: float = 0.9,
-        cuda_graphs: bool = True,
-        tp: TensorParallelGroup | None = None,
-    ) -> None:
-        """With a `tp`, `model` is this rank's part, and all ranks must make the same calls."""
-        if max_model_len is not None and (not isinstance(max_model_len, int) or max_model_len < 2):
-            raise ValueError(f"max_model_len must be a whole number of 2 or more, but is {max_model_len!r}")
-        architectures.check_causal_lm(model)
-        self.device, self.dtype, self._tp = model.device, model.dtype, tp
-        backend = _choose_backend(backend, disabled, self.device)
-        if "attention" in disabled:
-            probe.keep_own(model, "attention is disabled")
-        support = probe.support_of(model)
-        self._remarks = [] if support.windows else list(support.remarks)
-        if support.windows:
-            hf.set_attention(model, interface.WITH_LENGTHS)
-            if kv_codes.has_fp8(self.device):  # elsewhere each step would widen the whole cache
-                kv_rounding.cache_codes(model)
-        parts = decoder.inspect_decoder(model)
-        self.layers = dict(zip(parts.names, parts.layers, strict=True))
-        self._limits = limits.measure(model, parts, bool(support.windows), max_model_len, gpu_memory_utilization, tp)
-        configured = model.generation_config.eos_token_id
-        ends = [tokenizer.end_token, *(configured if isinstance(configured, list) else [configured])]
-        end_tokens = {token for token in ends if token is not None}
-        self.processor = InputProcessor(
-            tokenizer, model.get_input_embeddings().num_embeddings, end_tokens, self._limits.length
-        )
-        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
-        self._windows = support.windows or (None,) * len(parts.layers)
-        may_pad = self.device.type in _PADDING_DEVICES and self._limits.shared_length > 0
-        layers = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
-        records = cuda_graphs and (tp is None or tp.uses_nccl)
-        self._runner = Runner(model, parts, support.windows, layers, records, may_pad)
-        self._watching = contextlib.nullcontext if tp is None else tp.naming_lost_ranks
-        if tp is not None:
-            runners.add(self._runner)
+    def __init__(self, executor: Executor, tokenizer: Tokenizer, options: Options) -> None:
+        self.executor, self.device, self.stats = executor, executor.device, Stats()
+        self.limits, ends, self.default_sampling, report = executor.start()
+        self.report: Report = report
+        ends |= {tokenizer.end_token} - {None}  # type: ignore[operator]
+        seeds = None if options.seed is None else random.Random(options.seed)
+        self.processor = InputProcessor(tokenizer, self.limits.vocabulary, ends, self.limits.length, seeds)
+        self._caches = options.enable_prefix_caching is not False
+        self._core = Core(executor.launch, self.limits, self.limits.first_pages, self.stats, self._caches)
+        self.lock = threading.Condition()  # guards the calls, and the state of their requests
+        self._calls: list[_Call] = []
+        self._call_of: dict[Request, _Call] = {}
+        self._leader: _Call | None = None  # only its thread may touch the core
+        self._is_sound = True  # False during a step, and so after one that raised
+        self._forgets = False
+        self._pages = self.limits.first_pages  # that the cache is known to have
 
-    def compile(self, batches: bool = True) -> None:
-        """Without `batches`, the graph for several rows waits until it is needed."""
-        with self._watching():
-            self._runner.compile(self._limits.length, batches)
+    def runs_together(self, count: int, length: int) -> bool:
+        limits = self.limits
+        fits = count * (limits.pages_to_hold(length) + len(limits.windows)) <= limits.pages
+        return fits and count <= limits.sequences and length <= (limits.shared_length if count > 1 else limits.length)
 
-    @property
-    def report(self) -> Report:
-        layers = self._runner.report
-        return Report(layers.fused, self._remarks + layers.missed)
+    def reset_prefix_cache(self) -> None:
+        """It takes effect before the next step."""
+        self._forgets = True
 
-    def cache_bytes(self, length: int) -> int:
-        """What a decode step must read of the cache, for a sequence of `length` tokens."""
-        layers = zip(self._slot_bytes, self._windows, strict=True)
-        return sum(size * min(length, window or length) for size, window in layers)
+    def run(self, requests: Iterable[Request], show_progress: bool = False) -> Generator[list[Request], None, None]:
+        """Yields the requests that have advanced since the last yield. Closing it cancels those that are left."""
+        tp, remaining, call, unfinished = self.executor.tp, iter(requests), _Call(), 0
+        if tp is not None and any(each.thread is not call.thread and not each.is_closed for each in self._calls):
+            raise RuntimeError("ranks that a launcher started must run the same steps, so only one thread may call")
+        total = len(requests) if isinstance(requests, Sized) else None
+        is_shown = show_progress and total != 0 and not (tp and tp.rank)
+        try:
+            with self.lock:
+                self._calls.append(call)
+            with tqdm(total=total, desc="Generating", unit="prompt", disable=not is_shown) as bar:
+                while True:
+                    if unfinished <= _BACKLOG // 2:
+                        unfinished += self._submit(call, list(itertools.islice(remaining, _BACKLOG - unfinished)))
+                    if not unfinished:
+                        return
+                    advanced, finished = self._wait(call)
+                    unfinished -= finished
+                    bar.update(finished)
+                    yield advanced
+        finally:
+            call.is_closed = True
+            with self.lock:
+                if self._leader is call:  # it was interrupted as it took the lead, or gave it up
+                    self._leader = None
+                if self._leader is None and self._is_sound:
+                    self._as_leader(call, self._hear_calls)
+                self.lock.notify_all()
 
-    def runs_together(self, prompts: Iterable[Sequence[int]], params: SamplingParams) -> bool:
-        return (
-            len(list(batching.plan([self.processor.request(prompt, params) for prompt in prompts], self._limits))) == 1
-        )
+    def _submit(self, call: _Call, requests: list[Request]) -> int:
+        if requests:
+            if self.executor.tp is not None:
+                _check_alike(requests, self.executor.tp)
+            with self.lock:
+                call.arrived += requests
+                self.stats.prompt_tokens += sum(len(request.prompt) for request in requests)
+        return len(requests)
 
-    def run(self, requests: Sequence[Request], show_progress: bool = False) -> Iterator[list[Request]]:
-        """Finishes `requests`, and yields those that each step advanced. A new call ends the sequences of the last."""
-        with self._watching(), progress_bar(requests, show_progress and not (self._tp and self._tp.rank)) as bar:
-            if self._tp is not None:
-                _check_alike(requests, self._tp)
-            for turn in batching.plan(requests, self._limits):
-                for tokens in readback.as_lists(self._steps(turn), in_step=self._tp is not None):
-                    pairs = [pair for pair in zip(turn.requests, tokens, strict=True) if not pair[0].finish_reason]
-                    bar.update(sum(self._advance(*pair) for pair in pairs))
-                    yield [request for request, _ in pairs]
-                    if all(request.finish_reason for request in turn.requests):
-                        break
+    def _wait(self, call: _Call) -> tuple[list[Request], int]:
+        """The requests of `call` that have advanced, and how many of those are finished."""
+        while True:
+            with self.lock:
+                self.lock.wait_for(lambda: call.news or self._leader is None)
+                if call.news:
+                    advanced, call.news = list(call.news), {}
+                    finished = [request for request in advanced if request.finished]
+                    for request in finished:
+                        del call.open[request], self._call_of[request]
+                    return advanced, len(finished)
+                self._leader = call
+            self._as_leader(call, self._step)
 
-    @property
-    def longest_followed(self) -> int:
-        """Past a switch of RoPE's frequencies, the cached keys would be out of date."""
-        return min(self._limits.length, self._limits.rope_switch or self._limits.length)
+    def _as_leader(self, call: _Call, work: Callable[[], None]) -> None:
+        try:
+            self._leader = call
+            if not self._is_sound:
+                self._recover(self.limits.pages)
+            self._is_sound = False
+            work()
+            self._is_sound = True
+        finally:
+            with self.lock:
+                self._leader = None
+                self.lock.notify_all()
 
-    def follow(self, rows: Tensor, prompt_length: int) -> Iterator[Tensor]:
-        """The logits for each token after the prompts, given the tokens of `rows` before it."""
-        rows, capacity = rows.to(self.device), batching.round_up(rows.shape[1], batching.SLOT_ALIGNMENT)
-        yield self._runner.start(rows[:, :prompt_length].tolist(), capacity).clone()
-        for tokens in rows[:, prompt_length:-1].t():
-            yield self._runner.decode(tokens).clone()
+    def _step(self) -> None:
+        self._hear_calls()
+        try:
+            launched = self._core.launch()
+        except torch.OutOfMemoryError:
+            if self._core.pool.size == self._pages or self.limits.pages_to_hold(self.limits.length) > self._pages:
+                raise
+            return self._recover(self._pages)  # other code has taken the memory that the cache was to grow into
+        self._pages = self._core.pool.size
+        if launched is not None:
+            sampled = launched.result()
+            with self.lock:
+                for request in self._core.retire(launched, sampled):
+                    self._call_of[request].news[request] = None
 
-    def _steps(self, turn: batching.RequestBatch) -> Iterator[Tensor]:
-        sampler = Sampler([each.params for each in turn.requests], turn.steps, self.device)
-        prompts, capacity = [each.prompt for each in turn.requests], self._limits.capacity(turn)
-        chosen = [self._agreed(sampler(self._runner.start(prompts, capacity), 0))]
-        yield chosen[-1]
-        longest_prompt = turn.longest_prompt
-        for step in range(1, turn.steps):
-            if longest_prompt + step - 1 == self._limits.rope_switch:  # the cached keys are out of date
-                (prompt,) = prompts
-                logits = self._runner.start([prompt + torch.cat(chosen).clamp(min=0).tolist()], capacity)
-            else:
-                logits = self._runner.decode(chosen[-1])
-            chosen.append(self._agreed(sampler(logits, step)))
-            yield chosen[-1]
+    def _hear_calls(self) -> None:
+        with self.lock:
+            if self._forgets:
+                self._forgets = False
+                self._core.pool.forget()
+            for call in list(self._calls):
+                if call.is_closed:
+                    for request in call.open:
+                        self._core.remove(request)
+                        self._call_of.pop(request, None)
+                    self._calls.remove(call)
+                elif call.arrived:
+                    call.open |= dict.fromkeys(call.arrived)
+                    self._call_of |= dict.fromkeys(call.arrived, call)
+                    arrived, call.arrived = call.arrived, []
+                    self._core.add(arrived)
 
-    def _agreed(self, tokens: Tensor) -> Tensor:
-        """Each rank has random numbers of its own."""
-        return tokens if self._tp is None else self._tp.broadcast(tokens)
+    def _recover(self, most_pages: int) -> None:
+        """Trusts nothing but each answer's tokens, and computes the open requests again from those."""
+        with self.lock:
+            self.limits = dataclasses.replace(self.limits, pages=most_pages)
+            self._core = Core(self.executor.launch, self.limits, self._pages, self.stats, self._caches)
+            for call in (each for each in self._calls if not each.is_closed):
+                call.open |= dict.fromkeys(call.arrived)
+                call.arrived = []
+                for request in call.open:
+                    request.repair()
+                    self._call_of[request] = call
+                call.news |= dict.fromkeys(request for request in call.open if request.finished)
+                self._core.add([request for request in call.open if not request.finished], is_new=False)
 
-    def _advance(self, request: Request, token: int) -> int:
-        """Returns how many of the request's tokens this settles."""
-        if token == NO_TOKEN:
-            raise FloatingPointError(
-                f"the model's logits are not finite: its weights are damaged, or {self.dtype} overflowed"
-            )
-        return request.accept(token)
 
-
-def _check_alike(requests: Sequence[Request], tp: TensorParallelGroup) -> None:
+def _check_alike(requests: list[Request], tp: TensorParallelGroup) -> None:
     """Or the ranks would add up the activations of different prompts."""
     # Only the first rank's sampling counts, but any rank's stops would end its own part.
-    asked = [(each.prompt, each.most_tokens, each.stops) for each in requests]
-    if len(set(tp.all_gather(hashlib.sha256(repr(asked).encode()).digest()))) > 1:
+    asked = [
+        (each.prompt, each.most_tokens, sorted(each.stop_tokens), sorted(each.params.stop or ()), *_counts(each))
+        for each in requests
+    ]
+    with tp.naming_lost_ranks():
+        digests = tp.all_gather(hashlib.sha256(repr(asked).encode()).digest())
+    if len(set(digests)) > 1:
         raise ValueError("the tensor-parallel ranks must all be given the same prompts, max_tokens and stops")
+
+
+def _counts(request: Request) -> tuple[int, int, bool]:
+    return request.params.n, request.params.min_tokens, request.prompt_logprobs is None

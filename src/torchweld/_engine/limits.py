@@ -1,68 +1,71 @@
-"""How long a sequence may be, and how many may run together, for a model on its device."""
+"""How long a sequence may be, and how much a step and the KV cache may hold, for a model on its device."""
 
-import torch
-from transformers import PreTrainedModel
+import bisect
+import dataclasses
+import numbers
+from dataclasses import dataclass
 
-from torchweld._engine import sampling
-from torchweld._engine.batching import SLOT_ALIGNMENT, Limits
-from torchweld._engine.prefill import LONGEST_RECORDED
-from torchweld._hf.context import context_length
-from torchweld._hf.decoder import Decoder
-from torchweld._hf.tensor_parallel.group import TensorParallelGroup
-from torchweld.nn import QuantLinear
+from torchweld._ir.paging import pages_for
 
-_CPU_MEMORY = 2 << 30  # for a batch; one sequence may take more
-_INDEXABLE = 2**31 - 1  # Inductor compiles anew for a larger tensor
-# A model's own attention copies keys and values for every query head, once in a CUDA graph's memory and once outside.
-_ATTENTION_COPIES = 4
+_FIRST_TOKENS = 1024  # of each sequence, that the cache has room for before it has to grow
+_FIRST_SHARE = 3  # and it starts with at most one part in so many of its memory, which leaves room for other models
 
 
-def measure(
-    model: PreTrainedModel,
-    parts: Decoder,
-    is_ragged: bool,
-    max_model_len: int | None,
-    utilization: float,
-    tp: TensorParallelGroup | None,
-) -> Limits:
-    config = model.config.get_text_config()
-    context = context_length(config)
-    if max_model_len and context and max_model_len > context:
-        raise ValueError(f"max_model_len={max_model_len} is more than the model's {context} positions")
-    if not (length := max_model_len or context):
-        raise ValueError("the model's config gives no max_position_embeddings, so set max_model_len (--max-model-len)")
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `LLM` that shape its engine."""
 
-    tensors = [tensor for pair in parts.cache_samples for tensor in pair]
-    widest = config.num_attention_heads * max(tensor.shape[-1] for tensor in tensors)
-    copied_bytes = 0 if is_ragged else _ATTENTION_COPIES * widest * model.dtype.itemsize
-    slot_bytes = sum(tensor[0, :, 0].nbytes for tensor in tensors) + copied_bytes
-    row_bytes = config.vocab_size * sampling.BYTES_PER_LOGIT
-    memory = _CPU_MEMORY
-    if model.device.type == "cuda":
-        memory = _gpu_memory(model.device, utilization)
-        if tp is not None:  # all ranks must form the same turns
-            memory = min(tp.all_gather(memory))
-        fitting = max(memory - row_bytes, 0) // slot_bytes
-        if fitting < (max_model_len or SLOT_ALIGNMENT):
+    max_model_len: int | None = None
+    gpu_memory_utilization: float = 0.9
+    cuda_graphs: bool = True
+    kv_cache_dtype: str = "auto"
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool | None = None
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
+        if self.kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
+            raise ValueError(f"kv_cache_dtype must be 'auto' or 'fp8', but is {self.kv_cache_dtype!r}")
+        if self.enable_prefix_caching not in (None, True, False):
+            raise ValueError(f"enable_prefix_caching must be True, False or None, not {self.enable_prefix_caching!r}")
+        counts = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"], 1)
+        for name, least in (counts | {"max_model_len": 2, "seed": 0}).items():
+            if (value := getattr(self, name)) is not None:
+                if not isinstance(value, numbers.Integral) or int(value) < least:
+                    raise ValueError(f"{name} must be a whole number of {least} or more, but is {value!r}")
+                object.__setattr__(self, name, int(value))
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocabulary: int
+    length: int  # of a prompt with its answer
+    shared_length: int  # a longer sequence's numbers would depend on its batch, so it runs alone and in one piece
+    sequences: int  # that run at once
+    step_tokens: int
+    step_rows: int  # of logits
+    windows: tuple[int | None, ...]  # of each group of layers
+    first_pages: int = 0
+    pages: int = 0
+
+    def pages_to_hold(self, length: int) -> int:
+        """For a sequence that has got to `length` tokens."""
+        blocks, is_whole = pages_for(length), length > self.shared_length
+        return sum(blocks if is_whole or not window else min(blocks, pages_for(window) + 1) for window in self.windows)
+
+    def with_pages(self, pages: int, options: Options) -> "Limits":
+        """Shortens `length` to what fits, unless the user chose it."""
+        fitting = bisect.bisect_right(range(1, self.length + 1), pages, key=self.pages_to_hold)
+        is_fixed = options.kv_cache_memory_bytes is not None
+        if fitting < (options.max_model_len or 2):
+            name = "kv_cache_memory_bytes" if is_fixed else "gpu_memory_utilization"
             raise ValueError(
-                f"gpu_memory_utilization={utilization} leaves room for a cache of only {fitting} tokens; "
+                f"{name}={getattr(options, name)} leaves room for a cache of only {fitting} tokens; "
                 "raise it, or lower max_model_len"
             )
-        length = min(length, fitting)
-    rope = getattr(config, "rope_parameters", None) or {}
-    rope_switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
-    # LongRoPE chooses its frequencies by the longest row of a batch.
-    shared_length = 0 if parts.counts_slots or _has_scale_for_whole_batch(model) else rope_switch or length
-    slots = _INDEXABLE // widest, min(length, LONGEST_RECORDED) if is_ragged and model.device.type == "cuda" else 0
-    return Limits(length, shared_length, rope_switch, memory, slot_bytes, row_bytes, *slots)
-
-
-def _gpu_memory(device: torch.device, utilization: float) -> int:
-    free, total = torch.cuda.mem_get_info(device)
-    return int(min(utilization * total, free + torch.cuda.memory_reserved(device))) - torch.cuda.memory_allocated(
-        device
-    )
-
-
-def _has_scale_for_whole_batch(model: PreTrainedModel) -> bool:
-    return any(isinstance(layer, QuantLinear) and layer._input_quant.per_tensor for layer in model.modules())
+        first = min(self.sequences * self.pages_to_hold(min(fitting, _FIRST_TOKENS)), -(-pages // _FIRST_SHARE))
+        return dataclasses.replace(self, length=fitting, first_pages=pages if is_fixed else first, pages=pages)

@@ -1,10 +1,11 @@
 """`LLM`: offline text generation."""
 
+import contextlib
+import dataclasses
 import gc
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -13,29 +14,20 @@ from torchweld._checkpoint import files
 from torchweld._compiler.report import Report, fusion_names
 from torchweld._engine import inputs
 from torchweld._engine.engine import Engine
-from torchweld._engine.inputs import Input, Prompt
+from torchweld._engine.inputs import Prompt
+from torchweld._engine.keywords import CHAT_KEYWORDS, GENERATE_KEYWORDS, LLM_KEYWORDS, naming_vllm_keywords
+from torchweld._engine.limits import Options
 from torchweld._engine.messages import Conversation
+from torchweld._engine.outputs import RequestOutput
 from torchweld._engine.parallel import start
 from torchweld._engine.requests import Request
+from torchweld._engine.runner import Runner
 from torchweld._engine.sampling import SamplingParams
+from torchweld._engine.scheduler import Stats
 from torchweld._engine.settings import Settings
 from torchweld._engine.text import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-@dataclass(frozen=True)
-class Completion:
-    token_ids: list[int]  # with those that stopped it
-    text: str  # without them; empty if the model has no tokenizer
-    finish_reason: str  # "stop" or "length"
-
-
-@dataclass(frozen=True)
-class RequestOutput:
-    prompt: str | None  # None if it came as token ids
-    prompt_token_ids: list[int]
-    outputs: list[Completion]
 
 
 class LLM:
@@ -47,11 +39,14 @@ class LLM:
 
     `tensor_parallel_size` splits the model among that many processes, one for each GPU. It starts them
     itself, unless this process is one of several that a launcher such as torchrun has started.
+
+    The keywords after `revision` have vLLM's meaning. Any number of threads may call one `LLM`.
     """
 
+    @naming_vllm_keywords(LLM_KEYWORDS)
     def __init__(
         self,
-        folder_or_hub_id: str | os.PathLike[str],
+        folder_or_hub_id: str | os.PathLike[str] | None = None,
         quant: str | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
@@ -64,29 +59,57 @@ class LLM:
         *,
         trust_remote_code: bool = False,
         revision: str | None = None,
+        model: str | os.PathLike[str] | None = None,
+        quantization: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        kv_cache_dtype: str = "auto",
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        enable_prefix_caching: bool | None = None,
     ) -> None:
-        if not 0 < gpu_memory_utilization <= 1:
-            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
-        model = (files.resolve(folder_or_hub_id, revision, trust_remote_code), quant, dtype, device)
-        settings = Settings(*model, max_model_len, gpu_memory_utilization, backend, fusion_names(disable), cuda_graphs)
-        self._engine: start.AnyEngine = start.engine(settings, tensor_parallel_size)
-        self._engine.compile()
+        if (name := _either(folder_or_hub_id=folder_or_hub_id, model=model)) is None:
+            raise TypeError("LLM needs a model: a folder, or a name on the Hub")
+        options = Options(
+            max_model_len=max_model_len,
+            gpu_memory_utilization=gpu_memory_utilization,
+            cuda_graphs=cuda_graphs,
+            kv_cache_dtype=kv_cache_dtype,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            enable_prefix_caching=enable_prefix_caching,
+            seed=seed,
+        )
+        source, quant = (
+            files.resolve(name, revision, trust_remote_code),
+            _either(quant=quant, quantization=quantization),
+        )
+        words = None if tokenizer in (None, name) else files.resolve_tokenizer(tokenizer, trust_remote_code)
+        settings = Settings(source, quant, dtype, device, options, backend, fusion_names(disable), words)
+        self._engine = start.engine(settings, tensor_parallel_size)
+        self._engine.executor.warm_up()
 
     @classmethod
-    def _around(cls, model: Any, backend: str, disable: Iterable[str], compile_batches: bool) -> Self:
+    def _around(cls, model: Any, backend: str | None, disable: Iterable[str], **keywords: Any) -> Self:
         """For a model that is in memory already. It takes token ids."""
-        llm = cls.__new__(cls)
-        llm._engine = Engine(model, Tokenizer(None), backend, fusion_names(disable))
-        llm._engine.compile(compile_batches)
+        llm, options = cls.__new__(cls), Options(**keywords)
+        llm._engine = Engine(Runner(model, backend, fusion_names(disable), options), Tokenizer(None), options)
+        llm._engine.executor.warm_up()
         return llm
 
     def __del__(self) -> None:
         """PyTorch's allocator would keep the memory from other processes."""
         engine = vars(self).pop("_engine", None)
-        if isinstance(engine, Engine) and engine.device.type == "cuda" and not sys.is_finalizing():
-            del engine
+        runner = engine and engine.executor
+        if isinstance(runner, Runner) and runner.device.type == "cuda" and not sys.is_finalizing():
+            is_recording = torch.cuda.is_current_stream_capturing()
+            if not is_recording:
+                runner.synchronize()  # a step past the last answer may still read the weights
+            del engine, runner
             gc.collect()
-            if not torch.cuda.is_current_stream_capturing():
+            if not is_recording:
                 torch.cuda.empty_cache()
 
     def __reduce__(self) -> NoReturn:
@@ -99,11 +122,26 @@ class LLM:
         """The model's tokenizer, as transformers loads it."""
         return self._engine.processor.tokenizer.require("calls of get_tokenizer()")
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those that the model's generation config asks for. A call without any takes `SamplingParams()`."""
+        return SamplingParams(**self._engine.default_sampling)
+
+    def reset_prefix_cache(self) -> bool:
+        """Later requests reuse nothing from before. Returns True, as vLLM's does when it succeeds."""
+        self._engine.reset_prefix_cache()
+        return True
+
+    @property
+    def stats(self) -> Stats:
+        """The running totals, as they stand now."""
+        return dataclasses.replace(self._engine.stats)
+
     @property
     def report(self) -> Report:
         """What fused and what did not, in every decoder layer."""
         return self._engine.report
 
+    @naming_vllm_keywords(GENERATE_KEYWORDS)
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
@@ -114,6 +152,14 @@ class LLM:
         """
         return self._complete(inputs.as_prompts(prompts), sampling_params, use_tqdm)
 
+    @naming_vllm_keywords(GENERATE_KEYWORDS)
+    def stream(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> Generator[RequestOutput, None, None]:
+        """As `generate`, but yields each prompt's whole output so far whenever it grows. Closing it cancels."""
+        return self._outputs(self._requests(inputs.as_prompts(prompts), sampling_params), use_tqdm=False, grows=True)
+
+    @naming_vllm_keywords(CHAT_KEYWORDS)
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
@@ -136,20 +182,39 @@ class LLM:
         return self._complete(chats, sampling_params, use_tqdm)
 
     def _complete(self, unparsed: Sequence[Any], params: Params, use_tqdm: bool) -> list[RequestOutput]:
-        # All are checked first, so that a bad one costs no finished work.
-        processor, all_params, requests = self._engine.processor, _one_for_each(params, len(unparsed)), []
-        prompts = processor.parser.parse(unparsed)
-        for index, (prompt, own_params) in enumerate(zip(prompts, all_params, strict=True)):
+        with contextlib.closing(self._outputs(self._requests(unparsed, params), use_tqdm, grows=False)) as outputs:
+            return sorted(outputs, key=lambda output: output.index)
+
+    def _requests(self, unparsed: Sequence[Any], params: Params) -> dict[Request, int]:
+        """With their indices. All are checked first, so that a bad one costs no finished work."""
+        processor, all_params, requests = self._engine.processor, _one_for_each(params, len(unparsed)), {}
+        for index, (prompt, own_params) in enumerate(zip(processor.parser.parse(unparsed), all_params, strict=True)):
             with inputs.naming(f"prompt {index}"):
-                requests.append(processor.request(prompt, own_params))
-        for _ in self._engine.run(requests, use_tqdm):
-            pass
-        return list(map(_output, prompts, requests))
+                requests[processor.request(prompt, own_params)] = index
+        return requests
+
+    def _outputs(
+        self, indices: dict[Request, int], use_tqdm: bool, grows: bool
+    ) -> Generator[RequestOutput, None, None]:
+        with contextlib.closing(self._engine.run(list(indices), use_tqdm)) as steps:
+            for advanced in steps:
+                for request in advanced:
+                    if request in indices and (grows or request.finished):
+                        with self._engine.lock:  # another thread may be running a step
+                            if request.error is not None:
+                                raise type(request.error)(f"prompt {indices[request]}: {request.error}")
+                            output = request.output(indices[request])
+                        if output.finished:
+                            del indices[request]
+                        yield output
 
 
-def _output(prompt: Input, request: Request) -> RequestOutput:
-    completion = Completion(request.tokens, request.text, str(request.finish_reason))
-    return RequestOutput(prompt.text, request.prompt, [completion])
+def _either(**spellings: Any) -> Any:
+    """An argument that has two names."""
+    values = [value for value in spellings.values() if value is not None]
+    if len(values) > 1:
+        raise TypeError(f"give {' or '.join(spellings)}, not both")
+    return next(iter(values), None)
 
 
 def _one_for_each(params: Params, count: int) -> Sequence[SamplingParams]:

@@ -1,123 +1,202 @@
-"""Runs a model's forward for a batch: a prefill for each prompt, then decode steps for all."""
+"""The model runner: owns a model and its KV cache on one device, and runs the steps that it is given."""
 
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchweld._compat import hf
+from torchweld._compat.compiler import lookup_backend
+from torchweld._compiler.backend import entry
 from torchweld._compiler.report import Report
-from torchweld._engine import cuda_graph
-from torchweld._engine.batches import Batch, PaddedBatch, Prompts, RaggedBatch, Step
-from torchweld._engine.batching import SLOT_ALIGNMENT, round_up
-from torchweld._engine.prefill import RoundedPrefill
-from torchweld._hf import decoder
-from torchweld._hf.compiled_layers import CompiledLayers
+from torchweld._engine import memory
+from torchweld._engine.forward import Forward
+from torchweld._engine.limits import Limits, Options
+from torchweld._engine.packed import PackedSteps, dummy_chunk
+from torchweld._engine.padded import PaddedSteps
+from torchweld._engine.sampler import Draw, Sampled, Sampler
+from torchweld._engine.sampling import SamplingParams
+from torchweld._engine.scheduler import Chunk
+from torchweld._hf import architectures, decoder
+from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
+from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
+from torchweld._hf.compiled_layers import Backend, CompiledLayers
+from torchweld._hf.loading import kv_scales
+from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
-# Sizes that models are unlikely to have elsewhere, so the axes that vary can be told by them.
-_WARM_UP_ROWS = 7
-_WARM_UP_TOKENS = 11
-_WARM_UP_CAPACITY = 13 * SLOT_ALIGNMENT
+_PROFILED_CHUNK = 2048
+_GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
+    name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+}
+
+
+class Step(NamedTuple):
+    chunks: Sequence[Chunk]
+    draws: Sequence[Draw]  # for each row of logits
+    pages: int  # that the pool has now
+
+
+class Facts(NamedTuple):
+    """What the engine needs to know of a runner, which may be in another process."""
+
+    limits: Limits
+    end_tokens: frozenset[int]
+    default_sampling: dict[str, Any]
+    report: Report
+
+
+def _choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
+    if backend is None:
+        return None
+    if backend != "torchweld":
+        if disabled:
+            raise ValueError("disable= names torchweld's fusions, so it needs backend='torchweld'")
+        return lookup_backend(backend)
+    if device.type == "cpu":  # a C++ build takes a minute, and the matmuls would be no faster for it
+        return functools.partial(entry.uncompiled, disabled=disabled)
+    return functools.partial(entry.backend, options={"torchweld.disable": disabled})
+
+
+def _set_up_attention(model: PreTrainedModel, disabled: frozenset[str], options: Options) -> probe.AttentionSupport:
+    if "attention" in disabled:
+        probe.keep_own(model, "attention is disabled")
+    support = probe.support_of(model)
+    holds_codes = support.windows and kv_codes.has_fp8(model.device)  # or else each step would widen the whole cache
+    if options.kv_cache_dtype != "auto":
+        if not holds_codes:
+            lack = f"{model.device} has no FP8" if support.windows else support.remarks[0].reason
+            raise ValueError(f"kv_cache_dtype={options.kv_cache_dtype!r} needs torchweld's FP8 attention, but {lack}")
+        kv_scales.install_unit_scales(model)
+    if support.windows:
+        hf.set_attention(model, interface.WITH_MASKS)
+    if holds_codes:
+        kv_rounding.cache_codes(model)
+    return support
 
 
 class Runner:
-    """It leaves inference mode, whose tensors could not be updated by a later call outside it."""
-
     def __init__(
         self,
         model: PreTrainedModel,
-        parts: decoder.Decoder,
-        windows: Sequence[int | None],
-        layers: CompiledLayers | None,
-        cuda_graphs: bool,
-        may_pad: bool,
+        backend: Any,
+        disabled: frozenset[str],
+        options: Options,
+        tp: TensorParallelGroup | None = None,
     ) -> None:
-        """`windows` has one entry for each layer, or none if the model keeps its own attention.
+        """With a `tp`, `model` is this rank's part, and all ranks must make the same calls."""
+        architectures.check_causal_lm(model)
+        self.model, self.device, self.tp, self._options = model, model.device, tp, options
+        backend = _choose_backend(backend, disabled, self.device)
+        support = _set_up_attention(model, disabled, options)
+        self._remarks = [] if support.windows else list(support.remarks)
+        parts = decoder.inspect_decoder(model)
+        self.layers = dict(zip(parts.names, parts.layers, strict=True))
+        packs = bool(support.windows) and not parts.counts_slots
+        if packs:
+            hf.set_attention(model, interface.PAGED)
+        self._windows = support.windows if packs else (None,) * len(parts.layers)
+        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
+        self.cache = PagedCache(PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows)
+        self._limits = limits = memory.before_profiling(model, parts, self.cache, options, tp)
+        self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
+        # Any thread may run a step, whatever stream it is on.
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        if self._stream is not None:
+            torch.cuda.synchronize(self.device)
+        with self._running():
+            self.cache.reserve(2)
+            self._sampler = Sampler(limits.vocabulary, memory.most_rows(limits), self.device)
+            parts_of_steps = Forward(model, self.cache, self._compiled), limits, self._sampler.table
+            records = options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)
+            self._steps = PackedSteps(*parts_of_steps, records) if packs else PaddedSteps(*parts_of_steps)
 
-        `may_pad` says that more tokens after a prompt would not change its numbers.
-        """
-        self._model = model
-        self._device = model.device
-        samples = parts.cache_samples
-        self._new_batch: Callable[[int, int], Batch] = (
-            functools.partial(RaggedBatch, samples, windows=windows)
-            if windows
-            else functools.partial(PaddedBatch, samples)
-        )
-        self._has_masks = not windows
-        self._layers = layers
-        self._cache_keyword = hf.cache_keyword(model)
-        self._chooses_logits = decoder.accepts(model, "logits_to_keep")
-        self._rounded_prefill = RoundedPrefill() if may_pad and decoder.takes_logit_indices(model) else None
-        self._wants_recording = cuda_graphs and self._device.type == "cuda"
-        self._batch: Batch = self._new_batch(0, 0)
+    def trace(self) -> None:
+        """Compiles every graph that any step will need."""
+        with self._running():
+            self._steps.trace()
+        gc.collect()  # tracing leaves cycles that hold tensors
+
+    def start(self) -> Facts:
+        """Traces, and then sizes the KV cache by what the largest step leaves."""
+        self.trace()
+        with self._running():
+            self._limits = memory.plan(self._limits, self._run_largest, self.cache, self._options, self.device, self.tp)
+            self.cache.reserve(self._limits.first_pages + 1)
+        config = self.model.generation_config
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        stated = config.to_diff_dict()
+        defaults = {ours: stated[name] for name, ours in _GENERATION_FIELDS.items() if stated.get(name) is not None}
+        return Facts(self._limits, frozenset(ends) - {None}, defaults, self.report)
+
+    def warm_up(self) -> None:
+        """Records the CUDA graphs of common steps and builds their kernels, so that no request waits for that."""
+        if self._stream is None:
+            return
+        with self._running():
+            self._steps.record()
+            logits = self._steps([dummy_chunk(1, len(self._limits.windows))])
+            for params in (SamplingParams(temperature=0), SamplingParams(top_p=0.5)):
+                for rows in (1, self._limits.sequences):
+                    self._sampler(logits.repeat(rows, 1), [Draw(params)] * rows)()
 
     @property
     def report(self) -> Report:
-        return Report() if self._layers is None else self._layers.report()
+        layers = Report() if self._compiled is None else self._compiled.report()
+        return Report(layers.fused, self._remarks + layers.missed)
 
-    @torch.inference_mode(False)
-    def compile(self, longest: int, batches: bool) -> None:
-        """Traces every graph that sequences of up to `longest` tokens need. Dynamo treats a size of 1 apart."""
-        if self._layers is None:
-            return
-        config = self._model.config.get_text_config()
-        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None) or 0
-        capacities = [_WARM_UP_CAPACITY]
-        # Prefill gets a mask only once the cache is as long as the window.
-        if self._has_masks and _WARM_UP_CAPACITY < window <= round_up(longest, SLOT_ALIGNMENT):
-            capacities.append(round_up(window + 1, SLOT_ALIGNMENT))
-        forward = functools.partial(self._forward, varying=(_WARM_UP_ROWS, _WARM_UP_TOKENS, *capacities))
-        for capacity in capacities:
-            self._new_batch(1, capacity).start([[0] * _WARM_UP_TOKENS], forward)
-        for rows in (1, _WARM_UP_ROWS) if batches else (1,):
-            forward(self._new_batch(rows, _WARM_UP_CAPACITY).step())
-        gc.collect()  # tracing leaves cycles that hold those caches
+    def cache_bytes(self, length: int) -> int:
+        """What a decode step must read of the cache, for a sequence of `length` tokens."""
+        layers = zip(self._slot_bytes, self._windows, strict=True)
+        return sum(size * min(length, window or length) for size, window in layers)
 
-    @torch.inference_mode(False)
-    def start(self, prompts: Prompts, capacity: int) -> Tensor:
-        """Begins sequences of up to `capacity` tokens, and returns the logits after each prompt."""
-        batch = self._reserve(len(prompts), capacity)
-        if self._rounded_prefill is None or not isinstance(batch, RaggedBatch):
-            return batch.start(prompts, self._forward)
-        return batch.start_by(prompts, functools.partial(self._rounded_prefill, self._forward, self._wants_recording))
+    def launch(self, step: Step) -> Callable[[], Sampled]:
+        """Starts `step` on the device, and returns a function that waits for its tokens."""
+        with self._running():
+            logits = self._logits(step)
+            if not step.draws:
+                return lambda: Sampled([], {})
+            return self._sampler(logits, step.draws, self.tp and self.tp.broadcast)  # each rank has seeds of its own
 
-    @torch.inference_mode(False)
-    def decode(self, tokens: Tensor) -> Tensor:
-        """The logits after one more token for each sequence. They last until the next call."""
-        batch = self._batch
-        torch.clamp(tokens[:, None], min=0, out=batch.tokens)
-        batch.advance()
-        return batch.recording.replay() if batch.recording else self._forward(batch.step())
+    def logits(self, step: Step) -> Tensor:
+        """Runs `step` to its end, and samples nothing."""
+        with self._running():
+            logits = self._logits(step).clone()
+            self.synchronize()
+        return logits
 
-    def drop_recordings(self) -> None:
-        self._batch.recording = None
-        self._rounded_prefill = self._rounded_prefill and RoundedPrefill()
+    def synchronize(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
 
-    def _reserve(self, rows: int, capacity: int) -> Batch:
-        if self._batch.is_token.shape != (rows, capacity):
-            self._batch = self._new_batch(0, 0)  # frees the old one first
-            batch = self._new_batch(rows, capacity)
-            if self._wants_recording:
-                batch.recording = cuda_graph.record(lambda: self._forward(batch.step()), self._device)
-                self._wants_recording = batch.recording is not None
-            self._batch = batch
-        return self._batch
+    def drop_graphs(self) -> None:
+        with self._running():
+            self._steps.drop_graphs()
 
-    @torch.no_grad()
-    def _forward(self, step: Step, varying: Sequence[int] = ()) -> Tensor:
-        kept = {"logits_to_keep": 1 if step.last is None else step.last} if self._chooses_logits else {}
-        with self._layers.in_use(step.cache, varying) if self._layers else contextlib.nullcontext():
-            output = self._model(
-                input_ids=step.tokens,
-                position_ids=step.positions,
-                attention_mask=step.is_token,
-                use_cache=True,
-                **{self._cache_keyword: step.cache},
-                **kept,
-            )
-        return output.logits[:, -1]
+    def _logits(self, step: Step) -> Tensor:
+        if step.pages >= self.cache.page_count:
+            self._steps.drop_graphs()
+            self.cache.reserve(step.pages + 1)
+        return self._steps(step.chunks)
+
+    def _run_largest(self) -> None:
+        limits = self._limits
+        tokens = min(limits.step_tokens, limits.length, _PROFILED_CHUNK)
+        count = -(-limits.step_tokens // tokens)
+        self._steps([dummy_chunk(tokens, len(limits.windows), min(-(-limits.step_rows // count), tokens))] * count)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Leaves the caller's modes: no later call could update an inference tensor, and autocast would retrace."""
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self.device.type, enabled=False),
+            contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream),
+            contextlib.nullcontext() if self.tp is None else self.tp.naming_lost_ranks(),
+        ):
+            yield

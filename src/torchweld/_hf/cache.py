@@ -1,15 +1,21 @@
-"""Key-value caches of fixed capacity for a batch, with no state on the host between decode steps."""
+"""The paged KV cache, and the faces that it shows a transformers model."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+from torchweld._compat.compiler import maybe_mark_dynamic
 from torchweld._hf.attention.interface import Cached
+from torchweld._ir.paging import NULL_PAGE, PAGE_SIZE
+
+Samples = Sequence[tuple[Tensor, Tensor]]  # keys and values of any length, for each layer
 
 
 class LayerCache(CacheLayerMixin):
-    """One layer's keys and values, [rows, heads, capacity, head size], for a model's own attention.
+    """One layer's keys and values, as pages.
 
     It can stand in for the whole cache inside its layer. `update` never looks at the layer's index, so
     one traced graph serves every layer.
@@ -18,19 +24,21 @@ class LayerCache(CacheLayerMixin):
     is_compileable = True
     is_sliding = False  # a sliding window is left to the mask
 
-    slots: Tensor  # where the next update writes, in every row
-    start: Tensor | int  # the first of them
+    pages: Tensor  # [new tokens], where the next update writes
+    slots: Tensor  # within those pages
+    start: Tensor | int = 0  # tokens before the new ones
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
+    def __init__(self, window: int | None) -> None:
         super().__init__()
-        self.keys, self.values = keys, values
-        self.is_initialized = True
+        self.window, self.is_initialized = window, True
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Nothing is left to set up."""
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return self.keys.index_copy_(2, self.slots, keys), self.values.index_copy_(2, self.slots, values)
+    def write(self, keys: Tensor, values: Tensor) -> None:
+        """Of one token in each row, or of several in one row."""
+        for cache, new in ((self.keys, keys), (self.values, values)):
+            cache[self.pages, :, self.slots] = new[:, :, 0] if new.shape[2] == 1 else new[0].transpose(0, 1)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_max_length(), 0
@@ -38,34 +46,78 @@ class LayerCache(CacheLayerMixin):
     def get_seq_length(self, layer_index: int = 0) -> Tensor | int:
         return self.start
 
-    def get_max_length(self) -> int:
-        return self.keys.shape[2]
 
+class PackedLayerCache(LayerCache):
+    """For torchweld's attention, which reads the pages where they lie. Each token of the batch is a row."""
 
-class RaggedLayerCache(LayerCache):
-    """For torchweld's attention. Each row starts at its first slot, and has a length of its own."""
-
-    def __init__(self, keys: Tensor, values: Tensor, window: int | None) -> None:
-        super().__init__(keys, values)
-        self.window = window
-        self.rows: Tensor | None = None  # at decode, their indices; `slots` then has one for each
-        self.lengths: Tensor | None = None
+    table: Tensor
+    sizes: Tensor
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if self.rows is None:  # a prompt, which attends only to itself
-            super().update(keys, values)
-            return Cached(keys, window=self.window), Cached(values)
-        self.keys[self.rows, :, self.slots] = keys[:, :, 0]
-        self.values[self.rows, :, self.slots] = values[:, :, 0]
-        return Cached(self.keys, lengths=self.lengths, window=self.window), Cached(self.values)
+        self.write(keys, values)
+        return Cached(self.keys, paging=(self.table, self.sizes), window=self.window), Cached(self.values)
+
+    def get_max_length(self) -> int:
+        return 1
 
 
-class BatchCache(Cache):
-    def set_slots(self, **fields: Tensor | int | None) -> "BatchCache":
-        """Tells each layer where the next forward writes."""
-        for layer in self.layers:
+class PaddedLayerCache(LayerCache):
+    """For a model's own attention, which gets a dense copy of each row's slots."""
+
+    read_pages: Tensor  # [rows, slots]
+    read_slots: Tensor
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.write(keys, values)
+        keys, values = (each[self.read_pages, :, self.read_slots].transpose(1, 2) for each in (self.keys, self.values))
+        return keys, values
+
+    def get_max_length(self) -> int:
+        return self.read_pages.shape[1]
+
+
+def _group_layers(samples: Samples, windows: Sequence[int | None]) -> list[list[int]]:
+    """Layers with one window, in groups of about one size. All groups draw on one pool, so layers must be alike."""
+    kinds: dict[int | None, list[int]] = {}
+    for layer, window in enumerate(windows):
+        kinds.setdefault(window, []).append(layer)
+    if len({(keys.shape, values.shape, keys.dtype) for keys, values in samples}) > 1:
+        return [list(range(len(samples)))]
+    size = min(map(len, kinds.values()))
+    return [layers[first : first + size] for layers in kinds.values() for first in range(0, len(layers), size)]
+
+
+class PagedCache(Cache):
+    """A page holds PAGE_SIZE tokens of one group of layers, so a group with a window can give its pages back early."""
+
+    def __init__(self, kind: type[LayerCache], samples: Samples, windows: Sequence[int | None]) -> None:
+        super().__init__(layers=[kind(window) for window in windows])
+        groups = _group_layers(samples, windows)
+        self._groups = [[self.layers[index] for index in group] for group in groups]
+        self.windows = tuple(
+            windows[group[0]] if len({windows[index] for index in group}) == 1 else None for group in groups
+        )
+        self._samples = [samples[index] for index in groups[0]]
+        self.page_bytes = PAGE_SIZE * sum(each[0, :, 0].nbytes for pair in self._samples for each in pair)
+        self.page_count, self.tensor_count = 0, 2 * len(self._samples)
+
+    def reserve(self, count: int) -> None:
+        """Grows to `count` pages, one tensor at a time, and keeps what they hold."""
+        for place, pair in enumerate(self._samples):
+            sharers = [group[place] for group in self._groups if place < len(group)]
+            for name, sample in zip(("keys", "values"), pair, strict=True):
+                pages = sample.new_empty(count, sample.shape[1], PAGE_SIZE, sample.shape[3])
+                if self.page_count:
+                    pages[: self.page_count] = getattr(sharers[0], name)[: self.page_count]
+                pages[NULL_PAGE] = 0  # masked slots are read from it, and a NaN there would spread
+                maybe_mark_dynamic(pages, 0)
+                for layer in sharers:
+                    setattr(layer, name, pages)
+            if pages.is_cuda and self.page_count * self.page_bytes > 1 << 30:
+                torch.cuda.empty_cache()  # the allocator could not reuse the smaller tensors
+        self.page_count = count
+
+    def direct(self, group: int, **fields: Tensor | int) -> None:
+        """Tells the layers of `group` where the next forward writes and reads."""
+        for layer in self._groups[group]:
             vars(layer).update(fields)
-        return self
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for layer in self.layers for tensor in (layer.keys, layer.values)]

@@ -23,7 +23,7 @@ from torchweld._compat import tree_leaves
 from torchweld._compat.compiler import maybe_mark_dynamic
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import isolation
-from torchweld._hf.cache import BatchCache
+from torchweld._hf.cache import PagedCache
 from torchweld._hf.decoder import Decoder, LayerOutput, rerouted
 from torchweld.distributed import all_reduce
 
@@ -56,7 +56,7 @@ class CompiledLayers:
         self._compiled = torch.compile(isolation.fresh_copy(_run_layer), backend=layer_backend, fullgraph=True)
 
     @contextlib.contextmanager
-    def in_use(self, cache: BatchCache, varying_sizes: Sequence[int] = ()) -> Iterator[None]:
+    def in_use(self, cache: PagedCache, varying_sizes: Sequence[int] = ()) -> Iterator[None]:
         """Inside the block the model runs compiled layers. Axes of `varying_sizes` compile as dynamic."""
         layers = self._decoder.layers
         with (
@@ -67,7 +67,7 @@ class CompiledLayers:
 
     def _forward(
         self,
-        cache: BatchCache,
+        cache: PagedCache,
         varying_sizes: Sequence[int],
         index: int,
         /,

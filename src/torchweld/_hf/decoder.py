@@ -23,7 +23,7 @@ class Decoder:
     layers: list[Module]
     cache_samples: list[tuple[Tensor, Tensor]]
     chained: bool  # each layer's output goes to the next layer, and nothing else looks at it
-    counts_slots: bool  # a layer takes its position from the cache's length, which padding would add to
+    counts_slots: bool  # it takes positions from the cache's length, which padding would add to
 
 
 class LayerOutput:
@@ -73,7 +73,8 @@ def inspect_decoder(model: PreTrainedModel) -> Decoder:
     except (AttributeError, TypeError):
         cache, chained = _watch(model, layers, opaque=False), False
     samples = [(layer.keys, layer.values) for layer in cache.layers]
-    return Decoder([f"{name}.{index}" for index in range(depth)], layers, samples, chained, cache.asked_by_layer)
+    counts_slots = cache.asked_by_layer or not accepts(model, "position_ids")
+    return Decoder([f"{name}.{index}" for index in range(depth)], layers, samples, chained, counts_slots)
 
 
 def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _WatchedCache:
@@ -112,12 +113,6 @@ def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _Watch
 
 def accepts(model: PreTrainedModel, keyword: str) -> bool:
     return keyword in inspect.signature(model.forward).parameters
-
-
-def takes_logit_indices(model: PreTrainedModel) -> bool:
-    """Some models take only a count for `logits_to_keep`."""
-    parameter = inspect.signature(model.forward).parameters.get("logits_to_keep")
-    return parameter is not None and "Tensor" in str(parameter.annotation)
 
 
 def _unsupported(model: PreTrainedModel, reason: str) -> ValueError:

@@ -190,6 +190,14 @@ class AllReduceOp(Op, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Paging(Generic[T]):
+    """Turns an attention's batch into packed tokens, one query each, and its keys and values into a paged cache."""
+
+    table: T  # int32, as `paging` lays it out; a copy has filled it, so a kernel may read it before it waits
+    sizes: T  # the fields of `WorkSizes`, on the host
+
+
+@dataclass(frozen=True)
 class Attention(Generic[T]):
     """softmax(capped(queries @ keys.mT * scale) + mask) @ values, as rows: [batch, queries, heads * head size].
 
@@ -209,6 +217,7 @@ class Attention(Generic[T]):
     key_scale: T | None = None  # one element each, for FP8 keys and values
     value_scale: T | None = None
     sizes_vary: bool = False  # from call to call, so a kernel that must be planned for each size does not pay
+    paging: Paging[T] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 
 from torchweld import _reference
+from torchweld._ir import operands
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
+from torchweld._ir.paging import PAGE_SIZE, WorkSizes
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8, Attention, AttentionOp, Producer, RowOp, fits_in_a_head
 from torchweld._ops import outputs, rows
 from torchweld._ops.checks import check_dtype, check_operand, check_shape
 from torchweld._ops.family import ALL_AXES, NO_AXES, Family, Plan, gpu_for
+from torchweld._ops.registry import planner_of
 from torchweld._reference import attention as reference
+from torchweld._reference import paged_attention
 
 HEAD_SIZES = range(8, 257, 8)  # that the kernels take
 
@@ -36,7 +40,12 @@ def _check(spec: Attention[Tensor]) -> None:
     if q.dim() != 4 or k.dim() != 4:
         shapes = f"{list(q.shape)} and {list(k.shape)}"
         raise ValueError(f"queries and keys must be [batch, heads, tokens, head size], but have shapes {shapes}")
-    check_shape("keys", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
+    if spec.paging is None:
+        check_shape("keys", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
+    else:
+        check_shape("queries", q, (*q.shape[:2], 1, q.shape[3]))
+        check_shape("keys", k, (*k.shape[:2], PAGE_SIZE, q.shape[3]))
+        check_operand("table", spec.paging.table, (torch.int32,), q)
     check_shape("values", v, k.shape)
     if q.shape[1] == 0 or q.shape[3] == 0:
         raise ValueError(f"queries need heads that are not empty, but have shape {list(q.shape)}")
@@ -112,26 +121,42 @@ def _pytorch_is_faster(
     return (gpu.is_measured and can_use_cudnn_attention(parameters)) or can_use_flash_attention(parameters)
 
 
+class _EpilogueChoice:
+    """Runs an op's epilogue in its kernels where they can, or else in a row kernel after them."""
+
+    def __init__(self, op: AttentionOp[Operand], gpu: Gpu, device: torch.device, kernels: Callable[..., Any]) -> None:
+        (_, heads, _, head_size), quant = op.producer.queries.shape, op.epilogue
+        self._width = heads * head_size
+        self.after = rows.plan_epilogue(op, op.producer.queries.dtype, self._width, device)
+        self._allocate_plain = _outputs_of(plain := dataclasses.replace(op, epilogue=None))
+        self.plain = kernels(plain, self._allocate_plain.operands, gpu)
+        self._fused = None
+        if quant is not None and quant.granularity != "tensor" and gpu_for(device, Needs.of(quant)):
+            self._fused = (allocate := _outputs_of(op)), kernels(op, allocate.operands, gpu)
+        self._always_fuses = quant is not None and fits_in_a_head(quant, head_size)  # or else only in the merge
+
+    def run(
+        self, tensors: Sequence[Tensor], q: Tensor, tokens: tuple[int, int], merges: bool, how: Any
+    ) -> list[Tensor]:
+        fused = self._fused if self._always_fuses or merges else None
+        allocate, kernels = fused or (self._allocate_plain, self.plain)
+        kernels(tensors, results := allocate(q, (*tokens, self._width)), how)
+        return results if fused else self.after(*tensors, *results)
+
+
 class _Plan:
     def __init__(self, op: AttentionOp[Operand], gpu: Gpu, device: torch.device) -> None:
         from torchweld._kernels.attention.plan import AttentionKernels, tiling_of  # a CPU needs no Triton
 
-        self._op, self._gpu, spec, quant = op, gpu, op.producer, op.epilogue
-        _, heads, _, head_size = spec.queries.shape
-        self._tiling = functools.lru_cache(maxsize=1024)(functools.partial(tiling_of, spec, gpu))
-        self._asks_pytorch = _may_be_faster_in_pytorch(spec)
-        self._epilogue = rows.plan_epilogue(op, spec.queries.dtype, heads * head_size, device)
-        plain = dataclasses.replace(op, epilogue=None)
-        self._plain = (allocate := _outputs_of(plain)), AttentionKernels(plain, allocate.operands, gpu)
-        self._fused = None
-        if quant is not None and quant.granularity != "tensor" and gpu_for(device, Needs.of(quant)):
-            self._fused = (allocate := _outputs_of(op)), AttentionKernels(op, allocate.operands, gpu)
-        self._always_fuses = quant is not None and fits_in_a_head(quant, head_size)  # or else only in the merge
+        self._op, self._gpu = op, gpu
+        self._tiling = functools.lru_cache(maxsize=1024)(functools.partial(tiling_of, op.producer, gpu))
+        self._asks_pytorch = _may_be_faster_in_pytorch(op.producer)
+        self._choice = _EpilogueChoice(op, gpu, device, AttentionKernels)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         spec = self._op.producer
         q, k, v = tensors[spec.queries.index], tensors[spec.keys.index], tensors[spec.values.index]
-        (batch, heads, count, head_size), (key_batch, _, slots, _) = q.shape, k.shape
+        (batch, heads, count, _), (key_batch, _, slots, _) = q.shape, k.shape
         fits = batch and count and slots and batch == key_batch and v.shape == k.shape
         fits = fits and (spec.lengths is None or tensors[spec.lengths.index].shape[0] == batch)
         mask = None if spec.mask is None else tensors[spec.mask.index]
@@ -142,12 +167,44 @@ class _Plan:
             if _pytorch_is_faster(spec, self._gpu, q, k, v, bias):
                 value = reference.through_pytorch(q, k, v, bias, spec.causal, spec.scale)
                 # With the strides that the shape rule promises, even on axes of one element.
-                return self._epilogue(*tensors, value.contiguous().view(-1).view(value.shape))
+                return self._choice.after(*tensors, value.contiguous().view(-1).view(value.shape))
         tiles = self._tiling(batch, count, slots)
-        fused = self._fused if self._always_fuses or tiles.splits > 1 else None
-        allocate, kernels = fused or self._plain
-        kernels(tensors, results := allocate(q, (batch, count, heads * head_size)), tiles)
-        return results if fused else self._epilogue(*tensors, *results)
+        return self._choice.run(tensors, q, (batch, count), tiles.splits > 1, tiles)
+
+
+class _PagedPlan:
+    def __init__(self, op: AttentionOp[Operand], gpu: Gpu, device: torch.device) -> None:
+        from torchweld._kernels.attention.paged_plan import PagedKernels  # a CPU needs no Triton
+
+        self._spec = spec = op.producer
+        self._choice = _EpilogueChoice(op, gpu, device, PagedKernels)
+        self._may_be_dense = not (spec.window or spec.softcap)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        assert self._spec.paging is not None
+        sizes = WorkSizes(*tensors[self._spec.paging.sizes.index].tolist())
+        if sizes.whole_prompt and self._may_be_dense:
+            return self._choice.after(*tensors, _whole_prompt(operands.bind(self._spec, tensors), sizes))
+        all_merge = not sizes.prefills and self._choice.plain.decode_tiling(sizes.decodes, sizes.longest).splits > 1
+        q = tensors[self._spec.queries.index]
+        return self._choice.run(tensors, q, (q.shape[0], 1), all_merge, sizes)
+
+
+def _whole_prompt(spec: Attention[Tensor], sizes: WorkSizes) -> Tensor:
+    """A copy of its keys and values costs less than cuDNN saves. Padding repeats the last of them."""
+    slots = torch.arange(len(spec.queries), device=spec.queries.device).clamp_(max=sizes.whole_prompt - 1)
+    dense = paged_attention.as_dense(spec, spec.queries, sizes.end, slots)
+    q = dense.queries
+    k, v = (
+        reference.dequantized(dense.keys, spec.key_scale, q.dtype),
+        reference.dequantized(dense.values, spec.value_scale, q.dtype),
+    )
+    op, tensors = operands.split(AttentionOp(Attention(q, k, v, spec.scale, causal=True, sizes_vary=True)))
+    return planner_of(operands.to_text(op))(*tensors)[0].view(len(slots), 1, -1)
+
+
+def _attend(spec: Attention[Tensor], may_look: bool = False) -> Tensor:
+    return paged_attention.attend(spec) if spec.paging else reference.attend(spec, may_look)
 
 
 class AttentionFamily(Family):
@@ -171,7 +228,7 @@ class AttentionFamily(Family):
         return _outputs_of(op)(spec.queries, (batch, count, heads * head_size))
 
     def reference(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
-        return _with_epilogue(op, reference.attend(op.producer, may_look=op.producer.queries.is_cpu))
+        return _with_epilogue(op, _attend(op.producer, may_look=op.producer.queries.is_cpu))
 
     def oracle(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
         """In fp32 where kernels run, since they do not round an FP8 cache's values to 16 bits."""
@@ -180,20 +237,20 @@ class AttentionFamily(Family):
             return self.reference(op)
         keys, values = (each if each.dtype == FP8 else each.float() for each in (spec.keys, spec.values))
         wide = dataclasses.replace(spec, queries=spec.queries.float(), keys=keys, values=values)
-        return _with_epilogue(op, reference.attend(wide).to(spec.queries.dtype))
+        return _with_epilogue(op, _attend(wide).to(spec.queries.dtype))
 
     def differentiable(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
         _check(op.producer)
-        return {} if op.epilogue else {"value": reference.attend(op.producer)}
+        return {} if op.epilogue else {"value": _attend(op.producer)}
 
     def fixed_axes(self, stage: Any, field: str) -> slice:
         if field in ("queries", "keys", "values"):
             return slice(1, None, 2)
-        return NO_AXES if field in ("mask", "lengths") else ALL_AXES
+        return NO_AXES if field in ("mask", "lengths", "table", "sizes") else ALL_AXES
 
     def plan_kernels(self, op: AttentionOp[Operand], device: torch.device) -> Plan | None:
         gpu = _gpu_for(op.producer, device)
-        return gpu and _Plan(op, gpu, device)
+        return gpu and (_PagedPlan if op.producer.paging else _Plan)(op, gpu, device)
 
 
 ATTENTION = AttentionFamily()

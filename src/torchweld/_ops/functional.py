@@ -1,5 +1,6 @@
 """The specs behind `torchweld.ops`. Each `_op` function builds one from the tensors and constants of a call."""
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchweld._ir import conventions
-from torchweld._ir.specs import Activation, Attention, AttentionOp, LayerNorm, Producer, RowOp
+from torchweld._ir.specs import Activation, Attention, AttentionOp, LayerNorm, Paging, Producer, RowOp
 from torchweld._ops import eager
 from torchweld._ops.attention import ATTENTION
 from torchweld._ops.quant import Quant, unpack
@@ -81,6 +82,17 @@ def _attention_op(*arguments: Any) -> AttentionOp[Any]:
         q, k, v, scale, bool(causal), lengths, mask, window, softcap, key_scale, value_scale, sizes_vary=True
     )
     return AttentionOp(spec, conventions.quantize(operand, *settings) if settings else None)
+
+
+def _paged_attention_op(*arguments: Any) -> AttentionOp[Any]:
+    q, k, v, key_scale, value_scale, table, sizes, scale, window, softcap = arguments
+    dense = _attention_op(q, k, v, None, None, key_scale, value_scale, None, scale, True, window, softcap)
+    return AttentionOp(dataclasses.replace(dense.producer, paging=Paging(table, sizes)))
+
+
+def paged_attention(tensors: Sequence[Any], scale: float | None, window: int | None, softcap: float | None) -> Tensor:
+    """`tensors` are the queries, the keys, the values, their two scales or None, and the fields of `Paging`."""
+    return eager.call(ATTENTION, _paged_attention_op, tensors, scale, window, softcap)[0]
 
 
 def attention(tensors: Sequence[Any], quant: Quant | None, *constants: Any) -> list[Tensor]:

@@ -11,8 +11,8 @@ from torchweld._checkpoint import files
 from torchweld._checkpoint.schemes import ON_LOAD, Recipe, Scheme
 from torchweld._compat.compiler import FakeTensorMode
 from torchweld._compiler.report import Report
-from torchweld._engine.engine import Engine
-from torchweld._engine.text import Tokenizer
+from torchweld._engine.limits import Options
+from torchweld._engine.runner import Runner
 from torchweld._hf.attention import kv_rounding, probe
 from torchweld._hf.loading import configs, kv_scales, linears, loader, quantized, skeleton
 from torchweld._ir.specs import ACTIVATION_DTYPES
@@ -40,12 +40,11 @@ def report(
     probe.adopt(model, twin)
     try:
         with fake:
-            engine = Engine(model, Tokenizer(None), backend, frozenset(), max_model_len)
-            engine.compile(batches=False)
+            (runner := Runner(model, backend, frozenset(), Options(max_model_len))).trace()
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise NeedsWeights(f"{type(model).__name__} does not run without its weights ({cause})") from error
-    return engine.report
+    return runner.report
 
 
 def _schemes(model: PreTrainedModel, recipe: Recipe) -> dict[str, Scheme]:

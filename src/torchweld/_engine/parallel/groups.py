@@ -36,7 +36,7 @@ def _connect() -> None:
 
 def _disconnect() -> None:
     for runner in runners:  # NCCL would wait for ever for the CUDA graphs that use it
-        runner.drop_recordings()
+        runner.drop_graphs()
     if dist.is_initialized():
         dist.destroy_process_group()
 

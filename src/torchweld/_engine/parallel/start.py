@@ -5,26 +5,31 @@ from dataclasses import replace
 
 import torch
 
-from torchweld._engine.engine import Engine
+from torchweld._engine.engine import Engine, Executor
 from torchweld._engine.parallel import groups
 from torchweld._engine.parallel.workers import Workers
 from torchweld._engine.settings import Settings
+from torchweld._engine.text import Tokenizer
 from torchweld._hf.loading import configs, loader, skeleton
 from torchweld._hf.tensor_parallel import splitting
 
-AnyEngine = Engine | Workers
+
+def engine(settings: Settings, ranks: int = 1) -> Engine:
+    tokenizer = Tokenizer(settings.tokenizer or settings.source)
+    return Engine(executor(settings, ranks), tokenizer, settings.options)
 
 
-def engine(settings: Settings, ranks: int) -> AnyEngine:
+def executor(settings: Settings, ranks: int) -> Executor:
     if not isinstance(ranks, numbers.Integral) or ranks < 1:
         raise ValueError(f"tensor_parallel_size must be a whole number of 1 or more, but is {ranks!r}")
     if (ranks := int(ranks)) == 1:
-        return settings.engine()
+        return settings.runner()
     splitting.check(skeleton.empty_model(settings.source, configs.read_config(settings.source)), ranks)
     device = loader.resolve_device(settings.device)
     if groups.is_launched():
         device = groups.own_device(device)
-        return replace(settings, device=device).engine(groups.join(ranks, device))
+        groups.runners.add(runner := replace(settings, device=device).runner(groups.join(ranks, device)))
+        return runner
     return Workers([replace(settings, device=each) for each in _devices(device, ranks)])
 
 

@@ -5,7 +5,7 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -14,30 +14,33 @@ import torch.distributed as dist
 from transformers.utils.logging import disable_progress_bar
 
 from torchweld._engine.parallel import groups
-from torchweld._engine.sampling import SamplingParams
+from torchweld._engine.runner import Facts, Step
+from torchweld._engine.sampler import Sampled
 from torchweld._engine.settings import Settings
 
 
 class _Commands:
-    """Each yields its results."""
-
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        self._launched: dict[int, Callable[[], Sampled]] = {}
 
-    def start(self, of_ranks: Sequence[Settings], store: str) -> Iterator[object]:
+    def load(self, of_ranks: Sequence[Settings], store: str) -> None:
         settings, size = of_ranks[self._rank], len(of_ranks)
         dist.init_process_group("gloo", None, groups.TIMEOUT, size, self._rank, dist.FileStore(store, size))
-        self._engine = settings.engine(groups.join(size, torch.device(str(settings.device))))
-        yield self._engine.processor[1:]
+        self._runner = settings.runner(groups.join(size, torch.device(str(settings.device))))
 
-    def compile(self, batches: bool) -> Iterator[object]:
-        self._engine.compile(batches)
-        yield self._engine.report
+    def start(self) -> Facts:
+        return self._runner.start()
 
-    def run(self, asked: Sequence[tuple[list[int], SamplingParams]]) -> Iterator[object]:
-        places = {self._engine.processor.request(*each): index for index, each in enumerate(asked)}
-        for advanced in self._engine.run(list(places)):
-            yield [(places[request], request.tokens[-1]) for request in advanced]
+    def warm_up(self) -> None:
+        self._runner.warm_up()
+
+    def launch(self, serial: int, step: Step) -> None:
+        self._launched.pop(serial - 2, None)  # an interrupted caller never collects its steps
+        self._launched[serial] = self._runner.launch(step)
+
+    def collect(self, serial: int) -> Sampled:
+        return self._launched.pop(serial)()
 
 
 def _sendable(error: Exception, rank: int) -> Exception:
@@ -62,16 +65,14 @@ def main(rank: int, pipe: "Connection[Any, Any]") -> None:
         disable_progress_bar()
     commands = _Commands(rank)
     while True:
-        failure = None
+        result = failure = None
         try:
             name, *arguments = pipe.recv()
-            for result in getattr(commands, name)(*arguments):
-                if rank == 0:
-                    pipe.send(("result", result))
+            result = getattr(commands, name)(*arguments)
         except Exception as error:
             failure = _sendable(error, rank)
         try:
-            pipe.send(("end", failure))
+            pipe.send((None if rank else result, failure))
         except OSError:
             os._exit(1)
 

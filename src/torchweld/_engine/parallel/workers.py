@@ -1,6 +1,8 @@
-"""An engine whose ranks are child processes. The caller is none of them, so it outlives any that fails."""
+"""An executor whose ranks are child processes. The caller is none of them, so it outlives any that fails."""
 
 import contextlib
+import functools
+import itertools
 import os
 import pickle
 import signal
@@ -8,18 +10,17 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import connection
 from typing import Any, NamedTuple
 
 import torch
 
-from torchweld._compiler.report import Report
-from torchweld._engine.requests import InputProcessor, Request, progress_bar
-from torchweld._engine.sampling import SamplingParams
+from torchweld._engine.runner import Facts, Step
+from torchweld._engine.sampler import Sampled
 from torchweld._engine.settings import Settings
-from torchweld._engine.text import Tokenizer
+from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
 _DYING_SECONDS = 1  # a rank's peers may notice its end before the system reports it
 
@@ -35,56 +36,54 @@ class Workers:
         first = settings[0]
         if not _is_importable(first.backend):
             raise ValueError("other processes need the backend, so give its name or an importable function")
-        tokenizer = Tokenizer(first.source)
         self.device = torch.device(str(first.device))
-        self.report = Report()
+        self.tp: TensorParallelGroup | None = None  # the ranks are given each step, so they cannot disagree
         self._workers: list[_Worker] = []
         self._ended_by = ""
+        self._serials = itertools.count()
+        self._messenger = ThreadPoolExecutor(1)  # no interrupt reaches it, so none cuts a message short
         folder = tempfile.TemporaryDirectory(prefix="torchweld-")
         self._end = weakref.finalize(self, _end, self._workers, folder)
         self._workers.extend(_spawn(rank, len(settings)) for rank in range(len(settings)))
-        (facts,) = self._ask("start", list(settings), os.path.join(folder.name, "store"))
-        self.processor = InputProcessor(tokenizer, *facts)
+        self._set_up("load", list(settings), os.path.join(folder.name, "store"))
 
-    def compile(self, batches: bool = True) -> None:
-        (self.report,) = self._ask("compile", batches)
+    def start(self) -> Facts:
+        return self._set_up("start")
 
-    def run(self, requests: Sequence[Request], show_progress: bool = False) -> Iterator[object]:
-        """Finishes `requests`, and yields after each step."""
-        asked = [(each.prompt, _seeded(each.params)) for each in requests]
-        with progress_bar(requests, show_progress) as bar, contextlib.closing(self._ask("run", asked)) as steps:
-            for new_tokens in steps:
-                bar.update(sum(requests[index].accept(token) for index, token in new_tokens))
-                yield None
+    def warm_up(self) -> None:
+        self._set_up("warm_up")
+
+    def launch(self, step: Step) -> Callable[[], Sampled]:
+        self._ask("launch", serial := next(self._serials), step)
+        return functools.partial(self._ask, "collect", serial)
+
+    def _set_up(self, *command: Any) -> Any:
+        """It may take minutes, so an interrupt ends the ranks and does not wait for them."""
+        return self._exchange(pickle.dumps(command))
 
     def _ask(self, *command: Any) -> Any:
-        """Has every rank run a command, and yields what the first one sends on the way."""
+        return self._messenger.submit(self._exchange, pickle.dumps(command)).result()
+
+    def _exchange(self, command: bytes) -> Any:
+        """Has every rank run a command, and returns the first one's result."""
         if not self._end.alive:
             raise RuntimeError(f"this LLM's processes were ended by {self._ended_by}; make a new LLM")
-        shared_error = None
         try:
             for rank, worker in enumerate(self._workers):
                 with self._watching(rank):
-                    worker.pipe.send(command)
-            busy = {worker.pipe: rank for rank, worker in enumerate(self._workers)}
+                    worker.pipe.send_bytes(command)
+            busy, results = {worker.pipe: rank for rank, worker in enumerate(self._workers)}, {}
             while busy:
                 pipe: Any = connection.wait(list(busy))[0]
-                with self._watching(busy[pipe]):
-                    kind, content = pipe.recv()
-                if kind == "result":
-                    yield content
-                    continue
-                del busy[pipe]
-                if isinstance(content, FloatingPointError):  # all ranks see the same token, and so stay in step
-                    shared_error = content
-                elif content is not None:
-                    raise self._cause_of(content)
+                with self._watching(rank := busy.pop(pipe)):
+                    results[rank], failure = pipe.recv()
+                if failure is not None:
+                    raise self._cause_of(failure)
         except BaseException as error:
             self._ended_by = f"an earlier error ({error})" if isinstance(error, Exception) else "an interruption"
             self._end()
             raise
-        if shared_error is not None:
-            raise shared_error
+        return results[0]
 
     @contextlib.contextmanager
     def _watching(self, rank: int) -> Iterator[None]:
@@ -115,13 +114,6 @@ def _is_importable(backend: Any) -> bool:
         return b"__main__" not in pickle.dumps(backend)  # a worker's is another program
     except (pickle.PicklingError, AttributeError, TypeError):
         return False
-
-
-def _seeded(params: SamplingParams) -> SamplingParams:
-    """So that sampling follows this process's generator."""
-    if params.seed is not None or params.temperature == 0:
-        return params
-    return replace(params, seed=int(torch.randint(1 << 62, (), device="cpu")))
 
 
 def _spawn(rank: int, ranks: int) -> _Worker:

@@ -12,11 +12,12 @@ from transformers.masking_utils import sdpa_mask
 from torchweld import ops
 from torchweld._hf.attention import kv_codes
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8
+from torchweld._ops import functional
 from torchweld._reference.attention import dequantized
 
 WITH_MASKS = "torchweld"
-WITH_LENGTHS = "torchweld_lengths"  # transformers builds no mask for it, so the cache must say what is seen
-NAMES = (WITH_MASKS, WITH_LENGTHS)
+PAGED = "torchweld_paged"  # transformers builds no mask for it, so the cache must say what is seen
+NAMES = (WITH_MASKS, PAGED)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Cached:
 
     tensor: Tensor
     scale: Tensor | None = None  # if the tensor holds the bytes of FP8 codes
-    lengths: Tensor | None = None
+    paging: tuple[Tensor, Tensor] | None = None  # the fields of `Paging`, if the tensor is a paged cache
     window: int | None = None
 
     def operand(self) -> Tensor:
@@ -56,6 +57,10 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     keys, values, count = as_cached(key), as_cached(value), query.shape[2]
+    if keys.paging is not None:
+        tensors = (query, keys.operand(), values.operand(), keys.scale, values.scale, *keys.paging)
+        rows = functional.paged_attention(tensors, scaling, keys.window, softcap)
+        return rows.unflatten(-1, (query.shape[1], -1)), None
     is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
     # transformers' own function warns that it returns no weights.
     if is_beyond_the_op or (kwargs.get("output_attentions") and softcap is None):
@@ -73,7 +78,7 @@ def attend(
         query = query.to(torch.get_autocast_dtype(query.device.type))
     if keys.scale is None:
         k, v = k.to(query.dtype), v.to(query.dtype)
-    if causal and keys.lengths is None and count > 1:
+    if causal and count > 1:
         # These are the first tokens, though a static cache has more slots. So many products pay for widening once.
         k, v = (dequantized(each[:, :, :count], scale, query.dtype) for each, scale in zip((k, v), scales, strict=True))
         scales = (None, None)
@@ -82,9 +87,7 @@ def attend(
         k,
         v,
         causal=causal,
-        lengths=keys.lengths,
         mask=attention_mask,
-        window=keys.window,
         scale=scaling,
         softcap=softcap,
         key_scale=scales[0],

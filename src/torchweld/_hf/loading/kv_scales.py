@@ -1,5 +1,7 @@
 """Finds each attention module's KV-cache scales, wherever the checkpoint's writer put them."""
 
+from typing import Any
+
 import torch
 from torch.nn import Module
 
@@ -40,6 +42,17 @@ def install(skeleton: Skeleton, scales: Scales, recipe: Recipe) -> None:
             kv_rounding.install(module, None, None)
         else:
             kv_rounding.install(module, *(scales.take_one(*_spellings(name, letter)) for letter in "kv"))
+
+
+def install_unit_scales(model: Module) -> None:
+    """For each attention module that has no scales."""
+    device = next(model.parameters()).device
+    for module in [each for each in model.modules() if is_attention(each)]:
+        if not hasattr(module, "kv_rounding"):
+            kv_rounding.install(module, None, None)
+        rounding: Any = module.kv_rounding
+        if rounding.k_scale is None:
+            rounding.k_scale, rounding.v_scale = (torch.ones(1, dtype=torch.float32, device=device) for _ in "kv")
 
 
 def _listed(skeleton: Skeleton, parents: dict[str, Module], names: tuple[str, ...]) -> set[Module]:

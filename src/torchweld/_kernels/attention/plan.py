@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
+from torchweld._ir.paging import PAGE_SIZE
 from torchweld._ir.specs import FP8, Attention, AttentionOp
 from torchweld._kernels.attention import masks, tiling
 from torchweld._kernels.attention.merge import merge_kernel
@@ -36,7 +37,7 @@ class _Operands(NamedTuple):
     window: int | None
 
 
-class _Partials(NamedTuple):
+class Partials(NamedTuple):
     sums: Pointer  # [tokens, splits, heads, head size]
     largest: Pointer  # [tokens, splits, heads]
     totals: Pointer
@@ -61,6 +62,7 @@ class _SweepShape(NamedTuple):
     biased: tl.constexpr
     paired: tl.constexpr  # values are read as 16-bit pairs
     keeps_order: tl.constexpr  # the largest product gives the largest score
+    page_size: tl.constexpr  # 0 for a dense cache
 
 
 class _MergeShape(NamedTuple):
@@ -74,7 +76,7 @@ class _MergeShape(NamedTuple):
     needs_amax: tl.constexpr
 
 
-class _Workspace(NamedTuple):
+class Workspace(NamedTuple):
     """The tensors that one call makes for itself. They come just before its outputs."""
 
     mask: Any = None
@@ -85,6 +87,9 @@ class _Workspace(NamedTuple):
     totals: Any = None
     arrivals: Any = None
     value: Any = None
+    prefix_sums: Any = None
+    prefix_largest: Any = None
+    prefix_totals: Any = None
 
 
 def _distinct_rows(mask: Tensor, slots: int) -> Tensor:
@@ -114,27 +119,89 @@ def _block(spec: Attention[Operand]) -> int:
     return max(next_power_of_2(spec.queries.shape[3]), 32)
 
 
-def tiling_of(spec: Attention[Operand], gpu: Gpu, batch: int, queries: int, slots: int) -> tiling.Tiling:
+def problem_of(spec: Attention[Operand], batch: int, queries: int, slots: int) -> tiling.Problem:
     heads, key_heads, is_fp8 = spec.queries.shape[1], spec.keys.shape[1], spec.keys.dtype == FP8
     is_plain = spec.mask is None and spec.softcap is None and spec.window is None and not is_fp8
     sizes = (batch * key_heads, queries * heads // key_heads, slots, _block(spec), _dot_dtype(spec).itemsize)
-    return tiling.choose(tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain), gpu)
+    return tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain)
 
 
-class AttentionKernels:
-    """For operands that are not empty. An epilogue must fit in a head, unless the slots are split."""
+def tiling_of(spec: Attention[Operand], gpu: Gpu, batch: int, queries: int, slots: int) -> tiling.Tiling:
+    return tiling.choose(problem_of(spec, batch, queries, slots), gpu)
+
+
+class Kernels:
+    """What dense and paged attention share. An epilogue must fit in a head, unless the slots are split."""
 
     def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         self._op, self._gpu, spec = op, gpu, op.producer
         (_, self._heads, _, self._head_size), self._key_heads = spec.queries.shape, spec.keys.shape[1]
+        self._width = self._heads * self._head_size
         self._name = "attention" if op.epilogue is None else "attention_quant"
         (self._epilogue,) = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, gpu)
         self._value = pointer(outputs.get("value"))
-        self._places = _Workspace(*range(-len(outputs) - len(_Workspace._fields), -len(outputs)))
+        self._places = Workspace(*range(-len(outputs) - len(Workspace._fields), -len(outputs)))
+
+    def _options(self, **options: Any) -> dict[str, Any]:
+        return launch_options(self._gpu, self._op.dependent_launch, **options)
+
+    def _operands(self, shape: _SweepShape) -> _Operands:
+        spec = self._op.producer
+        pairs = (_in_pairs, torch.int16) if shape.paired.value else ()
+        return _Operands(
+            q=as_heads(spec.queries.index),
+            k=as_heads(spec.keys.index),
+            v=as_heads(spec.values.index, *pairs),
+            spans=None,
+            words=None,
+            bias=None,
+            lengths=aligned(spec.lengths),
+            key_scale=pointer(spec.key_scale),
+            value_scale=pointer(spec.value_scale),
+            scale=self._head_size**-0.5 if spec.scale is None else spec.scale,
+            softcap=spec.softcap,
+            window=spec.window,
+        )
+
+    def _counts_arrivals(self, merged_block: int) -> bool:
+        return self._epilogue.needs_amax and merged_block < self._width
+
+    def _merge_workspace(self, like: Tensor, tokens: int, splits: int, merged_block: int) -> dict[str, Any]:
+        sizes = {"sums": self._width, "largest": self._heads, "totals": self._heads}
+        made: dict[str, Any] = {
+            name: like.new_empty((tokens, splits, size), dtype=torch.float32) for name, size in sizes.items()
+        }
+        if self._counts_arrivals(merged_block):
+            made["arrivals"] = like.new_empty(tokens, dtype=torch.int32)
+            made["value"] = None if self._value else like.new_empty((tokens, self._width))
+        return made
+
+    def _merge(self, splits: int) -> tuple[Partials, Launcher, int]:
+        epilogue, places, width = self._epilogue, self._places, self._width
+        tiles = tiling.choose_merge(splits, width, epilogue.needs_amax, self._gpu)
+        arrivals, value = None, self._value
+        if self._counts_arrivals(tiles.block):
+            arrivals, value = Pointer(places.arrivals), value or Pointer(places.value)
+        partials = Partials(Pointer(places.sums), Pointer(places.largest), Pointer(places.totals), arrivals)
+        shape = _MergeShape(
+            **constants(width=width, whole_row=next_power_of_2(width), head_size=self._head_size),
+            **constants(splits=tiles.splits, block=tiles.block, vector=tiles.vector),
+            **constants(dtype=self._op.producer.queries.dtype, needs_amax=epilogue.needs_amax),
+        )
+        arguments = (partials, epilogue.sink, value, Count(0), Count(1), epilogue.finish, shape)
+        named = (*arguments, *identity(f"{self._name}_merge", self._gpu))
+        return partials, Launcher(merge_kernel, named, self._options(num_warps=tiles.warps)), tiles.block
+
+
+class AttentionKernels(Kernels):
+    """For a dense cache, and operands that are not empty."""
+
+    def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
+        super().__init__(op, outputs, gpu)
         self._launchers = functools.cache(self._launchers)  # type: ignore[method-assign]
 
     def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling) -> None:
-        spec, heads, width = self._op.producer, self._heads, self._heads * self._head_size
+        spec, heads, width = self._op.producer, self._heads, self._width
         q, slots = tensors[spec.queries.index], tensors[spec.keys.index].shape[2]
         batch, _, queries, _ = q.shape
         tokens, made = batch * queries, dict[str, Any]()
@@ -147,12 +214,8 @@ class AttentionKernels:
             word = torch.int64 if tiles.step > 32 else torch.int32
             made["words"] = q.new_empty((*rows, cdiv(slots, tiles.step)), dtype=word)
         if merge is not None:
-            for name, size in (("sums", width), ("largest", heads), ("totals", heads)):
-                made[name] = q.new_empty((tokens, tiles.splits, size), dtype=torch.float32)
-            if self._counts_arrivals(merged_block):
-                made["arrivals"] = q.new_empty(tokens, dtype=torch.int32)
-                made["value"] = None if self._value else q.new_empty((tokens, width))
-        tensors = (*tensors, *_Workspace(**made), *outputs)
+            made |= self._merge_workspace(q, tokens, tiles.splits, merged_block)
+        tensors = (*tensors, *Workspace(**made), *outputs)
         if digest is not None:
             digest((math.prod(rows), 1), tensors, *mask.shape[1:])
         programs = batch * self._key_heads * cdiv(queries * heads // self._key_heads, tiles.rows)
@@ -160,16 +223,10 @@ class AttentionKernels:
         if merge is not None:
             merge((tokens, cdiv(width, merged_block)), tensors, tiles.splits, tokens)
 
-    def _counts_arrivals(self, merged_block: int) -> bool:
-        return self._epilogue.needs_amax and merged_block < self._heads * self._head_size
-
-    def _options(self, **options: Any) -> dict[str, Any]:
-        return launch_options(self._gpu, self._op.dependent_launch, **options)
-
     def _launchers(self, *sizes: Any) -> tuple[Launcher | None, Launcher, Launcher | None, int]:
         """For a tiling's fields and whether there are several queries: the three kernels, and the merge's block."""
         spec, places, tiles = self._op.producer, self._places, tiling.Tiling(*sizes[:-1])
-        shape = _sweep_shape(spec, tiles, sizes[-1], self._gpu)
+        shape = sweep_shape(spec, tiles, sizes[-1], self._gpu)
         digest = spans = words = None
         mask = as_heads(places.mask, in_place)
         if _is_masked(spec):
@@ -177,22 +234,7 @@ class AttentionKernels:
             stored = (Pointer(places.spans), Pointer(places.words))
             arguments = (mask, *stored, *map(Count, range(3)), tiles.step, self._gpu.dependent_launch)
             digest = Launcher(masks.torchweld_digest_mask, arguments, self._options())
-        operands = _Operands(
-            q=as_heads(spec.queries.index),
-            k=as_heads(spec.keys.index),
-            v=as_heads(spec.values.index, _in_pairs, torch.int16)
-            if shape.paired.value
-            else as_heads(spec.values.index),
-            spans=spans,
-            words=words,
-            bias=mask if shape.biased.value else None,
-            lengths=aligned(spec.lengths),
-            key_scale=pointer(spec.key_scale),
-            value_scale=pointer(spec.value_scale),
-            scale=self._head_size**-0.5 if spec.scale is None else spec.scale,
-            softcap=spec.softcap,
-            window=spec.window,
-        )
+        operands = self._operands(shape)._replace(spans=spans, words=words, bias=mask if shape.biased.value else None)
         epilogue, value, name, partials, merge, block = self._epilogue, self._value, self._name, None, None, 0
         if tiles.splits > 1:
             partials, merge, block = self._merge(tiles.splits)
@@ -201,24 +243,8 @@ class AttentionKernels:
         options = self._options(num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers)
         return digest, Launcher(attention_kernel, (*arguments, *identity(name, self._gpu)), options), merge, block
 
-    def _merge(self, splits: int) -> tuple[_Partials, Launcher, int]:
-        epilogue, places, width = self._epilogue, self._places, self._heads * self._head_size
-        tiles = tiling.choose_merge(splits, width, epilogue.needs_amax, self._gpu)
-        arrivals, value = None, self._value
-        if self._counts_arrivals(tiles.block):
-            arrivals, value = Pointer(places.arrivals), value or Pointer(places.value)
-        partials = _Partials(Pointer(places.sums), Pointer(places.largest), Pointer(places.totals), arrivals)
-        shape = _MergeShape(
-            **constants(width=width, whole_row=next_power_of_2(width), head_size=self._head_size),
-            **constants(splits=tiles.splits, block=tiles.block, vector=tiles.vector),
-            **constants(dtype=self._op.producer.queries.dtype, needs_amax=epilogue.needs_amax),
-        )
-        arguments = (partials, epilogue.sink, value, Count(0), Count(1), epilogue.finish, shape)
-        named = (*arguments, *identity(f"{self._name}_merge", self._gpu))
-        return partials, Launcher(merge_kernel, named, self._options(num_warps=tiles.warps)), tiles.block
 
-
-def _sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries: bool, gpu: Gpu) -> _SweepShape:
+def sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries: bool, gpu: Gpu) -> _SweepShape:
     _, heads, _, head_size = spec.queries.shape
     dot_dtype, few_rows = _dot_dtype(spec), tiles.rows == tiling.FEW_ROWS
     widens_fp8 = spec.keys.dtype == FP8 and dot_dtype == torch.float16
@@ -228,7 +254,7 @@ def _sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries
         **constants(is_split=tiles.splits > 1, longest_share=tiling.LONGEST_SHARE),
         **constants(dtype=spec.queries.dtype, dot_dtype=dot_dtype),
         **constants(precision="tf32x3" if dot_dtype == torch.float32 and not gpu.is_amd else "ieee"),
-        **constants(causal=spec.causal and several_queries),
+        **constants(causal=spec.causal and several_queries, page_size=PAGE_SIZE if spec.paging else 0),
         **constants(masked=_is_masked(spec), biased=spec.mask is not None and not _is_masked(spec)),
         **constants(paired=widens_fp8 and few_rows and head_size % 32 == 0 and gpu.dependent_launch),
         **constants(

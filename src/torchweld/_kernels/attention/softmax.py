@@ -47,10 +47,17 @@ def _read_slots(
     PACKED: tl.constexpr,
 ) -> tl.tensor:
     columns = tl.arange(0, shape.block // PACKED)[None, :]
-    offsets = tl.arange(0, shape.step)[:, None] * heads.stride + columns
     exists = columns < shape.head_size // PACKED
-    first = row_of(heads, queries.batch, queries.key_head, start)
-    return tl.load(first + offsets, exists if inside is None else exists & inside[:, None], 0.0)
+    if shape.page_size:
+        slots = start + tl.arange(0, shape.step)
+        entries = queries.block_table[0] + slots // shape.page_size * queries.block_table[1]
+        pages = tl.load(entries) if inside is None else tl.load(entries, inside, 0)
+        within = queries.key_head * heads.head_stride + slots % shape.page_size * heads.stride
+        pointers = heads.pointer + (pages.to(tl.int64) * heads.batch_stride + within)[:, None] + columns
+    else:
+        offsets = tl.arange(0, shape.step)[:, None] * heads.stride + columns
+        pointers = row_of(heads, queries.batch, queries.key_head, start) + offsets
+    return tl.load(pointers, exists if inside is None else exists & inside[:, None], 0.0)
 
 
 @triton.jit

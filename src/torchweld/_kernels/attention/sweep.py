@@ -11,14 +11,60 @@ from torchweld._kernels.common.steps import round_to
 
 
 @triton.jit
-def _own_queries(query_count: tl.tensor, shape: tl.tuple) -> tl.tuple:
+def own_queries(
+    batch: tl.tensor, query_count: tl.tensor, blocks: tl.tensor, block_table: tl.tuple, shape: tl.tuple
+) -> tl.tuple:
+    """Each sequence has `blocks` tiles of rows, and each tile a program for every head of keys."""
     KEY_HEADS: tl.constexpr = shape.heads // shape.group
-    program, blocks = tl.program_id(0), tl.cdiv(query_count * shape.group, shape.rows)
-    batch, key_head = (program // KEY_HEADS // blocks).to(tl.int64), program % KEY_HEADS
+    program = tl.program_id(0)
+    key_head = program % KEY_HEADS
     first_row = (blocks - 1 - program // KEY_HEADS % blocks) * shape.rows  # the last queries see most, so start first
     rows = first_row + tl.arange(0, shape.rows)
-    index = rows // shape.group
-    return Queries(batch, key_head, first_row, index, key_head * shape.group + rows % shape.group, index < query_count)
+    index, head = rows // shape.group, key_head * shape.group + rows % shape.group
+    return Queries(batch.to(tl.int64), key_head, first_row, index, head, index < query_count, block_table)
+
+
+@triton.jit
+def attend(
+    operands: tl.tuple, queries: tl.tuple, ranges: tl.tuple, wanted_splits: tl.tensor, shape: tl.tuple
+) -> tl.tuple:
+    """The softmax's outcome for this program's split of `ranges`."""
+    scaled_queries = read_queries(operands, queries, shape)
+    begin, end = own_share(ranges, wanted_splits, shape) if shape.is_split else (ranges.begin, ranges.end)
+    state, inner_begin, inner = nothing_seen(shape), 0, 0
+    if not (shape.few_rows or shape.biased):  # there is arithmetic to save, in the steps that hide nothing
+        inner_begin = begin + tl.cdiv(tl.maximum(ranges.inner_begin - begin, 0), shape.step) * shape.step
+        inner = tl.maximum(tl.minimum(ranges.inner_end, end) - inner_begin, 0) // shape.step * shape.step
+        state = sweep(
+            state, scaled_queries, (inner_begin, inner_begin + inner, 0, 0), operands, queries, ranges, shape, True
+        )
+    state = sweep(state, scaled_queries, (begin, end, inner_begin, inner), operands, queries, ranges, shape, False)
+    return outcome(state, shape)
+
+
+@triton.jit
+def store_partials(partials: tl.tuple, found: tl.tuple, tokens: tl.tensor, queries: tl.tuple, shape: tl.tuple) -> None:
+    largest, total, weighted = found
+    columns = tl.arange(0, shape.block)[None, :]
+    own = (tokens * tl.num_programs(1) + tl.program_id(1)) * shape.heads + queries.head
+    inside = queries.exists[:, None] & (columns < shape.head_size)
+    tl.store(partials.sums + own[:, None] * shape.head_size + columns, weighted, inside)
+    tl.store(partials.largest + own, largest, queries.exists)
+    tl.store(partials.totals + own, total, queries.exists)
+    if partials.arrivals is not None:
+        tl.store(partials.arrivals + tokens, 0, queries.exists & (queries.head + tl.program_id(1) == 0))
+
+
+@triton.jit
+def final_rows(
+    found: tl.tuple, tokens: tl.tensor, token_count: tl.tensor, queries: tl.tuple, shape: tl.tuple
+) -> tl.tuple:
+    """The values for an epilogue, and their tile."""
+    columns = tl.arange(0, shape.block)[None, :]
+    start = tl.where(queries.exists, queries.head * shape.head_size, shape.heads * shape.head_size)[:, None]
+    inside = queries.exists[:, None] & (columns < shape.head_size)
+    value = round_to(normalized(found[2], found[1][:, None]), shape.dtype)
+    return value, Tile(tokens[:, None], start + columns, start, inside, token_count)
 
 
 @triton.jit(
@@ -41,7 +87,8 @@ def attention_kernel(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = shape.heads * shape.head_size
-    queries = _own_queries(query_count, shape)
+    blocks = tl.cdiv(query_count * shape.group, shape.rows)
+    queries = own_queries(tl.program_id(0) // (shape.heads // shape.group) // blocks, query_count, blocks, (), shape)
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
@@ -53,34 +100,14 @@ def attention_kernel(
         stated = tl.load(operands.lengths + queries.batch)
         fits = (stated >= 0) & (stated <= slot_count)
         length, gain = tl.where(fits, stated, 0).to(tl.int32), tl.where(fits, gain, float("nan"))
-    scaled_queries = read_queries(operands, queries, shape)
     ranges = visible_slots(operands, queries, length, query_count, shape)
-    begin, end = own_share(ranges, wanted_splits, shape) if shape.is_split else (ranges.begin, ranges.end)
+    largest, total, weighted = attend(operands, queries, ranges, wanted_splits, shape)
 
-    state, inner_begin, inner = nothing_seen(shape), 0, 0
-    if not (shape.few_rows or shape.biased):  # there is arithmetic to save, in the steps that hide nothing
-        inner_begin = begin + tl.cdiv(tl.maximum(ranges.inner_begin - begin, 0), shape.step) * shape.step
-        inner = tl.maximum(tl.minimum(ranges.inner_end, end) - inner_begin, 0) // shape.step * shape.step
-        state = sweep(
-            state, scaled_queries, (inner_begin, inner_begin + inner, 0, 0), operands, queries, ranges, shape, True
-        )
-    state = sweep(state, scaled_queries, (begin, end, inner_begin, inner), operands, queries, ranges, shape, False)
-    largest, total, weighted = outcome(state, shape)
-    weighted *= gain
-
-    tokens, columns = queries.batch * query_count + queries.index, tl.arange(0, shape.block)[None, :]
-    inside = queries.exists[:, None] & (columns < shape.head_size)
+    found, tokens = (largest, total, weighted * gain), queries.batch * query_count + queries.index
     if shape.is_split:
-        own = (tokens * tl.num_programs(1) + tl.program_id(1)) * shape.heads + queries.head
-        tl.store(partials.sums + own[:, None] * shape.head_size + columns, weighted, inside)
-        tl.store(partials.largest + own, largest, queries.exists)
-        tl.store(partials.totals + own, total, queries.exists)
-        if partials.arrivals is not None:
-            tl.store(partials.arrivals + tokens, 0, queries.exists & (queries.head + tl.program_id(1) == 0))
+        store_partials(partials, found, tokens, queries, shape)
     else:
-        value = round_to(normalized(weighted, total[:, None]), shape.dtype)
-        start = tl.where(queries.exists, queries.head * shape.head_size, WIDTH)[:, None]
-        tile = Tile(tokens[:, None], start + columns, start, inside, token_count)
+        value, tile = final_rows(found, tokens, token_count, queries, shape)
         if value_out is not None:
             store_rows(value_out, value, tile, WIDTH)
         finish(sink, scalar, value, None, tile, WIDTH)

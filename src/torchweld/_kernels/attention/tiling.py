@@ -43,6 +43,16 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     return tiling if gpu.large_shared_memory else tiling._replace(stages=2 if gpu.warp_size == 32 else 1)
 
 
+def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
+    """For the decode tokens of a paged cache."""
+    return choose(problem, gpu)
+
+
+def choose_prefill(problem: Problem, gpu: Gpu) -> Tiling:
+    """For the chunks of a paged cache. One tiling serves every batch, so no batch waits for a build."""
+    return choose(problem._replace(key_heads=gpu.multiprocessors, rows=128), gpu)
+
+
 def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
     """One program on each multiprocessor is enough to keep memory busy, and does so best with much in flight."""
     programs = problem.key_heads * cdiv(problem.rows, FEW_ROWS)

@@ -22,6 +22,7 @@ class Queries(NamedTuple):
     index: tl.tensor  # [rows], within the sequence
     head: tl.tensor  # [rows]
     exists: tl.tensor  # [rows]
+    block_table: tl.tuple  # of a paged cache: where the layer's first page is listed, and how far apart the others are
 
 
 class SlotRanges(NamedTuple):

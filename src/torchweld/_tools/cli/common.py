@@ -10,7 +10,7 @@ import typer
 from rich.console import Console, RenderableType
 
 if TYPE_CHECKING:
-    from torchweld._engine.parallel.start import AnyEngine
+    from torchweld._engine.engine import Engine
 
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
 Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8, fp8-block or int8.")]
@@ -71,20 +71,22 @@ def load_engine(
     max_model_len: int | None,
     ranks: int = 1,
     backend: Any = "torchweld",
-) -> "AnyEngine":
+) -> "Engine":
     messages.print(printable(f"Loading {name}"), style="dim")
     # Imported here so that --help does not wait for transformers.
     from torchweld._checkpoint import files
+    from torchweld._engine.engine import Engine
+    from torchweld._engine.limits import Options
     from torchweld._engine.parallel import start
     from torchweld._engine.settings import Settings
+    from torchweld._engine.text import Tokenizer
 
     source = files.resolve(name, trust_remote_code=trust_remote_code)
-    return start.engine(Settings(source, quant, dtype, device, max_model_len, backend=backend), ranks)
-
-
-def compile_engine(engine: "AnyEngine", batches: bool) -> None:
-    messages.print(f"Compiling for {engine.device}", style="dim")
+    settings = Settings(source, quant, dtype, device, Options(max_model_len), backend)
+    tokenizer, executor = Tokenizer(source), start.executor(settings, ranks)
+    messages.print(f"Compiling for {executor.device}", style="dim")
     started = time.perf_counter()
-    with messages.status("Tracing one layer, for prefill and for decode"):
-        engine.compile(batches)
+    with messages.status("Tracing one layer"):
+        engine = Engine(executor, tokenizer, settings.options)
     messages.print(f"Compiled in {time.perf_counter() - started:.1f} s", style="dim")
+    return engine

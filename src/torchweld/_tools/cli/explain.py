@@ -15,7 +15,6 @@ from torchweld._tools.cli.common import (
     MaxModelLen,
     Quant,
     TrustRemoteCode,
-    compile_engine,
     errors_as_messages,
     fail_check,
     load_engine,
@@ -47,7 +46,6 @@ def explain(
         report = None if weights else _from_config(model, quant, dtype, trust_remote_code, max_model_len, backend)
         if report is None:
             engine = load_engine(model, quant, dtype, "cpu", trust_remote_code, max_model_len, backend=backend)
-            compile_engine(engine, batches=False)
             report = engine.report
     show(report, as_table(report), as_json)
     counts = report.counts

@@ -18,7 +18,6 @@ from torchweld._tools.cli.common import (
     Model,
     Quant,
     TrustRemoteCode,
-    compile_engine,
     errors_as_messages,
     load_engine,
     messages,
@@ -74,7 +73,6 @@ def generate(
         if not (raw or engine.processor.tokenizer.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
         requests = _requests(engine.processor, given, params, raw)
-        compile_engine(engine, batches=len(requests) > 1)
         times = [time.perf_counter()]
         streams = len(requests) == 1 and not (as_json or is_silent)
         steps = _timed(engine.run(requests, show_progress=len(requests) > 1), times)
@@ -85,7 +83,7 @@ def generate(
                 pass
         finally:  # an interrupted run keeps the answers that it has
             for index, request in enumerate(() if streams or is_silent else requests):
-                if request.finish_reason:
+                if request.answers[0].finish_reason:
                     _write_answer(index, given[index], request, as_json)
 
     is_quantized = not {"matmul", "norm_quant", "act_quant"}.isdisjoint(engine.report.counts)
@@ -115,8 +113,10 @@ def _requests(
     return [processor.request(each, params) for each in inputs]
 
 
-def _timed(steps: Iterator[object], times: list[float]) -> Iterator[None]:
-    for _ in steps:
+def _timed(steps: Iterator[list["Request"]], times: list[float]) -> Iterator[None]:
+    for advanced in steps:
+        for error in filter(None, (request.error for request in advanced)):
+            raise error
         times.append(time.perf_counter())
         yield
 
@@ -124,19 +124,20 @@ def _timed(steps: Iterator[object], times: list[float]) -> Iterator[None]:
 def _stream(request: "Request", steps: Iterator[None]) -> None:
     sent = 0
     for _ in steps:
-        text = request.text
+        text = request.output().outputs[0].text
         _write(_for_output(text[sent:]))
         sent = max(sent, len(text))
     _write("\n")
 
 
 def _write_answer(index: int, prompt: prompts.Prompt, request: "Request", as_json: bool) -> None:
+    (completion,) = request.output().outputs
     if as_json:
         asked = {"index": index, "messages" if prompt.is_chat else "prompt": prompt.value}
-        answer = {"text": request.text, "token_ids": request.tokens, "finish_reason": request.finish_reason}
+        answer = {"text": completion.text, "token_ids": completion.token_ids, "finish_reason": completion.finish_reason}
         _write(json.dumps(asked | answer) + "\n")
     else:
-        _write(f"[{printable(prompt.place)}]\n{_for_output(request.text)}\n\n")
+        _write(f"[{printable(prompt.place)}]\n{_for_output(completion.text)}\n\n")
 
 
 def _for_output(answer: str) -> str:
@@ -152,7 +153,7 @@ def _write(text: str) -> None:
 
 def _speed(requests: Sequence["Request"], times: list[float]) -> str:
     """For one prompt, the rate of decoding. For several, that of the whole run."""
-    count = sum(len(request.tokens) for request in requests)
+    count = sum(len(request.answers[0].tokens) for request in requests)
     started, first, last = times[0], times[1], times[-1]
     rate = (count - 1) / (last - first) if len(requests) == 1 and count > 1 else count / (last - started)
     return f"{count} token{'s' * (count > 1)}, {rate:.1f} tokens/s; the first took {first - started:.2f} s"

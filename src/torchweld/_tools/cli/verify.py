@@ -41,12 +41,13 @@ def verify(
         text = None if file is None else prompts.read_text(file, encoding)[: max(tokens, 1024) * _TOKEN_CHARACTERS]
         # Imported here so that --help does not wait for transformers.
         from torchweld._checkpoint import files
+        from torchweld._engine.limits import Options
         from torchweld._engine.settings import Settings
         from torchweld._tools.verify import engine as verification
         from torchweld._tools.verify.results import as_tables
 
         source = files.resolve(model, trust_remote_code=trust_remote_code)
-        settings = Settings(source, quant, dtype, device, max_model_len)
+        settings = Settings(source, quant, dtype, device, Options(max_model_len))
         result = verification.verify(settings, text, tokens, lambda step: messages.print(printable(step), style="dim"))
     show(result, as_tables(result), as_json)
     fail_check(result.mismatches)

@@ -2,14 +2,20 @@
 
 import functools
 import gc
+import itertools
+from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from torchweld._engine.engine import Engine
+from torchweld._engine.limits import Limits
+from torchweld._engine.runner import Runner, Step
+from torchweld._engine.scheduler import Chunk
 from torchweld._engine.settings import Settings
+from torchweld._engine.text import Tokenizer
+from torchweld._ir.paging import pages_for
 from torchweld._ops.registry import Oracles
 from torchweld._tools.verify import language
 from torchweld._tools.verify.checker import Checker
@@ -48,30 +54,30 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
     if most_tokens < _FEWEST_TOKENS:
         raise ValueError(f"--tokens must be {_FEWEST_TOKENS} or more, but is {most_tokens}")
     progress("Checking each fused op")
-    engine = replace(settings, backend=(checker := Checker()), cuda_graphs=False).engine()
-    rows = _rows(engine, text, most_tokens, progress)
-    prompt_length, device, dtype = rows.shape[1] // 2, engine.device, engine.dtype
-    for name, layer in engine.layers.items():
+    ungraphed = replace(settings, options=replace(settings.options, cuda_graphs=False))
+    runner = replace(ungraphed, backend=(checker := Checker())).runner()
+    for name, layer in runner.layers.items():
         layer.register_forward_pre_hook(functools.partial(_enter, checker, name))
     checker.is_on = False  # tracing runs on zeros
-    engine.compile()
+    limits, device, dtype = runner.start().limits, runner.device, runner.model.dtype
+    rows = _rows(Tokenizer(settings.source), limits, text, most_tokens, progress)
+    prompt_length = rows.shape[1] // 2
     checker.is_on = True
-    for batch in (rows[:1], rows):  # one row has a graph of its own
-        for _ in engine.follow(batch[:, : prompt_length + 1 + _CHECKED_STEPS], prompt_length):
-            pass
+    for batch in (rows[:1], rows):  # one token has a graph of its own
+        follow(runner, limits, batch[:, : prompt_length + 1 + _CHECKED_STEPS], prompt_length)
     checker.is_on = False
 
     def logits_of(own: Settings) -> Tensor:
         gc.collect()  # one model at a time
-        (engine := own.engine()).compile()
-        return torch.cat(list(engine.follow(rows, prompt_length)))
+        runner = own.runner()
+        return follow(runner, runner.start().limits, rows, prompt_length)
 
     progress("Running the fused model")
     # A CPU runs the rewritten graph op by op in any case. A GPU's goes through Inductor and a CUDA graph.
-    fused = torch.cat(list(engine.follow(rows, prompt_length))) if device.type == "cpu" else None
-    del engine, layer
+    fused = follow(runner, limits, rows, prompt_length) if device.type == "cpu" else None
+    del runner, layer
     fused = logits_of(settings) if fused is None else fused
-    eager = replace(settings, backend=None, cuda_graphs=False)
+    eager = replace(ungraphed, backend=None)
     other = "bfloat16" if dtype == torch.float32 else "float32"
     with Oracles():
         progress("Running the unfused model")
@@ -86,16 +92,32 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
     return Verification(checker.checks, language.compare(unfused, fused, noisy, targets))
 
 
+def follow(runner: Runner, limits: Limits, rows: Tensor, prompt_length: int) -> Tensor:
+    """The logits for each token after the prompts, given the tokens of `rows` before it, position by position."""
+    (count, length), groups = rows.shape, len(limits.windows)
+    each = pages_for(length) * groups
+    tables = [array("i", range(1 + row * each, 1 + (row + 1) * each)) for row in range(count)]
+    logits = []
+    for start, end in itertools.pairwise([0, *range(prompt_length, length)]):
+        chunks = [
+            Chunk(array("q", row[start:end]), start, table, 1) for row, table in zip(rows.tolist(), tables, strict=True)
+        ]
+        steps = [chunks] if limits.shared_length else [[chunk] for chunk in chunks]
+        logits += [runner.logits(Step(step, [], count * each)) for step in steps]
+    return torch.cat(logits)
+
+
 def _enter(checker: Checker, name: str, *_: object) -> None:
     checker.prefix = name
 
 
-def _rows(engine: Engine, text: str | None, most_tokens: int, progress: Callable[[str], None]) -> Tensor:
-    tokenizer = engine.processor.tokenizer
+def _rows(
+    tokenizer: Tokenizer, limits: Limits, text: str | None, most_tokens: int, progress: Callable[[str], None]
+) -> Tensor:
     if text is None and not tokenizer.has_tokenizer:
         progress("The model has no tokenizer, so it gets random tokens")
         generator = torch.Generator().manual_seed(0)
-        start, tokens = [], torch.randint(engine.processor.vocabulary, (_RANDOM_TOKENS,), generator=generator).tolist()
+        start, tokens = [], torch.randint(limits.vocabulary, (_RANDOM_TOKENS,), generator=generator).tolist()
     else:
         start, tokens = (
             tokenizer.encode(""),
@@ -106,5 +128,6 @@ def _rows(engine: Engine, text: str | None, most_tokens: int, progress: Callable
     start = (
         start[:1] if start[:1] != [tokenizer.end_token] else []
     )  # a model that has a first token needs it in each row
-    length = min(min(len(tokens), most_tokens) // _ROWS, engine.longest_followed - len(start))
+    longest = min(limits.length, limits.shared_length or limits.length)  # past that, RoPE's frequencies may change
+    length = min(min(len(tokens), most_tokens) // _ROWS, longest - len(start))
     return torch.tensor([start + tokens[row * length : (row + 1) * length] for row in range(_ROWS)])

@@ -1,0 +1,40 @@
+"""Calls a transformers model on a paged cache, for the logits of chosen tokens."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torchweld._compat import hf
+from torchweld._hf import decoder
+from torchweld._hf.cache import PagedCache
+from torchweld._hf.compiled_layers import CompiledLayers
+
+
+class Forward:
+    def __init__(self, model: PreTrainedModel, cache: PagedCache, layers: CompiledLayers | None) -> None:
+        self.cache, self.device, self._model, self._layers = cache, model.device, model, layers
+        self._keywords = {"use_cache": True, hf.cache_keyword(model): cache}
+        if decoder.accepts(model, "logits_to_keep"):
+            self._keywords["logits_to_keep"] = 0
+        self.varying: Sequence[int] = ()  # the sizes of the axes that a trace should leave open
+
+    def __call__(self, tokens: Tensor, positions: Tensor, is_token: Tensor | None, wanted: Tensor) -> Tensor:
+        """[wanted, vocabulary]. `wanted` counts the tokens row by row."""
+
+        def choose(head: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return inputs[0].flatten(0, 1).index_select(0, wanted)[None], *inputs[1:]
+
+        with (
+            self._layers.in_use(self.cache, self.varying) if self._layers else contextlib.nullcontext(),
+            self._model.get_output_embeddings().register_forward_pre_hook(choose),
+        ):
+            output = self._model(input_ids=tokens, position_ids=positions, attention_mask=is_token, **self._keywords)
+        logits = output.logits.flatten(0, 1)
+        if len(logits) != len(wanted):
+            raise ValueError(
+                f"LLM cannot run {type(self._model).__name__}: its logits do not come from its output head"
+            )
+        return logits

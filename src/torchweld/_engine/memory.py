@@ -1,0 +1,91 @@
+"""The memory plan: what is left for the KV cache beside a model's weights and its largest step."""
+
+from collections.abc import Callable
+
+import torch
+from transformers import PreTrainedModel
+
+from torchweld._engine import sampler
+from torchweld._engine.limits import Limits, Options
+from torchweld._hf.cache import PagedCache
+from torchweld._hf.context import context_length
+from torchweld._hf.decoder import Decoder
+from torchweld._hf.tensor_parallel.group import TensorParallelGroup
+from torchweld.nn import QuantLinear
+
+_CPU_MEMORY = 2 << 30  # for the cache; one sequence may take more
+_AMPLE_MEMORY = 24 << 30
+_SEQUENCES, _STEP_TOKENS = {True: 512, False: 256}, {True: 16384, False: 2048}  # by whether memory is ample
+_FEWEST_ROWS = 256  # of logits, or prompts that ask for log-probabilities would crawl
+_GRAPH_TOKENS = 2048  # the largest step that CUDA graphs hold memory for
+_FRAGMENTATION = 1.25
+
+
+def before_profiling(
+    model: PreTrainedModel, parts: Decoder, cache: PagedCache, options: Options, tp: TensorParallelGroup | None
+) -> Limits:
+    """All but the size of the cache."""
+    config, asked = model.config.get_text_config(), options.max_model_len
+    context = context_length(config)
+    if asked and context and asked > context:
+        raise ValueError(f"max_model_len={asked} is more than the model's {context} positions")
+    if not (length := asked or context):
+        raise ValueError("the model's config gives no max_position_embeddings, so set max_model_len (--max-model-len)")
+    rope = getattr(config, "rope_parameters", None) or {}
+    # LongRoPE chooses its frequencies by the last position in a batch.
+    shared_length = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
+    if reason := _why_alone(model, parts):
+        if options.enable_prefix_caching:
+            raise ValueError(f"enable_prefix_caching=True would change this model's results, since {reason}")
+        shared_length = 0
+    is_ample = model.device.type == "cuda" and _room(model.device, options, tp) >= _AMPLE_MEMORY
+    tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[is_ample], options.max_num_seqs or 0)
+    sequences = min(options.max_num_seqs or _SEQUENCES[is_ample], tokens) if shared_length else 1
+    vocabulary, rows = model.get_input_embeddings().num_embeddings, min(max(sequences, _FEWEST_ROWS), tokens)
+    return Limits(vocabulary, length, shared_length, sequences, tokens, rows, cache.windows)
+
+
+def most_rows(limits: Limits) -> int:
+    """Of logits in a step. A sequence that runs alone is never cut into chunks."""
+    return max(limits.step_rows, limits.length if limits.shared_length < limits.length else 0)
+
+
+def plan(
+    limits: Limits,
+    run_largest_step: Callable[[], None],
+    cache: PagedCache,
+    options: Options,
+    device: torch.device,
+    tp: TensorParallelGroup | None,
+) -> Limits:
+    """`limits` with the size of the cache."""
+    if device.type != "cuda":
+        pages = max(_CPU_MEMORY // cache.page_bytes, limits.pages_to_hold(limits.length))
+    else:
+        torch.cuda.empty_cache()
+        room, before = _room(device, options, tp), torch.cuda.memory_reserved(device)
+        run_largest_step()
+        step = torch.cuda.memory_reserved(device) - before
+        logits = limits.step_rows * limits.vocabulary * (sampler.BYTES_PER_LOGIT + torch.float32.itemsize)
+        room -= int(step * (_FRAGMENTATION + min(_GRAPH_TOKENS / limits.step_tokens, 1))) + logits
+        # While the cache grows, one of its tensors exists twice.
+        pages = max(room, 0) // (cache.page_bytes + cache.page_bytes // cache.tensor_count)
+    if options.kv_cache_memory_bytes is not None:
+        pages = options.kv_cache_memory_bytes // cache.page_bytes
+    return limits.with_pages(pages if tp is None else min(tp.all_gather(pages)), options)
+
+
+def _room(device: torch.device, options: Options, tp: TensorParallelGroup | None) -> int:
+    """The least of any rank, since all must make the same plan."""
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = min(options.gpu_memory_utilization * total, free + torch.cuda.memory_reserved(device))
+    room = int(allowed) - torch.cuda.memory_allocated(device)
+    return room if tp is None else min(tp.all_gather(room))
+
+
+def _why_alone(model: PreTrainedModel, parts: Decoder) -> str | None:
+    if parts.counts_slots:
+        return "it takes positions from the length of its cache"
+    if any(isinstance(layer, QuantLinear) and layer._input_quant.per_tensor for layer in model.modules()):
+        return "one scale covers all the tokens of a batch"
+    return None

@@ -1,0 +1,94 @@
+"""Binds a paged attention op to its launches: shared prefixes, decode tokens, their merge, and prefill chunks."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.operands import Operand
+from torchweld._ir.paging import TILE_TOKENS, WorkItem, WorkSizes
+from torchweld._ir.specs import AttentionOp
+from torchweld._kernels.attention import tiling
+from torchweld._kernels.attention.paged import paged_kernel
+from torchweld._kernels.attention.plan import Kernels, Partials, Workspace, problem_of, sweep_shape
+from torchweld._kernels.common.epilogues import BoundEpilogue
+from torchweld._kernels.common.heads import as_heads, plain_rows
+from torchweld._kernels.common.launcher import Count, Launcher, Pointer, identity
+from torchweld._kernels.common.operands import cdiv, next_power_of_2
+
+
+def _by_token(queries: Tensor) -> tuple[Tensor, int, int, int]:
+    """A view in which an item's next query is the next of the batch."""
+    queries, token_stride, head_stride, _ = plain_rows(queries)
+    return queries, token_stride, head_stride, token_stride
+
+
+class PagedKernels(Kernels):
+    def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
+        super().__init__(op, outputs, gpu)
+        places = self._places
+        self._prefix = Partials(*map(Pointer, (places.prefix_sums, places.prefix_largest, places.prefix_totals)), None)
+        self._tiles = tiling.choose_prefill(problem_of(op.producer, 1, TILE_TOKENS, 0), gpu)
+        self._prefixes = self._sweep("attention_prefix", self._tiles, partials=self._prefix)
+        self._prefills = self._sweep(f"{self._name}_prefill", self._tiles, causal=True)
+        self._decode = functools.cache(self._decode)  # type: ignore[method-assign]
+        self.decode_tiling = functools.lru_cache(maxsize=1024)(self.decode_tiling)  # type: ignore[method-assign]
+
+    def decode_tiling(self, decodes: int, longest: int) -> tiling.Tiling:
+        return tiling.choose_decode(problem_of(self._op.producer, max(decodes, 1), 1, longest), self._gpu)
+
+    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], sizes: WorkSizes) -> None:
+        q, tiles = tensors[self._op.producer.queries.index], self.decode_tiling(sizes.decodes, sizes.longest)
+        tokens, made = q.shape[0], dict[str, Any]()
+        shares = sizes.prefixes > 0 and self._op.producer.window is None
+        decode, merge, merged_block = self._decode(*tiles[:5], next_power_of_2(tiles.splits), shares)
+        if merge is not None:
+            made |= self._merge_workspace(q, sizes.decodes, tiles.splits, merged_block)
+        if shares:
+            for name, size in (("sums", self._width), ("largest", self._heads), ("totals", self._heads)):
+                made[f"prefix_{name}"] = q.new_empty((sizes.decodes, size), dtype=torch.float32)
+        tensors = (*tensors, *Workspace(**made), *outputs)
+
+        def launch(launcher: Launcher, tiles: tiling.Tiling, skipped: int, items: int, widest: int) -> None:
+            blocks = cdiv(widest * self._heads // self._key_heads, tiles.rows)
+            counts = (sizes.start + skipped * len(WorkItem._fields), blocks, sizes.groups, sizes.group, tokens)
+            launcher((items * blocks * self._key_heads, tiles.splits), tensors, *counts, tiles.wanted_splits)
+
+        if shares:
+            widest = min(sizes.decodes, TILE_TOKENS)
+            launch(self._prefixes, self._tiles, sizes.decodes + sizes.prefills, sizes.prefixes, widest)
+        if sizes.decodes:
+            launch(decode, tiles, 0, sizes.decodes, 1)
+            if merge is not None:
+                merge((sizes.decodes, cdiv(self._width, merged_block)), tensors, tiles.splits, tokens)
+        if sizes.prefills:
+            launch(self._prefills, self._tiles, sizes.decodes, sizes.prefills, sizes.widest)
+
+    def _decode(self, *sizes: Any) -> tuple[Launcher, Launcher | None, int]:
+        """For a tiling's fields and whether prefix items have run: the sweep, the merge, and the merge's block."""
+        tiles, prefix = tiling.Tiling(*sizes[:-1]), self._prefix if sizes[-1] else None
+        if tiles.splits == 1:
+            return self._sweep(f"{self._name}_decode", tiles, prefix=prefix), None, 0
+        partials, merge, block = self._merge(tiles.splits)
+        return self._sweep("attention_split", tiles, partials=partials, prefix=prefix), merge, block
+
+    def _sweep(
+        self,
+        name: str,
+        tiles: tiling.Tiling,
+        causal: bool = False,
+        partials: Partials | None = None,
+        prefix: Partials | None = None,
+    ) -> Launcher:
+        spec = self._op.producer
+        assert spec.paging is not None
+        shape = sweep_shape(spec, tiles, causal, self._gpu)
+        operands = self._operands(shape)._replace(q=as_heads(spec.queries.index, _by_token))
+        epilogue, value = (BoundEpilogue(), None) if partials else (self._epilogue, self._value)
+        tensors = (operands, Pointer(spec.paging.table.index), epilogue.sink, value, partials, prefix)
+        arguments = (*tensors, *map(Count, range(6)), epilogue.finish, shape, *identity(name, self._gpu))
+        options = self._options(num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers)
+        return Launcher(paged_kernel, arguments, options)
