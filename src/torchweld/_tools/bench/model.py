@@ -13,9 +13,10 @@ import torch
 from torchweld import LLM, SamplingParams
 from torchweld._tools.bench import models, results, timing
 from torchweld._tools.bench.results import OURS, Record
+from torchweld._tools.bench.workloads import FEW_TOKENS, MANY_TOKENS
 
 STOCK_16, STOCK_8 = "torch.compile, 16-bit", "torch.compile, FP8"
-_FEW_TOKENS, _MANY_TOKENS, _DECODE_REPEATS, _PREFILL_REPEATS = 8, 136, 3, 15
+_DECODE_REPEATS, _PREFILL_REPEATS = 3, 15
 
 
 def copy_bandwidth() -> float:
@@ -25,10 +26,7 @@ def copy_bandwidth() -> float:
 
 
 def runs(load: Callable[[], Any], quant: str | None, workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
-    if not models.quant_linears(model := load()):
-        models.quantize(model, quant or "fp8")
-    elif quant is not None:
-        raise ValueError(f"the model is already quantized, so leave out --quant {quant}")
+    models.ensure_quantized(model := load(), quant)
     static = any(layer.input_scale is not None for layer in models.quant_linears(model).values())
     yield (whole := _measure(OURS, model, workload))
     # The model is reused, and once it has gone back to its own attention, it keeps that.
@@ -47,24 +45,26 @@ def _measure(name: str, model: Any, workload: Record, without: str | None = None
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    longest = max(prompt_tokens + _MANY_TOKENS, prefill_tokens + 1)
+    longest = max(prompt_tokens + MANY_TOKENS, prefill_tokens + 1)
     if longest > (context := getattr(model.config.get_text_config(), "max_position_embeddings", None) or longest):
         raise ValueError(f"it takes {longest} positions, and the model has {context}; shorten the prompts")
     backend, started = "torchweld" if name == OURS else "inductor", time.perf_counter()
-    llm: Any = LLM._around(model, backend, [without] if without else [], compile_batches=max(batches) > 1)
+    # Each prompt is timed many times, and the prefix cache would serve all but the first.
+    options: Record = {"max_model_len": longest, "max_num_seqs": max(batches), "enable_prefix_caching": False}
+    llm: Any = LLM._around(model, backend, [without] if without else [], **options)
     run: Record = {"contender": name, "without": without, "compile_seconds": time.perf_counter() - started}
     vocabulary, engine = model.get_input_embeddings().num_embeddings, llm._engine
     prompts = torch.randint(vocabulary, (1, prefill_tokens)).tolist()
     run["prefill_milliseconds"] = _milliseconds(llm, prompts, 1, _PREFILL_REPEATS)
     for batch in batches:
         prompts = torch.randint(vocabulary, (batch, prompt_tokens)).tolist()
-        if not engine.runs_together(prompts, SamplingParams(max_tokens=_MANY_TOKENS)):
+        if not engine.runs_together(batch, prompt_tokens + MANY_TOKENS):
             raise ValueError(f"{batch} prompts of this length cannot run as one batch; choose a smaller --batch")
-        _milliseconds(llm, prompts, _FEW_TOKENS)
-        # The difference of two lengths leaves out the prefill, and a median leaves out a call that records a graph.
-        few, many = (_milliseconds(llm, prompts, tokens, _DECODE_REPEATS) for tokens in (_FEW_TOKENS, _MANY_TOKENS))
-        read = _weight_bytes(model) + batch * engine.cache_bytes(prompt_tokens + (_FEW_TOKENS + _MANY_TOKENS) // 2)
-        step = (many - few) / (_MANY_TOKENS - _FEW_TOKENS)
+        _milliseconds(llm, prompts, FEW_TOKENS)
+        # The difference of two lengths leaves out the prefill.
+        few, many = (_milliseconds(llm, prompts, tokens, _DECODE_REPEATS) for tokens in (FEW_TOKENS, MANY_TOKENS))
+        read = _weight_bytes(model) + batch * engine.cache_bytes(prompt_tokens + (FEW_TOKENS + MANY_TOKENS) // 2)
+        step = (many - few) / (MANY_TOKENS - FEW_TOKENS)
         run.setdefault("decode", []).append({"batch": batch, "milliseconds": step, "least_bytes": read})
         if "launches" not in run:
             run["launches"] = _launches(llm, prompts, 3) - _launches(llm, prompts, 2)

@@ -1,6 +1,7 @@
 """Models to measure: one with random weights, and the same model with other linear layers."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,17 +40,28 @@ def load(name: str, random_weights: bool = False, layers: int | None = None, dev
     torch.manual_seed(0)
     if not random_weights:
         return loader.load(name, device=device)
-    config = configs.read_config(source := files.resolve(name, may_be_config=True))
-    if layers is not None:
-        (text := config.get_text_config()).num_hidden_layers = layers
-        if kinds := getattr(text, "layer_types", None):
-            text.layer_types = (kinds * layers)[:layers]
-    vars(config).pop("quantization_config", None)
+    config = for_random_weights(configs.read_config(source := files.resolve(name, may_be_config=True)), layers)
     weightless = skeleton.empty_model(source, config)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     probe.adopt(model, weightless)
     return model
+
+
+def for_random_weights(config: Any, layers: int | None) -> Any:
+    """Changes `config` to that of a bf16 model with this many layers."""
+    if layers is not None:
+        (text := config.get_text_config()).num_hidden_layers = layers
+        if kinds := getattr(text, "layer_types", None):
+            text.layer_types = (kinds * layers)[:layers]
+    vars(config).pop("quantization_config", None)
+    config.dtype = torch.bfloat16
+    return config
+
+
+def title(name: str, quant: str | None, layers: int | None) -> str:
+    depth = f"{layers} layers" if layers else None
+    return ", ".join(filter(None, (Path(name).name.removesuffix(".json"), quant, depth)))
 
 
 def quant_linears(model: PreTrainedModel) -> dict[str, QuantLinear]:
@@ -66,6 +78,13 @@ def quantize(model: PreTrainedModel, quant: str) -> None:
             layer = QuantLinear(*ops.quantize(weight, per_tensor), input_scale, bias)
         model.set_submodule(name, layer)
     linears.share_input_scales(model)
+
+
+def ensure_quantized(model: PreTrainedModel, quant: str | None) -> None:
+    if not quant_linears(model):
+        quantize(model, quant or "fp8")
+    elif quant is not None:
+        raise ValueError(f"the model is already quantized, so leave out --quant {quant}")
 
 
 def quantize_in_plain_pytorch(model: PreTrainedModel, static: bool = False, buffers: bool = True) -> None:

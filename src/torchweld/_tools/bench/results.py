@@ -1,12 +1,14 @@
 """A benchmark's results: their check against eager code, and their tables, JSON and plot."""
 
 import contextlib
+import importlib.metadata
 import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
@@ -15,6 +17,11 @@ from torch import Tensor
 
 OURS, COPY, EAGER, INDUCTOR, TUNED, VLLM = "torchweld", "copy", "eager", "Inductor", "tuned Inductor", "vLLM"
 Record = dict[str, Any]  # as in the JSON file
+
+
+def machine() -> str:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return f"{device}, torch {torch.__version__}, Triton {importlib.metadata.version('triton')}"
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:

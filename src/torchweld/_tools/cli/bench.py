@@ -1,6 +1,8 @@
 """`torchweld bench`."""
 
-import importlib.metadata
+import contextlib
+import math
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,12 +22,13 @@ app = typer.Typer(help="Measure torchweld against its peers on this machine's GP
 
 def _start(output: Path) -> dict[str, Any]:
     """Checks the GPU and the folder before any time is spent, and returns the first field of the results."""
+    from torchweld._tools.bench import results
+
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
         raise ValueError("this benchmark needs a GPU with FP8, and PyTorch sees none")
     output.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    triton = importlib.metadata.version("triton")
-    return {"machine": f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton}"}
+    return {"machine": results.machine()}
 
 
 def _repeatable(what: str, default: tuple[int, ...], most: int | None = None) -> Any:
@@ -86,9 +89,21 @@ def model(
     peers: Annotated[bool, typer.Option(help="Time stock torch.compile too, in 16 bits and in FP8.")] = True,
     fusions: Annotated[bool, typer.Option(help="Time the first batch size without each fusion in turn.")] = True,
     output: Output = _FOLDER,
+    workload: Annotated[
+        list[str] | None, typer.Option(help="Time only this workload, such as mixed, or all; repeat or use commas.")
+    ] = None,
+    vllm: Annotated[
+        str | None, typer.Option(metavar="PYTHON", help="With --workload, time the vLLM of this interpreter too.")
+    ] = None,
+    kv: Annotated[
+        float | None, typer.Option(help="With --workload, each engine's KV cache in GB.", show_default="10")
+    ] = None,
 ) -> None:
-    """Time decode and prefill through LLM.generate, beside stock torch.compile, and what each fusion is worth."""
-    from torchweld._tools.bench import model, models
+    """Time decode and prefill through LLM.generate, beside stock torch.compile, and what each fusion is worth.
+
+    With --workload, time those workloads instead, and with --vllm race vLLM on them.
+    """
+    from torchweld._tools.bench import model, models, race, workloads
 
     with errors_as_messages():
         random_weights = random_weights or Path(name).is_file()
@@ -96,14 +111,25 @@ def model(
             raise ValueError(f"--quant {quant} is not supported; choose from {', '.join(models.QUANTS)}")
         if layers and not random_weights:
             raise ValueError("--layers needs a config file or --random-weights")
-        depth = f"{layers} layers" if layers else None
-        title = ", ".join(filter(None, (Path(name).name.removesuffix(".json"), quant, depth)))
+        if not workload and (vllm is not None or kv is not None):
+            raise ValueError("--vllm and --kv need --workload")
+        if kv is not None and not 0 < kv < math.inf:
+            raise ValueError(f"--kv must be above 0 and finite, not {kv}")
+        if vllm is not None and not shutil.which(vllm):
+            raise ValueError(f"--vllm {vllm} is not a program; give the Python interpreter that has vLLM")
+        if names := workloads.choose(workload or ()):
+            _start(output)
+            setup = race.Setup(name, quant, kv or race.Setup.kv_gb, random_weights, layers)
+            with setup.start_vllm(vllm, output) if vllm else contextlib.nullcontext() as peer:
+                print(race.run(setup.load(), setup, names, output, peer, report=messages.print))
+            return
+        title = models.title(name, quant, layers)
         batches = list(dict.fromkeys(batch or _BATCHES))
-        workload = {"batches": batches, "prompt_tokens": prompt_tokens, "prefill_tokens": prefill_tokens}
-        measured: dict[str, Any] = _start(output) | {"model": title, "workload": workload, "runs": []}
+        sizes = {"batches": batches, "prompt_tokens": prompt_tokens, "prefill_tokens": prefill_tokens}
+        measured: dict[str, Any] = _start(output) | {"model": title, "workload": sizes, "runs": []}
         measured["copy_bytes_per_second"] = model.copy_bandwidth()
         try:
-            for run in model.runs(lambda: models.load(name, random_weights, layers), quant, workload, fusions, peers):
+            for run in model.runs(lambda: models.load(name, random_weights, layers), quant, sizes, fusions, peers):
                 messages.print("Timed", run["contender"], f"without {run['without']}" if run["without"] else "")
                 measured["runs"].append(run)
         finally:
