@@ -6,7 +6,7 @@ Arithmetic is in fp32, and each dtype field is a rounding.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -158,9 +158,10 @@ class Pad(Epilogue):
         return {"padded": self.padded_dtype}
 
 
-# Each pair of these is an op, and a fusion.
-PRODUCERS: tuple[type[Producer[object]], ...] = (RMSNorm, LayerNorm, Activation)
-EPILOGUES: tuple[type[Epilogue], ...] = (Quantize, Pad)
+def kinds_of(stage: type) -> list[Any]:
+    """The subclasses of `Producer` or `Epilogue` that have an `op_name`. Each pair of the two is an op."""
+    own = [stage] if "op_name" in vars(stage) else []
+    return own + [kind for subclass in stage.__subclasses__() for kind in kinds_of(subclass)]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The row family: an op for each combination of an add, a producer and an epilogue."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import torch
@@ -10,12 +9,12 @@ from torch import Tensor
 from torchweld import _reference
 from torchweld._ir.gpus import Needs
 from torchweld._ir.operands import Operand, tensors_of
-from torchweld._ir.specs import ACTIVATION_DTYPES, EPILOGUES, PRODUCERS, Add, Norm, Producer, RowOp
+from torchweld._ir.specs import ACTIVATION_DTYPES, Add, Epilogue, Norm, Producer, RowOp, kinds_of
 from torchweld._ops import outputs
 from torchweld._ops.checks import check_dtype, check_operand, check_shape
 from torchweld._ops.family import ALL_AXES, LAST_AXIS, Family, Plan, gpu_for
 
-_PAIRS = list(itertools.product(PRODUCERS, EPILOGUES))
+_PAIRS = [(producer, epilogue) for epilogue in kinds_of(Epilogue) for producer in kinds_of(Producer)]
 
 
 def check(op: RowOp[Tensor]) -> None:
@@ -57,7 +56,7 @@ class RowFamily(Family):
         *(f"{producer.op_name}_{epilogue.op_name}" for producer, epilogue in _PAIRS),
         *(f"add_{producer.op_name}_{epilogue.op_name}" for producer, epilogue in _PAIRS if issubclass(producer, Norm)),
     )
-    fusion_names = (*dict.fromkeys(f"{p.fusion_name}_{e.op_name}" for e in EPILOGUES for p in PRODUCERS), "quant")
+    fusion_names = (*dict.fromkeys(f"{p.fusion_name}_{e.op_name}" for p, e in _PAIRS), "quant")
 
     def name_of(self, op: RowOp[Any]) -> str:
         if type(op.producer) is Producer:

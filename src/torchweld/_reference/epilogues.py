@@ -39,4 +39,7 @@ def _pad(value: Tensor, pad: Pad) -> dict[str, Tensor]:
     return {"padded": F.pad(value.to(pad.padded_dtype), (0, pad.count))}
 
 
-BY_KIND: dict[type, Callable[[Tensor, Any], dict[str, Tensor]]] = {Quantize: _quantize, Pad: _pad}
+BY_KIND: dict[type, Callable[[Tensor, Any], dict[str, Tensor]]] = {
+    Quantize: _quantize,
+    Pad: _pad,
+}

@@ -9,7 +9,6 @@ from torchweld._compiler.recognize.records import Attended
 from torchweld._ir.specs import (
     FP8,
     FP8_FNUZ,
-    PRODUCERS,
     Activation,
     AttentionOp,
     Epilogue,
@@ -40,7 +39,7 @@ def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
         parts.append("add" if op.add.branch_scale == 1 else "scaled add")
     if isinstance(op.producer, Activation):
         parts.append(_activation(op.producer.function, op.producer.up is not None))
-    elif isinstance(op.producer, PRODUCERS):
+    elif isinstance(op, RowOp) and type(op.producer) is not Producer:
         parts.append(type(op.producer).__name__)
     if isinstance(op.epilogue, Quantize):
         parts.append(_quantization(op.epilogue))

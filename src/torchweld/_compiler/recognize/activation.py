@@ -20,10 +20,16 @@ _OPS = {
     "*": (aten.mul.Tensor, aten.mul.Scalar),
     "/": (aten.div.Tensor, aten.div.Scalar),
     "^": (aten.pow.Tensor_Scalar,),
-    **{name: (getattr(aten, name).default,) for name in ("neg", "exp", "erf", "tanh", "sigmoid", "relu")},
-    "clamp_min": (aten.clamp_min.default,),
 }
-_LAST_OPS = (*_OPS["*"], *_OPS["/"], *_OPS["^"])  # of any formula
+
+
+def _targets(op: str) -> tuple[object, ...]:
+    """An op is one of the signs above, or has its name in ATen."""
+    return _OPS.get(op) or (getattr(aten, op).default,)
+
+
+def _last_ops(formula: Any) -> set[object]:
+    return set().union(*map(_last_ops, formula)) if isinstance(formula, list) else set(_targets(formula[0]))
 
 
 def _halved(formula: Any) -> Any:
@@ -51,6 +57,7 @@ _FORMULAS: list[tuple[str, Any, bool]] = [
     ("gelu_tanh", _gelu(("tanh", ("*", ("*", X, _A), ("+", _B_X_X, 1)))), False),
     ("relu2", [("^", _RELU, 2), ("*", _RELU, _RELU)], True),
 ]
+_LAST_OPS = _last_ops([formula for _, formula, _ in _FORMULAS])
 
 
 def plain_pytorch(node: Node) -> Iterator[Produced]:
@@ -77,7 +84,7 @@ def _matches(formula: Any, node: Any, x: Node | None, members: list[Node]) -> It
     elif not isinstance(formula, tuple):
         if isinstance(node, int | float) and math.isclose(node, formula, rel_tol=1e-8):
             yield x, members
-    elif walk.is_call(node, *_OPS[formula[0]]) and not node.kwargs and len(node.args) == len(formula) - 1:
+    elif walk.is_call(node, *_targets(formula[0])) and not node.kwargs and len(node.args) == len(formula) - 1:
         if len(node.args) == 1:
             yield from _matches(formula[1], node.args[0], x, [*members, node])
             return

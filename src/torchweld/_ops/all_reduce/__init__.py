@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchweld._ir.operands import Operand
-from torchweld._ir.specs import EPILOGUES, AllReduceOp
+from torchweld._ir.specs import AllReduceOp, Epilogue, kinds_of
 from torchweld._ops.all_reduce import choice, collective
 from torchweld._ops.family import NO_AXES, Family, Plan
 from torchweld._ops.rows import ROWS, shaped_like_x
@@ -18,7 +18,7 @@ class AllReduceFamily(Family):
     op_names = tuple(
         f"all_reduce_{add}rms_norm{end}"
         for add in ("", "add_")
-        for end in ("", *(f"_{each.op_name}" for each in EPILOGUES))
+        for end in ("", *(f"_{each.op_name}" for each in kinds_of(Epilogue)))
     )
     fusion_names = ("all_reduce_norm",)
     communicates = reorders_sums = terms_cancel = True
