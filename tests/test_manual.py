@@ -39,8 +39,9 @@ def small_model(tmp_path_factory):
     return str(save(tmp_path_factory.mktemp("manual"), model, byte_tokenizer()))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and not blocks(page, "diff")])
 def test_python_examples(page, small_model):
+    """A page that edits the source first has a test of its own."""
     variables = {}
     for block in blocks(page, "python"):
         exec(compile(block.replace(HUB_MODEL, small_model), page, "exec"), variables)
