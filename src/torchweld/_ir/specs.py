@@ -158,7 +158,7 @@ class Pad(Epilogue):
         return {"padded": self.padded_dtype}
 
 
-def kinds_of(stage: type) -> list[Any]:
+def kinds_of(stage: type[object]) -> list[Any]:
     """The subclasses of `Producer` or `Epilogue` that have an `op_name`. Each pair of the two is an op."""
     own = [stage] if "op_name" in vars(stage) else []
     return own + [kind for subclass in stage.__subclasses__() for kind in kinds_of(subclass)]
