@@ -5,12 +5,18 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+from support.interpreter import planning_anew
 from support.processes import torchweld_command
 from support.ranks import Ranks
 
-from torchweld._ops.all_reduce import collective
+from torchweld._ops.all_reduce import ALL_REDUCE, collective
 from torchweld._tools.bench import all_reduce, timing
 from torchweld._tools.bench.all_reduce import AUTO, INDUCTOR, KERNEL, SEPARATE
+
+
+def _with_doubled_scales(op, device, plan=collective.plan):
+    right, names = plan(op, device), ALL_REDUCE.output_names(op)
+    return lambda *tensors: [x * 2 if name == "scales" else x for name, x in zip(names, right(*tensors), strict=True)]
 
 
 def _on_measuring():
@@ -20,9 +26,9 @@ def _on_measuring():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timing, "microseconds", lambda step, inputs: 10.0 + dist.get_rank())
         patch.setitem(all_reduce._SETTINGS, INDUCTOR, {"backend": "aot_eager"})  # spares a C++ build
-        results, run = measure(), collective.run
-        patch.setattr(collective, "run", lambda op: (lambda right: right | {"scales": right["scales"] * 2})(run(op)))
-        with pytest.raises(ValueError, match="auto is wrong on 3 tokens"):
+        results = measure()
+        patch.setattr(collective, "plan", _with_doubled_scales)
+        with planning_anew(), pytest.raises(ValueError, match="auto is wrong on 3 tokens"):
             measure()
     return results
 
