@@ -2,19 +2,25 @@
 
 import contextlib
 import datetime
-import multiprocessing
+import gc
+import multiprocessing.connection
 import os
 import tempfile
 import traceback
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 _PATIENCE = 600  # seconds; it only keeps a broken test from hanging
 
+# Ranks are forked from one process that has done the slow imports. CUDA does not survive a fork.
+_START_METHOD = "spawn" if torch.cuda.is_available() else "forkserver"
+multiprocessing.set_forkserver_preload(["pytest", "torch.distributed.tensor", "torchweld.testing"])
 
-def _serve(rank, size, folder, connection):
+
+def _serve(rank, size, folder, connection, environment):
+    os.environ.update(environment)
+    gc.freeze()
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=_PATIENCE)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
@@ -32,8 +38,8 @@ def _serve(rank, size, folder, connection):
 class Ranks:
     """They start when first needed, and again after a failure, which may have left them out of step."""
 
-    def __init__(self, size, **environment):
-        self.size, self._processes = size, []
+    def __init__(self, size, start_method=_START_METHOD, **environment):
+        self.size, self._context, self._processes = size, multiprocessing.get_context(start_method), []
         self._environment = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1", **environment}
 
     def __enter__(self):
@@ -49,14 +55,15 @@ class Ranks:
         self._processes = []
 
     def _start(self):
-        context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
-        with mock.patch.dict(os.environ, self._environment):
-            for rank in range(self.size):
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(rank, self.size, self._folder.name, theirs))
-                process.start()
-                theirs.close()
-                self._processes.append((process, ours))
+        self._folder, environment = tempfile.TemporaryDirectory(), {**os.environ, **self._environment}
+        for rank in range(self.size):
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(
+                target=_serve, args=(rank, self.size, self._folder.name, theirs, environment)
+            )
+            process.start()
+            theirs.close()
+            self._processes.append((process, ours))
 
     def run(self, function, *arguments, may_die=()):
         """Each rank's result, or None for one that died as it may."""
