@@ -1,7 +1,9 @@
+import gc
 import os
 
 import pytest
 import torch
+from support import sweeps
 
 HAS_FP8_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 if not HAS_FP8_GPU:
@@ -9,9 +11,21 @@ if not HAS_FP8_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 # An error inside a recogniser is fatal in child processes too.
 os.environ["PYTHONWARNINGS"] = "error:torchweld failed to read"
+# Scalar C++ builds faster, and no process has to probe the compiler for vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# Tracing makes millions of objects, which the collector would walk again and again.
+gc.set_threshold(50_000)
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k choose
 def pytest_collection_modifyitems(config, items):
+    picks_cases = config.getoption("lf", False) or any("[" in argument for argument in config.args)
+    if not picks_cases:
+        sweeps.mark_unsampled(items)
     if config.getoption("markexpr") == "gpu" and not HAS_FP8_GPU:
         raise pytest.UsageError("the GPU tests need an NVIDIA GPU with FP8, and none was found")
     for item in items:

@@ -48,6 +48,7 @@ def test_python_examples(page, small_model):
     assert {"torch", "torchweld"} & variables.keys()
 
 
+@pytest.mark.sweep(arguments=COMMANDS[:1])
 @pytest.mark.parametrize("arguments", [each for each in COMMANDS if each[0] != "bench"], ids=" ".join)
 def test_commands(arguments, small_model, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -57,9 +58,11 @@ def test_commands(arguments, small_model, monkeypatch):
     assert result.stdout
 
 
-@pytest.mark.parametrize("arguments", [each for each in COMMANDS if each[0] == "bench"], ids=" ".join)
-def test_benchmark_commands_have_their_flags(arguments):
-    flags = {flag for each in get_command(app).commands["bench"].commands[arguments[1]].params for flag in each.opts}
+@pytest.mark.parametrize("arguments", COMMANDS, ids=" ".join)
+def test_commands_have_their_flags(arguments):
+    command = get_command(app).commands[arguments[0]]
+    command = command.commands[arguments[1]] if arguments[0] == "bench" else command
+    flags = {flag for each in command.params for flag in each.opts}
     assert set(re.findall(r"--[\w-]+", " ".join(arguments))) <= flags
 
 

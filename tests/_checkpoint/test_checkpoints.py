@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 from support.checkpoints import LAYOUTS, dequantized, edit_config, edit_tensors, read_tensors, write
 from support.checks import assert_same_bits, relative_error, typical_error
-from support.graphs import OPS, in_layers, rewrites
+from support.graphs import OPS, in_layers, rewrite, rewrites
 from support.models import tiny_decoder
 
 import torchweld
@@ -21,7 +21,6 @@ from torchweld._hf.loading import linears
 from torchweld._ops.matmul import MATMUL
 from torchweld.nn import QuantLinear
 from torchweld.passes import FusionPass
-from torchweld.testing import TestBackend, find_op_nodes
 
 SAMPLES = os.environ.get("TORCHWELD_SAMPLE_CHECKPOINTS")
 TOKENS = torch.randint(256, (4, 10), generator=torch.Generator().manual_seed(0))
@@ -63,6 +62,7 @@ def check_logits(folder, layout, device="cpu", **arguments):
     return model
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text"])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_each_layout_keeps_its_codes_and_gives_its_numbers(name, kind, tmp_path):
@@ -74,16 +74,17 @@ def test_each_layout_keeps_its_codes_and_gives_its_numbers(name, kind, tmp_path)
         assert_same_bits(layer.weight, stored[f"{name}.weight"])
 
 
+@pytest.mark.sweep(kind=["llama"])
 @pytest.mark.parametrize(
     ("kind", "name"), [("llama", "ct_static_kv"), ("qwen3", "fp8_block"), ("gemma3_text", "ct_int8")]
 )
 @pytest.mark.usefixtures("checked_matmuls")
 def test_a_model_compiles_in_one_graph_and_fuses(kind, name, device, tmp_path):
-    model = check_logits(write(tmp_path, decoder(kind), LAYOUTS[name]), LAYOUTS[name], device)
+    model = check_logits(write(tmp_path, decoder(kind, num_hidden_layers=1), LAYOUTS[name]), LAYOUTS[name], device)
     backend = entry.uncompiled if device == "cpu" else "torchweld"
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)(TOKENS.to(device)).logits
-    assert rewrites(report) == (FUSED_WITH_STATIC_SCALES if "static" in name else FUSED)
+    assert rewrites(report) == (in_layers(1, "attention_quant") if "static" in name else in_layers(1))
     assert typical_error(logits, model(TOKENS.to(device)).logits) < TOLERANCE[device]
 
 
@@ -150,10 +151,9 @@ def test_equal_input_scales_are_shared_so_that_q_k_and_v_quantize_once(tmp_path)
     write(tmp_path, decoder(num_hidden_layers=1), LAYOUTS["ct_int8_static"])
     edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.input_scale"].mul_(2))
     model = check_logits(tmp_path, LAYOUTS["ct_int8_static"])
-    backend = TestBackend(FusionPass())
-    torch.compile(model, backend=backend, fullgraph=True)(TOKENS, use_cache=False)
+    result = rewrite(lambda tokens: model(tokens, use_cache=False).logits, TOKENS, passes=[FusionPass()])
     # Left alone: the input of the one of gate and up that did not fuse.
-    assert len(find_op_nodes(OPS.quantize, backend.graph_post_pass)) == 1
+    assert result.count(OPS.quantize) == 1
     attention = copy.deepcopy(model).half().to("meta").model.layers[0].self_attn
     assert attention.q_proj.input_scale is attention.k_proj.input_scale is attention.v_proj.input_scale
     assert (attention.q_proj.input_scale.dtype, attention.q_proj.input_scale.is_meta) == (torch.float32, True)
@@ -226,6 +226,7 @@ def test_a_gpu_with_e4m3fnuz_gets_the_same_values_in_that_format(name, tmp_path,
     assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fnuz
 
 
+@pytest.mark.sweep(name=["fp8_block", "int8_w8a8", "quark", "modelopt"])
 @pytest.mark.skipif(not SAMPLES, reason="TORCHWELD_SAMPLE_CHECKPOINTS is not set")
 @pytest.mark.parametrize(
     ("name", "layout"),

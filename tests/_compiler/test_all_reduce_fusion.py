@@ -104,12 +104,14 @@ def _on_each_form(dtype, epilogue, device, in_pairs=False):
     assert_same_bits(actual[1]["residual"], total.view(64, 4096) + inputs[2])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_each_form_fuses_and_gives_eagers_numbers(two, dtype, epilogue, device):
     two.run(_on_each_form, dtype, epilogue, device)
 
 
+@pytest.mark.sweep(epilogue=["token"])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_two_groups_of_two_each_get_their_own_sum(four, epilogue):
     four.run(_on_each_form, torch.bfloat16, epilogue, "cpu", True)
@@ -243,6 +245,7 @@ def test_every_spelling_fuses(two, name):
     two.run(_on_a_spelling, name, False)
 
 
+@pytest.mark.sweep(name=["flat, with a residual"])
 @pytest.mark.parametrize("name", ["in place", "flat, with a residual", "twice in a chain"])
 def test_one_graph_serves_every_token_count(two, name):
     two.run(_on_a_spelling, name, True)
@@ -345,8 +348,8 @@ def _on_a_start():
 
 def test_a_second_start_runs_from_the_compile_cache(tmp_path):
     hits = []
-    for _ in range(2):
-        with Ranks(2, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) as ranks:
+    for how in ({}, {"start_method": "spawn"}):  # forks of one process would share its hash seed
+        with Ranks(2, **how, TORCHINDUCTOR_CACHE_DIR=str(tmp_path)) as ranks:
             counts, started = zip(*ranks.run(_on_a_start), strict=True)
         assert counts == ({"all_reduce_norm": 1},) * 2
         hits.append(started)

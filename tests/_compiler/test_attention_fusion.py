@@ -177,6 +177,7 @@ def test_keys_and_values_must_be_repeated_alike():
     assert result.count(OPS.attention) == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("queries", [1, 35])
 @pytest.mark.parametrize("kind", ["boolean", "flat", "bias", "least float"])
 def test_masks(kind, queries):

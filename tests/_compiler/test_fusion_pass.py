@@ -35,6 +35,7 @@ def two_inputs(*leading, dtype=torch.bfloat16):
     return [activations(*(leading or (7,)), WIDTH, dtype=dtype) for _ in range(2)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", [nn.RMSNorm, LlamaRMSNorm, torch.nn.RMSNorm, Gemma3RMSNorm])
 def test_norms_fuse_with_and_without_an_add(kind, dtype):
@@ -64,6 +65,7 @@ def test_the_own_layer_and_its_plain_form_become_the_same_op(native):
     assert calls == [OPS.add_rms_norm_quant.default]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [nn.RMSNorm, LlamaRMSNorm, Gemma3RMSNorm])
 @pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_mixed_dtypes(kind, residual_dtype):
@@ -206,6 +208,7 @@ def test_an_unknown_fusion_name_lists_the_known_ones():
         FusionPass(disable=["norm_qaunt"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [nn.RMSNorm, LlamaRMSNorm])
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_each_eps_is_a_constant_even_when_dynamo_would_make_it_an_input(kind, dynamic):

@@ -108,6 +108,7 @@ def matmul_counts(result):
     return tuple(result.report.counts[name] for name in ("matmul", "matmul_group", "matmul_act"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("kind", ["rows", "static", "int8", "int8_rounded"])
 def test_three_projections_of_one_input_are_one_op(kind, dynamic):
@@ -117,6 +118,7 @@ def test_three_projections_of_one_input_are_one_op(kind, dynamic):
     assert [result.count(op) for op in (OPS.matmul, aten._scaled_mm, aten._int_mm, aten.cat)] == [1, 0, 0, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("kind", "bias"), [("rows", False), ("static", True), ("int8", True)])
 def test_an_mlp_is_a_norm_and_two_matmuls(kind, bias, dynamic):

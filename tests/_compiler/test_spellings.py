@@ -105,6 +105,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("gate", "dtype"), [("none", BF16), ("two tensors", torch.float16), ("halves", FP32)], ids=str)
 @pytest.mark.parametrize("spelling", ACTIVATIONS)
 def test_activations(spelling, gate, dtype, device):
@@ -225,6 +226,7 @@ def quantized(spelling, y, given):
     return {"codes": codes} if scales is None else {"codes": codes, "scales": scales}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dynamic", [False, True], ids=["fixed", "dynamic"])
 @pytest.mark.parametrize("spelling", QUANTIZERS)
 def test_quantizers(spelling, dynamic, device):

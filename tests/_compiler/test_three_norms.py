@@ -56,6 +56,7 @@ def run_with_one_compilation(model, backend, token_counts):
     assert counter.frame_count == 1
 
 
+@pytest.mark.sweep(hidden=[64])
 @pytest.mark.parametrize(("device", "dtype", "hidden", "eps", "token_counts"), CASES, ids=str)
 def test_fuses_twice_and_equals_eager(device, dtype, hidden, eps, token_counts):
     model = ThreeNorms(hidden, eps, dtype, device)

@@ -53,6 +53,7 @@ def rows_of(spec):
     return run(AttentionOp(spec))["value"]
 
 
+@pytest.mark.sweep(name=[name for name in CASES if "prefill mask" not in name or "padded" in name])
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_meet_the_contract(name, kernel_device):
     spec = make_attention(kernel_device, **CASES[name], sizes_vary=True)  # so PyTorch's kernel is not chosen

@@ -1,12 +1,14 @@
 """The kernels build for GPUs that need not be present."""
 
+import gc
 import itertools
-import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import triton
+from support import compile_kernels
 from support.cases import CELLS, EPILOGUES, PRODUCERS
-from support.processes import run_python
 
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 # Producers and epilogues are independent parts, so each is built at least once, not once for every pair.
@@ -23,45 +25,64 @@ def test_the_builds_cover_every_part():
     assert all(tuple(case[:2]) in CELLS for case in PARTS + TILINGS)
 
 
-@pytest.mark.parametrize("arch", SHARED_KB)
-def test_every_part_and_tiling_builds(arch):
-    cases = PARTS + TILINGS
-    if arch == "sm_80":  # it has no FP8
-        cases = [[p, e if e.startswith(("int8", "none", "pad")) else "int8_token", width] for p, e, width in cases]
-    output = run_python("-m", "support.compile_kernels", arch, json.dumps(cases))
-    kernels = [json.loads(line) for line in output.splitlines()]
-    assert {tuple(kernel["case"]) for kernel in kernels if kernel["bytes"]} == set(map(tuple, cases))
-    for kernel in kernels if arch == "sm_90" else ():
+@pytest.fixture(scope="module")
+def built():
+    """Runs a builder in a process that has no interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            pool.submit(gc.set_threshold, *gc.get_threshold()).result()  # the first call starts it
+        yield lambda *call: pool.submit(compile_kernels.listed, *call).result()
+
+
+@pytest.mark.parametrize(("producer", "epilogue", "width"), PARTS + TILINGS)
+def test_every_part_and_tiling_builds_for_sm_90(producer, epilogue, width, built):
+    kernels = built(compile_kernels.build_rows, "sm_90", producer, epilogue, width)
+    assert kernels
+    for kernel in kernels:
+        assert kernel["bytes"]
         # The register caps are tuned for one compiler.
         assert kernel["spilled_bytes"] == 0 or not triton.__version__.startswith("3.6."), kernel
         assert kernel["dependent_launch"], kernel
-        assert kernel["vector_loads"] or kernel["case"][-1] % 16, kernel
+        assert kernel["vector_loads"] or width % 16, kernel
 
 
-def built(arch, kind):
-    return [json.loads(line) for line in run_python("-m", "support.compile_kernels", arch, kind).splitlines()]
+@pytest.mark.sweep(producer=["add_norm", "layer_norm", "gated_silu"], width=[4096])
+@pytest.mark.parametrize("arch", [arch for arch in SHARED_KB if arch != "sm_90"])
+@pytest.mark.parametrize(("producer", "epilogue", "width"), PARTS + TILINGS)
+def test_every_part_and_tiling_builds_for_other_gpus(producer, epilogue, width, arch, built):
+    if arch == "sm_80" and not epilogue.startswith(("int8", "none", "pad")):  # it has no FP8
+        epilogue = "int8_token"
+    assert min(kernel["bytes"] for kernel in built(compile_kernels.build_rows, arch, producer, epilogue, width)) > 0
 
 
+@pytest.mark.sweep(arch=["sm_90", "gfx942"])
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch):
-    kernels = built(arch, "matmul")
+def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch, built):
+    kernels = built(compile_kernels.build_matmuls, arch)
     assert [(kernel["multiplies_8_bits"], kernel["spilled_bytes"]) for kernel in kernels] == [(True, 0)] * 7
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
 
 
+@pytest.mark.sweep(arch=["sm_90", "sm_100"])
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_rope_builds(arch):
-    assert built(arch, "rope") == [{"name": "torchweld_rope_cache"}] * 2
+def test_rope_builds(arch, built):
+    assert built(compile_kernels.build_rope, arch) == [{"name": "torchweld_rope_cache"}] * 2
 
 
+@pytest.mark.sweep(arch=["sm_90", "sm_89"])
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_attention_builds_and_fits_in_shared_memory(arch):
-    kernels = built(arch, "attention")
+def test_attention_builds_and_fits_in_shared_memory(arch, built):
+    kernels = built(compile_kernels.build_attention, arch)
     names = {"attention", "attention_quant", "attention_split", "attention_quant_merge", "digest_mask"}
     assert {kernel["name"].removeprefix("torchweld_") for kernel in kernels} == names
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
 
 
+@pytest.mark.sweep(arch=["sm_90", "sm_80"])
 @pytest.mark.parametrize("arch", [arch for arch in SHARED_KB if arch.startswith("sm")])
-def test_the_all_reduce_builds_with_ordered_flags_and_a_bounded_wait(arch):
-    assert built(arch, "all_reduce") == [{"orders_memory": True, "gives_up": True, "vector_loads": True}] * 4
+def test_the_all_reduce_builds_with_ordered_flags_and_a_bounded_wait(arch, built):
+    assert (
+        built(compile_kernels.build_all_reduces, arch)
+        == [{"orders_memory": True, "gives_up": True, "vector_loads": True}] * 4
+    )

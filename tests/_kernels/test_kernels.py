@@ -35,6 +35,7 @@ def static_quantize(x, scale, dtype=FP8):
     return RowOp(Producer(x), conventions.quantize(torch.tensor([scale], device=x.device), dtype, "static"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("producer", "epilogue"), CELLS)
 def test_every_cell_meets_the_contract(producer, epilogue, kernel_device):
     dtype = dtype_of((producer, epilogue))
@@ -62,6 +63,7 @@ RAGGED = [
 ]
 
 
+@pytest.mark.sweep(epilogue=["token", "group64_pow2_column", "pad", "tensor"])
 @pytest.mark.parametrize(("producer", "epilogue"), RAGGED)
 def test_ragged_shapes_write_all_of_their_outputs_and_nothing_else(producer, epilogue, kernel_device):
     margin = 64
@@ -105,6 +107,7 @@ def test_a_strided_input_gives_the_bits_of_a_dense_one(view, kernel_device):
         assert_same_bits(run_kernel(strided)[name], expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "epilogue",
     ["static", "token", "bounded", "tensor", "fnuz_static", "int8_static", "int8_group32", "group64_pow2_column"],
@@ -116,7 +119,7 @@ def test_nan_and_infinity_dequantize_as_they_do_unfused(producer, epilogue, kern
     op = make_op(producer, epilogue, x)
 
     def dequantized(outputs):
-        scales = outputs.get("scales", op.epilogue.given)
+        scales = outputs.get("scales", op.epilogue.operand)
         scales = scales.reshape(-1, scales.shape[-1], 1)
         return (outputs["codes"].float().view(5, scales.shape[1], -1) * scales).view(5, 128)
 
@@ -135,6 +138,7 @@ def test_a_zero_row_gets_zero_codes_and_the_scale_floor(kernel_device):
     assert outputs["scales"][1].item() == pytest.approx(1 / (512 * 448))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [FP8, FP8_FNUZ, torch.int8], ids=str)
 @pytest.mark.parametrize("scale", [1.0, 0.037, 3 / 448])
 def test_every_bf16_value_gets_the_code_of_a_true_division(scale, dtype, kernel_device):

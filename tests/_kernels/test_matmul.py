@@ -35,6 +35,7 @@ def run_kernel(spec):
     return [buffer[1:-1] for buffer in buffers]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("codes", "block"), SCHEMES, ids=str)
 @pytest.mark.parametrize(
     ("tokens", "widths", "depth", "dtype", "flags"),

@@ -64,6 +64,7 @@ def test_negative_places_count_from_the_end(kernel_device):
     assert_same_bits(op.write.key_cache, twin.write.key_cache)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
 def test_the_ops_pass_opcheck(normed, fp8, device):

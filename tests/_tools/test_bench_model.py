@@ -32,6 +32,7 @@ def distance(model, other, device=CPU):
     return float((logits - expected).norm() / expected.norm())
 
 
+@pytest.mark.sweep(quant=["fp8-static", "fp8-block"])
 @pytest.mark.parametrize("quant", models.QUANTS)
 def test_each_scheme_quantizes_the_same_random_model(config_file, quant):
     model, original = (models.load(config_file, True, 1, CPU) for _ in range(2))

@@ -11,17 +11,31 @@ from torchweld._engine.parallel import start
 from torchweld._tools.cli.generate import generate as generate_command
 
 
-@pytest.mark.parametrize(("flags", "prompt"), [([], "<user>Hi [b]<bot>"), (["--raw"], "Hi [b]")])
-def test_generate_prints_only_the_text_on_standard_output(flags, prompt, llama_folder):
-    result = torchweld_command("generate", llama_folder, "Hi [b]", "--quant", "fp8", "--device", "cpu", *flags)
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """For tests of the command's input and output alone."""
+    monkeypatch.setattr(start, "engine", lambda settings, ranks: replace(settings, backend=None).engine())
+
+
+def test_generate_prints_only_the_text_on_standard_output(llama_folder):
+    result = torchweld_command("generate", llama_folder, "Hi [b]", "--quant", "fp8", "--device", "cpu")
     llm = LLM(llama_folder, "fp8", device="cpu", backend=None)
-    (expected,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=128))
+    (expected,) = llm.generate("<user>Hi [b]<bot>", SamplingParams(temperature=0, max_tokens=128))
     assert result.exit_code == 0
     assert result.stdout_bytes.decode() == expected.outputs[0].text + "\n"
     fused = "Fused 6 norm_quant, 3 act_quant, 3 attention_quant, 3 rope_cache, 21 matmul, 6 matmul_group, 3 matmul_act"
     assert re.search(rf"Loading .*Compiling .*{fused}\n128 tokens, [\d.]+ tokens/s", result.stderr, re.S)
 
 
+@pytest.mark.usefixtures("uncompiled")
+def test_a_raw_prompt_skips_the_chat_template(llama_folder):
+    result = torchweld_command("generate", llama_folder, "Hi [b]", "--raw", "--max-tokens", 16, "--device", "cpu")
+    llm, greedy = LLM(llama_folder, device="cpu", backend=None), SamplingParams(temperature=0, max_tokens=16)
+    raw, templated = (each.outputs[0].text for each in llm.generate(["Hi [b]", "<user>Hi [b]<bot>"], greedy))
+    assert result.stdout_bytes.decode() == raw + "\n" != templated + "\n"
+
+
+@pytest.mark.usefixtures("uncompiled")
 def test_generate_answers_a_file_in_order_as_json(llama_folder, tmp_path):
     records = [{"prompt": "A longer one"}, {"messages": [{"role": "user", "content": "é"}]}, {"prompt": [5, 6]}]
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -37,6 +51,7 @@ def test_generate_answers_a_file_in_order_as_json(llama_folder, tmp_path):
     ]
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_generate_reads_standard_input_and_names_a_bad_line(llama_folder):
     arguments = ("generate", llama_folder, "--max-tokens", 1, "--device", "cpu")
     result = torchweld_command(*arguments, stdin="one\n\ntwo\n")
@@ -71,6 +86,7 @@ def test_bad_input_gets_a_message_and_no_traceback(arguments, message, llama_fol
     assert re.search(f"error: .*{message}", result.stderr)
 
 
+@pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize(("is_terminal", "stdin"), [(True, "a"), (True, "a\nb"), (False, "a")])
 def test_control_characters_reach_a_pipe_but_no_terminal(is_terminal, stdin, tmp_path, monkeypatch, capsys):
     model, tokenizer = tiny_decoder(num_hidden_layers=1).requires_grad_(False), byte_tokenizer()
@@ -79,7 +95,6 @@ def test_control_characters_reach_a_pipe_but_no_terminal(is_terminal, stdin, tmp
     folder, file = save(tmp_path / "model\x1b[2J", model, tokenizer), tmp_path / "prompts\x1b[2J\x9b"
     file.write_text(stdin, "utf-8")
     monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
-    monkeypatch.setattr(start, "engine", lambda settings, ranks: replace(settings, backend=None).engine())
     generate_command(str(folder), file=file, max_tokens=2, device="cpu")
     out, err = capsys.readouterr()
     assert out.count(r"\x1b\x1b" if is_terminal else "\x1b\x1b") == len(stdin.split())
@@ -91,6 +106,7 @@ def test_an_error_spells_out_the_control_characters_of_a_file_name(tmp_path):
     assert r"a\x1b[2J is empty" in torchweld_command("generate", tmp_path, "--file", file).stderr
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_a_real_model_answers_with_every_norm_fused(device):
     model, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"

@@ -29,6 +29,7 @@ def test_a_table_and_a_gate(llama_folder):
     assert "failed: act_quant fused 3 times, but 4 are required" in failing.stderr
 
 
+@pytest.mark.sweep(size=["8b"])
 @pytest.mark.parametrize(("size", "layers"), [("8b", 32), ("70b", 80)])
 def test_a_large_model_from_its_config_file(size, layers):
     report = explained(CONFIGS / f"llama-3.1-{size}.json", "--quant", "fp8", "--gpu", "H100")
@@ -41,6 +42,7 @@ def test_a_large_model_from_its_config_file(size, layers):
         assert miss["suggestion"]
 
 
+@pytest.mark.sweep(quant=["fp8"])
 @pytest.mark.parametrize(
     ("gpu", "quant", "absent", "reason"),
     [
@@ -56,6 +58,7 @@ def test_a_named_gpu_misses_what_it_has_no_kernel_for(gpu, quant, absent, reason
     assert {miss["fusion"] for miss in report["missed"] if reason in miss["reason"]} >= absent
 
 
+@pytest.mark.sweep(layout=["ct_static_kv"])
 @pytest.mark.parametrize(
     ("layout", "key", "pattern"),
     [("ct_static_kv", "ignore", r"re:.*1\.mlp\.down"), ("fp8_block", "ignored_layers", "layers.1.mlp.down_proj")],

@@ -1,13 +1,7 @@
-"""Builds kernels for a GPU that need not be present. Run without TRITON_INTERPRET.
+"""Builds kernels for a GPU that need not be present, and yields facts about each. TRITON_INTERPRET must be off."""
 
-Usage: python -m support.compile_kernels ARCH CASES, with CASES as JSON: [[producer, epilogue, width], ...].
-CASES may also be "matmul", "rope", "attention" or "all_reduce". Prints a JSON object for each kernel.
-"""
-
-import json
 import re
 import subprocess
-import sys
 import tempfile
 import types
 from unittest import mock
@@ -32,7 +26,7 @@ def use_absent_gpu(arch):
     number = None if arch.startswith("gfx") else int(arch.removeprefix("sm_"))
     driver = types.SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", number, 32) if number else GPUTarget("hip", arch, 64),
-        get_current_device=lambda: 0,
+        get_current_device=lambda: arch,  # Triton keeps a target and its builds for each device
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
@@ -63,18 +57,16 @@ def dump(kernel, option):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin.name], text=True)
 
 
-def build_rows(arch, cases):
+def build_rows(arch, producer, epilogue, width):
     gpu = use_absent_gpu(arch)
-    for producer, epilogue, width in cases:
-        x = activations(2, width, dtype=dtype_of((producer, epilogue)))
-        op = make_op(producer, epilogue, x)
-        for kernel in build(run_row_kernel, op, empty_outputs(op), gpu):
-            facts = {"case": [producer, epilogue, width], "bytes": len(kernel.kernel)}
-            if arch == "sm_90":
-                facts["spilled_bytes"] = spilled_bytes(kernel)
-                facts["dependent_launch"] = "griddepcontrol.wait" in kernel.asm["ptx"]
-                facts["vector_loads"] = bool(re.search(r"ld\.global\S*\.v4", kernel.asm["ptx"]))
-            print(json.dumps(facts))
+    op = make_op(producer, epilogue, activations(2, width, dtype=dtype_of((producer, epilogue))))
+    for kernel in build(run_row_kernel, op, empty_outputs(op), gpu):
+        facts = {"bytes": len(kernel.kernel)}
+        if arch == "sm_90":
+            facts["spilled_bytes"] = spilled_bytes(kernel)
+            facts["dependent_launch"] = "griddepcontrol.wait" in kernel.asm["ptx"]
+            facts["vector_loads"] = bool(re.search(r"ld\.global\S*\.v4", kernel.asm["ptx"]))
+        yield facts
 
 
 def build_matmuls(arch):
@@ -97,14 +89,14 @@ def build_matmuls(arch):
         assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
         facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
         facts["spilled_bytes"] = spilled_bytes(kernel) if arch == "sm_90" else 0
-        print(json.dumps({**facts, "shared_bytes": kernel.metadata.shared}))
+        yield {**facts, "shared_bytes": kernel.metadata.shared}
 
 
 def build_rope(arch):
     gpu = use_absent_gpu(arch)
     for case in ({}, {"tokens": 5, "normed": True, "size": 80, "rotated": 40, "fp8": arch != "sm_80"}):
         for kernel in build_op(make_rope(**case), gpu):
-            print(json.dumps({"name": kernel.name}))
+            yield {"name": kernel.name}
 
 
 def build_attention(arch):
@@ -121,7 +113,7 @@ def build_attention(arch):
         spec = make_attention(**case)
         op = AttentionOp(spec, EPILOGUES[epilogue](spec.queries))
         for built in build_op(op, gpu):
-            print(json.dumps({"name": built.name, "shared_bytes": built.metadata.shared}))
+            yield {"name": built.name, "shared_bytes": built.metadata.shared}
 
 
 def build_all_reduces(arch):
@@ -144,15 +136,13 @@ def build_all_reduces(arch):
             "gives_up": "globaltimer" in ptx and "__assertfail" in ptx,
             "vector_loads": bool(re.search(r"ld\.volatile\.global\S*\.v4", ptx)),
         }
-        print(json.dumps(facts))
+        yield facts
 
 
 def spilled_bytes(kernel):
     return int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1])
 
 
-if __name__ == "__main__":
-    arch, cases = sys.argv[1:]
-    builders = {"matmul": build_matmuls, "rope": build_rope, "attention": build_attention}
-    builder = (builders | {"all_reduce": build_all_reduces}).get(cases)
-    builder(arch) if builder else build_rows(arch, json.loads(cases))
+def listed(builder, *arguments):
+    """A generator cannot be sent to another process."""
+    return list(builder(*arguments))
