@@ -11,7 +11,7 @@ import torch
 import transformers
 from support.cases import activations
 from support.checks import relative_error
-from support.graphs import assert_meets_contract, in_layers, rewrite, rewrites
+from support.graphs import assert_like_eager, assert_meets_contract, in_layers, rewrite, rewrites
 from support.models import save, tiny_decoder
 from transformers.integrations.compressed_tensors import CompressedTensorsFP8Linear
 
@@ -50,6 +50,7 @@ def build(kind):
     ]
 
 
+@pytest.mark.sweep(shard=[0])
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_rms_norm_class_fuses_with_equal_numbers_or_is_declined_with_a_reason(shard):
     plain = fused = 0
@@ -90,16 +91,13 @@ FAMILIES = {
 }
 
 
+@pytest.mark.sweep(kind=["gemma3_text", "phi3", "granite", "olmo2"])
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_model_families_have_exact_counts_and_equal_logits(kind, tmp_path):
     extra = {"residual_multiplier": 0.22} if kind == "granite" else {}
     model = torchweld.load(save(tmp_path, tiny_decoder(kind, num_hidden_layers=2, **extra)), "fp8", "bfloat16", "cpu")
     tokens = torch.randint(256, (2, 9))
-
-    def close(compiled, eager, tokens):
-        assert relative_error(compiled(tokens), eager(tokens)) < 0.05
-
-    result = rewrite(lambda tokens: model(tokens, use_cache=False).logits, tokens, check=close)
+    result = rewrite(lambda tokens: model(tokens, use_cache=False).logits, tokens, check=assert_like_eager)
     assert (result.report.counts["norm_quant"], result.report.counts["act_quant"]) == (FAMILIES[kind], 2)
     assert set(result.report.counts) <= {"norm_quant", "act_quant"}
     adds = [reason.split(" + ")[0] for reason in result.fused if "add + " in reason]
