@@ -5,11 +5,11 @@ NEWEST := $(VENV)-newest
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 # One thread for each test process, and at most 8 processes: more would crowd a shared GPU.
-PYTEST_FLAGS := -q -n auto --maxprocesses 8
+# Each starts on a run of neighbouring tests, which share fixtures.
+PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
-NEWEST_TESTS := tests/_compiler tests/_ops tests/_hf
 
-.PHONY: run test test-newest test-gpu sanitize lint bench
+.PHONY: run test test-full test-newest test-gpu sanitize lint bench
 
 run: $(VENV)/installed
 	$(BIN)/torchweld generate "$(MODEL)" "$(PROMPT)" --quant fp8
@@ -17,9 +17,14 @@ run: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST)
 
-# The passes, the ops and the models, on the newest PyTorch and transformers that install.
+# With every case of the sweeps, and the other tests marked `full`.
+test-full: $(VENV)/installed
+	$(PYTEST) -m ""
+
+# A sample that uses all of src/torchweld/_compat, on the newest PyTorch and transformers that install.
 test-newest: $(NEWEST)/installed
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest $(PYTEST_FLAGS) $(NEWEST_TESTS)
+	$(NEWEST)/bin/pip freeze --exclude-editable | grep -E '^(torch|triton|transformers)\b'
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest $(PYTEST_FLAGS) -m "not gpu" @tests/newest.txt
 
 test-gpu: $(VENV)/installed
 	$(PYTEST) -m gpu
@@ -41,10 +46,10 @@ bench: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install $(PIP_FLAGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 $(NEWEST)/installed: pyproject.toml
 	$(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/pip install --upgrade torch transformers --editable ".[dev]"
+	$(NEWEST)/bin/pip install $(PIP_FLAGS) --upgrade torch transformers --editable ".[dev]"
 	touch $@

@@ -1,0 +1,60 @@
+"""Private names that only a GPU uses are still as we call them. This needs no GPU, so `make test-newest` can tell."""
+
+import datetime
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._inductor import cudagraph_trees
+from triton.compiler.compiler import CompiledKernel
+
+from torchweld import _compat
+from torchweld._compat import compiler, distributed
+
+needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="PyTorch is not built for CUDA")
+
+
+@pytest.mark.skipif(bool(torch.version.hip), reason="Triton launches on AMD")
+def test_a_direct_launch_makes_tritons_own_call_less_its_hooks(monkeypatch):
+    monkeypatch.setattr(_compat, "current_device", lambda: 1)
+    monkeypatch.setattr(_compat, "current_stream", lambda device: f"stream of {device}")
+    monkeypatch.setattr("triton.knobs.runtime", mock.Mock(launch_enter_hook=None, launch_exit_hook=None))
+    binary = mock.Mock(**{"launch_metadata.return_value": None})
+    CompiledKernel.__getitem__(binary, (2, 3, 1))(4096, (5, 6), stream="stream of 1")
+    _compat.direct_launch(binary)((2, 3), (4096, (5, 6)))
+    tritons, ours = binary.run.call_args_list
+    assert ours == tritons
+
+
+@needs_cuda_build
+def test_the_current_device_and_stream_can_be_asked_for():
+    assert callable(_compat.current_device)
+    assert callable(_compat.current_stream)
+
+
+@needs_cuda_build
+def test_symmetric_memory_has_what_the_workspace_uses():
+    assert {"empty_strided_p2p", "rendezvous", "get_buffer", "rank", "world_size"} <= {
+        *dir(distributed.symmetric_memory())
+    }
+
+
+def test_a_groups_name_leads_to_its_store_and_timeout(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store, timeout = dist.FileStore(str(tmp_path / "store"), 1), datetime.timedelta(seconds=77)
+    dist.init_process_group("gloo", timeout=timeout, world_size=1, rank=0, store=store)
+    try:
+        group = distributed.group_by_name(dist.group.WORLD.group_name)
+        assert group is dist.group.WORLD
+        distributed.store_of(group).set("key", "value")
+        assert distributed.store_of(group).get("key") == b"value"
+        assert distributed.timeout_of(group, torch.device("cpu")) == timeout
+    finally:
+        dist.destroy_process_group()
+
+
+def test_recorded_cuda_graphs_can_be_freed():
+    with mock.patch.object(cudagraph_trees, "reset_cudagraph_trees", autospec=True) as reset:
+        compiler.reset_cuda_graphs()
+    reset.assert_called_once_with()
