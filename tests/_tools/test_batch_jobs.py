@@ -1,6 +1,5 @@
 """`generate` on files of prompts, from the command line to the answers."""
 
-import functools
 import importlib.util
 import json
 import re
@@ -42,14 +41,10 @@ def expect(folder):
     return lambda prompt, **params: llm.generate([prompt], SamplingParams(**{"temperature": 0} | params))[0]
 
 
-@functools.cache
-def eager_engine(settings, ranks):
-    return replace(settings, backend=None).engine()
-
-
 @pytest.fixture
 def generate(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(start, "engine", eager_engine)
+    executor = start.executor
+    monkeypatch.setattr(start, "executor", lambda settings, ranks: executor(replace(settings, backend=None), ranks))
     monkeypatch.setattr(messages, "quiet", False)
     monkeypatch.chdir(tmp_path)
 
@@ -183,9 +178,9 @@ LAUNCH = """
         if rank:
             os.mkdir(str(rank))
             os.chdir(str(rank))
-        line, engine = answers._line, start.engine
+        line, executor = answers._line, start.executor
         answers._line = lambda task, fields: line(task, fields | {"rank": rank})
-        start.engine = lambda settings, ranks: engine(dataclasses.replace(settings, backend=None), ranks)
+        start.executor = lambda settings, ranks: executor(dataclasses.replace(settings, backend=None), ranks)
         app(sys.argv[1:])
 
     with socket.create_server(("127.0.0.1", 0)) as free:

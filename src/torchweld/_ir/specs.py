@@ -6,7 +6,7 @@ Arithmetic is in fp32, and each dtype field is a rounding.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
@@ -158,9 +158,10 @@ class Pad(Epilogue):
         return {"padded": self.padded_dtype}
 
 
-# Each pair of these is an op, and a fusion.
-PRODUCERS: tuple[type[Producer[object]], ...] = (RMSNorm, LayerNorm, Activation)
-EPILOGUES: tuple[type[Epilogue], ...] = (Quantize, Pad)
+def kinds_of(stage: type[object]) -> list[Any]:
+    """The subclasses of `Producer` or `Epilogue` that have an `op_name`. Each pair of the two is an op."""
+    own = [stage] if "op_name" in vars(stage) else []
+    return own + [kind for subclass in stage.__subclasses__() for kind in kinds_of(subclass)]
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,14 @@ class AllReduceOp(Op, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Paging(Generic[T]):
+    """Turns an attention's batch into packed tokens, one query each, and its keys and values into a paged cache."""
+
+    table: T  # int32, as `paging` lays it out; a copy has filled it, so a kernel may read it before it waits
+    sizes: T  # the fields of `WorkSizes`, on the host
+
+
+@dataclass(frozen=True)
 class Attention(Generic[T]):
     """softmax(capped(queries @ keys.mT * scale) + mask) @ values, as rows: [batch, queries, heads * head size].
 
@@ -209,6 +218,7 @@ class Attention(Generic[T]):
     key_scale: T | None = None  # one element each, for FP8 keys and values
     value_scale: T | None = None
     sizes_vary: bool = False  # from call to call, so a kernel that must be planned for each size does not pay
+    paging: Paging[T] | None = None
 
 
 @dataclass(frozen=True)

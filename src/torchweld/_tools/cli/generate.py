@@ -21,7 +21,6 @@ from torchweld._tools.cli.common import (
     Model,
     Quant,
     TrustRemoteCode,
-    compile_engine,
     errors_as_messages,
     load_engine,
     messages,
@@ -101,7 +100,6 @@ def generate(
         job = Job(engine, model, flags, explicit_flags, raw, as_json or output is not None)
         # With no file to report it in, a bad line stops the job before it starts.
         checked = list(job.requests(share, _refuse)) if output is None else []
-        compile_engine(engine)
         streamed = None
         if count == len(checked) == 1 and replicas.is_first and not as_json and _is_one_text(*checked[0]):
             streamed = checked[0][1]

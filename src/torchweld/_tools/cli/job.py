@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torchweld._engine.engine import Engine
 from torchweld._engine.inputs import Chat, Input
-from torchweld._engine.parallel.start import AnyEngine
 from torchweld._engine.requests import Request
 from torchweld._engine.sampling import SamplingParams
 from torchweld._tools.cli import answers, openai_batch
@@ -19,7 +19,7 @@ _ENCODED_TOGETHER = 256
 
 @dataclass(frozen=True)
 class Job:
-    engine: AnyEngine
+    engine: Engine
     model: str
     flags: Mapping[str, Any]  # keywords of `SamplingParams`
     explicit_flags: Mapping[str, Any]  # those that the user typed, which alone prevail over OpenAI's defaults
@@ -52,7 +52,7 @@ class Job:
                 running[request] = task
                 yield request
 
-        steps: Any = self.engine.run(drawn())
+        steps = self.engine.run(drawn())
         with contextlib.closing(steps):
             for advanced in steps:
                 yield [self._answer(running.pop(request), request) for request in advanced if request.finished]
