@@ -153,9 +153,20 @@ def is_view(node: Node) -> bool:
 
 
 def starts_its_memory(node: Node) -> bool:
-    """`node` is no view, and its first element is the first of its storage."""
-    is_part = is_view(node) and not (is_call(node, operator.getitem) and not is_view(operand(node)))
-    return not is_part and facts.equal(facts.value(node).storage_offset(), 0)
+    """`node` is no view and has no storage offset, even if Inductor drops the copies that it comes from."""
+    pending, seen = [node], {node}
+    while pending:
+        each = pending.pop()
+        is_part = is_view(each) and not (is_call(each, operator.getitem) and not is_view(operand(each)))
+        if is_part or not facts.equal(facts.value(each).storage_offset(), 0):
+            return False
+        tensors = [] if _makes_new_memory(each) else list(filter(facts.is_tensor, each.all_input_nodes))
+        if is_call(each, aten.index_put.default):  # what it stores may be as large as the cache
+            tensors = [operand(each)]
+        sources = {source for source in tensors if facts.same_shape(source, each)} - seen
+        pending += sources
+        seen |= sources
+    return True
 
 
 def memory_readers(node: Node) -> Iterator[Node]:

@@ -103,7 +103,7 @@ def _plan(
     writes = (key_write, value_write)
     if not all(walk.starts_its_memory(each.cache) for each in writes):
         raise Declined(
-            "a cache is a view of a larger tensor, which only Inductor's own ops can write in place",
+            "a cache is a view of a larger tensor, or a copy of one, which only Inductor's own ops can write to",
             "give the keys and the values of each layer a tensor of their own",
         )
     store_value = bool(key_write.other_readers or (value_write.quant and value_write.other_readers))
