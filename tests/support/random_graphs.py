@@ -1,11 +1,11 @@
 """Random programs of the things that the passes look for, and of things that resemble them.
 
 A program is a list of steps. Each reads earlier tensors by their distance from the newest, and is skipped where it
-does not fit them, so every program runs.
+does not fit them, so every program runs. Its inputs may lie anywhere in their storages, and may share one.
 """
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -158,6 +158,23 @@ STEPS = NORMS | ACTIVATIONS | NEAR_PRODUCERS | EPILOGUES | NEAR_EPILOGUES | ADDS
 _WIDTHS = (32, 64, 96, 128, 160, 192, 256)
 
 
+def _after_an_offset(x, offset):
+    return torch.cat([x.new_full([offset], 3), x.flatten(), x.new_full([offset], 5)])[offset:-offset].view(x.shape)
+
+
+# Each lays two tensors of one shape out in memory.
+MEMORIES = {
+    "own": lambda x, y: (x, y),
+    "offsets": lambda x, y: (_after_an_offset(x, 64), _after_an_offset(y, 3)),
+    "first rows": lambda x, y: (torch.cat([x, y])[: len(x)], torch.cat([y, x])[: len(x)]),
+    "gaps": lambda x, y: (torch.cat([x, y], -1)[..., : x.shape[-1]], torch.cat([y, x], -1)[..., : x.shape[-1]]),
+    "two of one": lambda x, y: ((both := torch.stack([x, y]))[0], both[1]),
+    "interleaved": lambda x, y: ((both := torch.stack([x, y], 1))[:, 0], both[:, 1]),
+    "overlapping": lambda x, y: ((both := torch.cat([x, y[:1]]))[:-1], both[1:]),
+    "the same": lambda x, y: (x, x),
+}
+
+
 @dataclass(frozen=True)
 class Program:
     steps: tuple  # of (name, distance of x, distance of y)
@@ -166,12 +183,13 @@ class Program:
     dtype: torch.dtype
     weight_dtype: torch.dtype
     dynamic: str  # "none", "tokens" or "all"
+    memory: str = "own"
 
     def inputs(self, more_tokens=0, data=0, device="cpu"):
         torch.manual_seed(data)
         leading = [size + more_tokens * (size > 1) for size in self.leading]
         x, y = (activations(*leading, self.width, dtype=self.dtype, device=device) for _ in range(2))
-        return x, y, norm_weight(max(_WIDTHS), self.weight_dtype), torch.tensor([0.047])
+        return *MEMORIES[self.memory](x, y), norm_weight(max(_WIDTHS), self.weight_dtype), torch.tensor([0.047])
 
     def fitted(self):
         """A function of the steps that fit. It returns their results, and the tensors that none of them takes."""
@@ -226,7 +244,7 @@ _BLOCK = st.tuples(
 )
 _DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 
-PROGRAMS = st.builds(
+_ROWS = st.builds(
     Program,
     steps=st.sampled_from([1] * 9 + [2, 2, 3])
     .flatmap(lambda count: st.tuples(*[_BLOCK] * count))
@@ -236,4 +254,12 @@ PROGRAMS = st.builds(
     dtype=_DTYPES,
     weight_dtype=_DTYPES,
     dynamic=st.sampled_from(["none"] * 13 + ["tokens", "tokens", "all"]),
+)
+PROGRAMS = st.builds(
+    # PyTorch refuses to write to inputs that share memory and vary in size.
+    lambda program, memory: replace(
+        program, memory=memory if program.dynamic == "none" or memory == "offsets" else "own"
+    ),
+    _ROWS,
+    st.sampled_from(["own"] * 4 + ["offsets", *MEMORIES]),
 )
