@@ -90,6 +90,11 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that it is a view of."""
+    return tensor._base
+
+
 def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 

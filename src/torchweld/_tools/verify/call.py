@@ -1,6 +1,5 @@
 """`verify`, for one call of any model."""
 
-import copy
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,12 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from torchweld._compat import tree_map_only
 from torchweld._compiler.backend import entry, isolation
 from torchweld._ops.registry import Oracles
-from torchweld._tools.verify import language
+from torchweld._tools.verify import copies, language
 from torchweld._tools.verify.checker import Checker
 from torchweld._tools.verify.results import Verification
 
@@ -32,8 +30,7 @@ def verify(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ver
     model = isolation.uncompiled("verify", model_or_fn)
 
     def arguments() -> tuple[Sequence[Any], Mapping[str, Any]]:
-        with _CopyingWithoutHistory():
-            return copy.deepcopy((args, kwargs))
+        return copies.of((args, kwargs))
 
     output = isolation.run_once(model, *arguments(), checker := Checker())
     tokens: Any = kwargs.get("input_ids", args[0] if args else None)
@@ -56,15 +53,6 @@ def verify(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Ver
     )
     runs = unfused[counts], fused[counts], None if noisy is None else noisy[counts]
     return Verification(checker.checks, language.compare(*runs, targets[counts]))
-
-
-class _CopyingWithoutHistory(TorchFunctionMode):
-    """`deepcopy` refuses a tensor that autograd computed, such as one in a cache."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return function(*args, **(kwargs or {}))
 
 
 def _logits(output: Any, tokens: Any) -> Tensor | None:

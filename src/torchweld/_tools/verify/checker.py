@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
+from torchweld._compiler import report as _report
 from torchweld._compiler.backend import entry, lowering
 from torchweld._compiler.graph import calls, edit, facts, remarks, walk
 from torchweld._ir import operands
@@ -20,6 +21,7 @@ from torchweld._ir.specs import ACTIVATION_DTYPES, CODE_RANGES, Quantize
 from torchweld._ops import registry
 from torchweld._tools.verify.results import Check
 from torchweld._tools.verify.tally import Tally
+from torchweld._tools.verify.writes import SecondRun, WriteTally
 
 _BELOW_A_16_BIT_STEP = 2**-12
 
@@ -52,28 +54,59 @@ class Checker:
     def __init__(self) -> None:
         self.prefix = ""  # the path of the module that is running, if graphs are compiled for a part of the model
         self.is_on = True
+        self.checks_writes = True  # through Inductor, in graphs where a fused op writes
         self._tallies: dict[_Site, dict[Hashable, Tally]] = {}
+        self._writes: dict[_Site, WriteTally] = {}
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> lowering.Compiled:
         if lowering.declines_for_gradients(module):
             return module.forward
-        return lowering.directly(module, inputs, [self._rewrite])
+        writers: list[_Result] = []
+        running: list[Callable[[list[Tensor]], None]] = []  # is told the inputs that the call is about to write to
+        rewritten = lowering.directly(module, inputs, [functools.partial(self._rewrite, writers, running)])
+        if not (writers and self.checks_writes):
+            return rewritten
+        with _report.collecting():  # or a report would list each fusion twice
+            # Uncached: a key ignores storage offsets, so a hit may be code for another layout.
+            generated = lowering.through_inductor(module, inputs, entry.pipeline(()), None, {})
+
+        def run(*arguments: Any) -> Any:
+            second_runs: list[SecondRun] = []
+            running[:] = [lambda written: second_runs.append(SecondRun(generated, arguments, written))]
+            try:
+                outputs = rewritten(*arguments)
+            finally:
+                running.clear()
+            for each in second_runs:
+                site = _Site("written inputs", self.prefix, writers[0].site.source)
+                each.compare(self._writes.setdefault(site, WriteTally()), writers[0].code_dtype)
+            return outputs
+
+        return run
 
     @property
     def checks(self) -> list[Check]:
-        return [_check(site, list(tallies.values())) for site, tallies in self._tallies.items()]
+        return [_check(site, list(tallies.values())) for site, tallies in self._tallies.items()] + [
+            Check(*site, tally.values, 1 - tally.unequal / max(tally.values, 1), None, tally.mismatch)
+            for site, tally in self._writes.items()
+        ]
 
-    def _rewrite(self, graph: Graph) -> None:
+    def _rewrite(self, writers: list[_Result], running: list[Callable[[list[Tensor]], None]], graph: Graph) -> None:
         copies: list[Graph] = []
         old_nodes: set[Node] = set()
         for graph_pass in entry.pipeline((), watcher=functools.partial(self._copy, copies, old_nodes)):
             old_nodes.update(graph.nodes)
             graph_pass(graph)
-        owner = graph.owning_module
+        owner, targets = graph.owning_module, {walk.operand(node) for node in filter(_writes_to_input, graph.nodes)}
+        written = [at for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in targets]
+        if written:
+            writers += [_describe(node, 0) for node in graph.nodes if (own := calls.family_of(node)) and own.written]
 
         def compare(*inputs: Any) -> None:
             for each in copies if self.is_on else ():
                 _SideBySide(owner, graph=each).run(*inputs, enable_io_processing=False)
+            for tell in running if self.is_on and written else ():
+                tell([inputs[at] for at in written])
 
         edit.call_first(graph, compare)
 
@@ -113,6 +146,10 @@ class Checker:
         if key not in tallies:
             tallies[key] = result.new_tally()
         tallies[key].add(actual, expected, _differ(*scales) if scales else None)
+
+
+def _writes_to_input(node: Node) -> bool:
+    return walk.writes_in_place(node) and bool(node.args) and getattr(node.args[0], "op", None) == "placeholder"
 
 
 def _differ(actual: Tensor, expected: Tensor) -> Tensor:

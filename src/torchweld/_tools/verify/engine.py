@@ -53,6 +53,7 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
     prompt_length, device, dtype = rows.shape[1] // 2, engine.device, engine.dtype
     for name, layer in engine.layers.items():
         layer.register_forward_pre_hook(functools.partial(_enter, checker, name))
+    checker.checks_writes = device.type != "cpu"  # on a CPU, `LLM` runs no code of Inductor's
     checker.is_on = False  # tracing runs on zeros
     engine.compile()
     checker.is_on = True
