@@ -57,6 +57,11 @@ def original_module(module: torch.nn.Module) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def skip_lowering(node: torch.fx.Node) -> None:
+    """Has Inductor call the node's op as eager code does."""
+    node.meta["should_fallback"] = True
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()

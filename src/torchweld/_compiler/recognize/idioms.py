@@ -48,6 +48,11 @@ def constant(argument: Any) -> float | None:
     return None if number is None else facts.rounded(number, facts.dtype(argument))
 
 
+def is_zero(argument: Any) -> bool:
+    """A constant +0.0, which -0.0 only compares equal to."""
+    return (number := constant(argument)) is not None and number == 0 and math.copysign(1, number) > 0
+
+
 def addends(node: Node) -> tuple[Any, Any] | None:
     if not walk.is_call(node, aten.add.Tensor, aten.add.Scalar):
         return None

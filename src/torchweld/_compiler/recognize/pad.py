@@ -1,6 +1,5 @@
 """Finds zeros appended to the last axis."""
 
-import math
 from collections.abc import Iterator
 
 from torch.fx import Node
@@ -22,15 +21,10 @@ def plain_pytorch(node: Node) -> Iterator[Consumed]:
         yield Consumed(Pad(count, facts.dtype(node)), node, x, {"padded": [node]}, members, members)
 
 
-def _is_zero(fill: object) -> bool:
-    """The op stores +0.0, which -0.0 only compares equal to."""
-    return (number := idioms.constant(fill)) is not None and number == 0 and math.copysign(1, number) > 0
-
-
 def _padded(node: Node) -> Node | None:
     match list(walk.arguments(node).values()):
-        case [Node() as x, [0, _, *others], fill] if not any(others) and _is_zero(fill):
+        case [Node() as x, [0, _, *others], fill] if not any(others) and idioms.is_zero(fill):
             return x
-        case [[Node() as x, zeros], axis] if axis in (-1, len(facts.shape(node)) - 1) and _is_zero(zeros):
+        case [[Node() as x, zeros], axis] if axis in (-1, len(facts.shape(node)) - 1) and idioms.is_zero(zeros):
             return x
     return None

@@ -68,7 +68,8 @@ def _with_guard(chain: chains.Chain, guard: chains.Link, divides: bool) -> chain
     link = chains.Link(end, end, (Step(name, math.inf if divides else 0.0),), condition=guard.condition)
     guarded = chains.Chain(chain.start, [*chain.links, link])
     in_step = facts.same_shape(guard.node, guard.input) and idioms.repeats_in_runs(guard.condition, guard.node)
-    if fallback != 0 or not (in_step and guarded.is_valid and facts.dtype(guard.node) == facts.dtype(guard.input)):
+    keeps_dtype = facts.dtype(guard.node) == facts.dtype(guard.input)
+    if not (idioms.is_zero(fallback) and in_step and guarded.is_valid and keeps_dtype):
         raise Declined("the scaled values are masked by something other than a test of their scale")
     return guarded
 
