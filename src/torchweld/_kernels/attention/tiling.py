@@ -62,7 +62,10 @@ def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
 
 def _many_queries(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.itemsize == 4:
-        return Tiling(32, 16, 4, 2)
+        # The queries take two tiles, as tf32x3 splits them. With 32 rows of 256, all tiles take up to 102 KB.
+        return (
+            Tiling(32, 16, 4, 2) if problem.block <= 128 or gpu.shared_bytes > 128 << 10 else Tiling(FEW_ROWS, 16, 4, 2)
+        )
     if problem.block > 128 or not gpu.large_shared_memory:
         return Tiling(64, 32, 4, 3)
     waves = problem.key_heads * cdiv(problem.rows, 128) / gpu.multiprocessors
