@@ -72,8 +72,11 @@ def join(size: int, device: torch.device) -> TensorParallelGroup:
         torch.cuda.set_device(device)
     if (size, device) not in known:
         uses_nccl = device.type == "cuda" and dist.is_nccl_available() and not _any_share_a_gpu(device)
-        group, _ = dist.new_subgroups(size, timeout=TIMEOUT, backend="cpu:gloo,cuda:nccl" if uses_nccl else "gloo")
-        known[size, device] = TensorParallelGroup(group, uses_nccl)
+        # Without `device_id`, newer NCCL groups take the GPU that has their rank's number.
+        backend, device_id = ("cpu:gloo,cuda:nccl", device) if uses_nccl else ("gloo", None)
+        runs = (list(range(first, first + size)) for first in range(0, world, size))
+        made = [dist.new_group(ranks, TIMEOUT, backend, device_id=device_id) for ranks in runs]
+        known[size, device] = TensorParallelGroup(made[dist.get_rank() // size], uses_nccl)
     return known[size, device]
 
 

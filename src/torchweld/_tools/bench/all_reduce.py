@@ -23,7 +23,8 @@ _TOLERANCE = 0.06  # NCCL rounds after each rank. Over 8, the codes that this mo
 
 def run_rank(rank: int, ranks: int, store: str, tokens: Sequence[int], width: int, machine: str, folder: Path) -> None:
     torch.cuda.set_device(device := torch.device("cuda", rank))
-    dist.init_process_group("nccl", store=dist.FileStore(f"{store}/store", ranks), rank=rank, world_size=ranks)
+    files = dist.FileStore(f"{store}/store", ranks)
+    dist.init_process_group("nccl", store=files, rank=rank, world_size=ranks, device_id=device)
     measured = measure(tokens, width, device)
     if rank == 0:
         print(write({"machine": machine, **measured}, folder))
