@@ -5,9 +5,11 @@ Functions that start with `_on` run on each rank.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import time
+import types
 from unittest import mock
 
 import pytest
@@ -27,7 +29,7 @@ from torchweld import _reference, ops
 from torchweld._compat.distributed import group_by_name
 from torchweld._ir.specs import AllReduce, AllReduceOp
 from torchweld._kernels.all_reduce import kernel, plan
-from torchweld._ops.all_reduce import choice, collective, trials, workspace
+from torchweld._ops.all_reduce import choice, collective, links, trials, workspace
 from torchweld.distributed import all_reduce
 
 _SMALL_GPU = INTERPRETED._replace(multiprocessors=3)
@@ -232,31 +234,27 @@ def test_a_compiled_graph_runs_the_kernel(two, mode, kernel_device, tmp_path):
     two.run(_on_a_compiled_layer, kernel_device, tmp_path, mode)
 
 
-def _withhold_flags(group):
-    """So that this rank stops first, and the other at its timeout. On one GPU, the driver reports only one of two
-    assertions that fail together, and leaves the other process waiting."""
-    (set_up,) = choice._set_ups[group].values()
-    set_up.workspace._plans.clear()
-
-    def with_other_flags(*arguments, bind=plan._peer_buffers):
-        peers = bind(*arguments)
-        return peers._replace(flags=(torch.zeros_like(peers.own_flags), peers.own_flags))
-
-    plan._peer_buffers = with_other_flags
-
-
 def _on_a_failing_kernel(device, folder, fault):
-    group = group_with_timeout(20 if device == "cuda" else 5)
+    """Gives the error, and on a CPU the time that it came at, by a clock that starts alike on both ranks."""
+    group, now = group_with_timeout(20 if (device, fault) == ("cuda", "absent") else 300), 0
+
+    def clock():
+        nonlocal now
+        now += 10**9 if fault == "absent" else 10**7
+        return tl.full([], now, tl.int64)
+
     op = make(group, "norm", "none", (2, 64), torch.bfloat16, device, 0)
     with running_the_kernel(device, folder):
-        call(op, group)["value"].cpu()
+        for rows in (2, 1):  # so that no build comes between the ranks later
+            call(with_x(op, op.producer.x[:rows]), group)["value"].cpu()
         if fault == "absent" and group.rank():
             return None
-        if device == "cuda" and group.rank():
-            _withhold_flags(group)
-        with pytest.raises(Exception, match=r"all-reduce|assert") as error:
+        with (
+            mock.patch.object(kernel, "globaltimer", clock) if device == "cpu" else contextlib.nullcontext(),
+            pytest.raises(Exception, match=r"all-reduce|assert") as error,
+        ):
             call(with_x(op, op.producer.x[group.rank() :]), group)["value"].cpu()
-    return repr(error.value)
+    return repr(error.value), now // 10**9
 
 
 @pytest.mark.parametrize(
@@ -266,9 +264,11 @@ def _on_a_failing_kernel(device, folder, fault):
 def test_the_kernel_stops_rather_than_return_wrong_numbers(two, fault, message, kernel_device, tmp_path, capfd):
     # An assertion leaves a GPU process unusable, and its text goes to that process's standard error.
     with Ranks(2) if kernel_device == "cuda" else contextlib.nullcontext(two) as ranks:
-        error, others = ranks.run(_on_a_failing_kernel, kernel_device, tmp_path, fault)
-    assert (others is None) == (fault == "absent")
+        (error, second), other = ranks.run(_on_a_failing_kernel, kernel_device, tmp_path, fault)
+    assert (other is None) == (fault == "absent")
     assert message in error + capfd.readouterr().err
+    if (fault, kernel_device) == ("shapes", "cpu"):  # both see it at once; on one GPU, failing together would hang one
+        assert (second % 4, other[1] % 4) == (0, 2)
 
 
 def _paths(group, device, row_counts):
@@ -315,7 +315,16 @@ def _claiming(**changes):
     return mock.patch.object(choice, "_rank_info", lambda device: rank_info(device)._replace(**changes))
 
 
+def _dropping_writes(*arguments, bind=plan._peer_buffers):
+    """For rank 1, whose flags then never reach rank 0."""
+    peers = bind(*arguments)
+    return peers._replace(flags=(torch.zeros_like(peers.own_flags), peers.own_flags))
+
+
 OBSTACLES = {
+    "on rank 0, the writes of rank 1 .* do not arrive": lambda: mock.patch.object(
+        plan, "_peer_buffers", _dropping_writes
+    ),
     "on rank 0, not all ranks are on this node": lambda: _claiming(node="another"),
     "GPUs are of different models": lambda: _claiming(model="another"),
     "unequal numbers of other groups": lambda: _claiming(earlier_groups=-1),
@@ -340,6 +349,31 @@ def _on_an_obstacle(device, folder, reason):
 @pytest.mark.parametrize("reason", OBSTACLES)
 def test_an_obstacle_on_one_rank_sends_all_to_the_collective(two, reason, kernel_device, tmp_path):
     two.run(_on_an_obstacle, kernel_device, tmp_path, reason)
+
+
+def test_peer_access_without_native_atomics_is_no_reach(monkeypatch):
+    """GPU 1 is on NVLink, GPU 2 on PCIe, and GPU 3 out of reach."""
+
+    def answering(function):
+        return lambda answer, *arguments: setattr(answer._obj, "value", function(*arguments))
+
+    driver = types.SimpleNamespace(
+        cuDeviceGet=answering(lambda index: 10 + index),
+        cuDeviceGetP2PAttribute=answering(lambda *question: question in [(3, 10, 11), (3, 10, 13)]),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda device, peer: peer.index < 3)
+    monkeypatch.setattr(choice, "_rank_info", lambda device: choice._RankInfo("node", "model", str(device)))
+    assert choice._reachable_gpus(torch.device("cuda", 0)) == {"cuda:0", "cuda:1"}
+
+
+@pytest.mark.gpu
+def test_the_driver_answers():
+    torch.cuda.init()
+    assert links._ask("cuDeviceGetCount") == torch.cuda.device_count()
+    with pytest.raises(RuntimeError, match="cuDeviceGetP2PAttribute gave the CUDA error"):
+        links._ask("cuDeviceGetP2PAttribute", 3, links._ask("cuDeviceGet", 0), 999)
 
 
 def test_a_fake_group_takes_its_own_all_reduce(kernel_device, tmp_path):

@@ -24,7 +24,7 @@ from support.matmul import make_matmul
 from support.rope import make_rope
 from torchweld._ir.gpus import NAMED, Gpu
 from torchweld._ir.specs import Activate, AttentionOp, MatmulOp
-from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel
+from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel, signal_peers
 from torchweld._kernels.common.launcher import Launcher
 
 
@@ -117,6 +117,7 @@ def build_attention(arch):
         ({**bf16, "batch": 1, "queries": 1700, "slots": 1700}, "static" if fp8 else "int8_static"),
         ({"queries": 70, "size": 256, "window": 9, "softcap": 2.0, "mask": "bias"}, "none"),
         ({"lengths": [9], "slots": 9, "size": 256, "dtype": torch.float32}, "none"),
+        ({"queries": 70, "size": 256, "dtype": torch.float32, "mask": "bias"}, "none"),
     ]:
         spec = make_attention(**case)
         op = AttentionOp(spec, EPILOGUES[epilogue](spec.queries))
@@ -126,6 +127,8 @@ def build_attention(arch):
 
 def build_all_reduces(arch):
     gpu = use_absent_gpu(arch)
+    (signal,) = build(signal_peers, [torch.empty(BUFFER_BYTES, dtype=torch.uint8)] * 2, 1)
+    assert "atom.global.sys.release" in signal.asm["ptx"]
     token = "int8_token" if arch == "sm_80" else "token"
     for ranks, producer, epilogue, width, dtype in [
         (2, "norm", "none", 4096, torch.float16),

@@ -21,6 +21,7 @@ from torchweld._kernels.rows.inputs import add_residual
 from torchweld._kernels.rows.kernel import chunk, finish_rows
 
 _LANES = tl.constexpr(MOST_RANKS)
+_STAGGER_NS = tl.constexpr(2_000_000_000)
 
 
 class PeerBuffers(NamedTuple):
@@ -33,23 +34,53 @@ class PeerBuffers(NamedTuple):
 
 
 @triton.jit
+def _stagger(is_failing: tl.tensor, rank: tl.tensor, RANKS: tl.constexpr) -> None:
+    """Before an assertion that will fail, waits until the GPU's clock comes round to this rank.
+
+    Of processes that share a GPU and fail together, the driver tells only one, and the others hang.
+    """
+    if is_failing:
+        now = globaltimer()
+        tick = now // _STAGGER_NS + 1
+        due = (tick + (rank + RANKS - tick % RANKS) % RANKS) * _STAGGER_NS
+        while now < due:
+            now = globaltimer()
+
+
+@triton.jit
+def _signal(peers: tl.tuple, index: tl.tensor, rank: tl.tensor, mark: tl.tensor) -> None:
+    """Puts `mark` in this rank's flag on every rank."""
+    lanes = tl.arange(0, _LANES)
+    flags = peers.flags[0] + lanes * 0
+    for other in tl.static_range(1, len(peers.flags)):
+        flags = tl.where(lanes == other, peers.flags[other], flags)
+    tl.atomic_xchg(flags + index * _LANES + rank, mark, lanes < len(peers.flags), sem="release", scope="sys")
+
+
+@triton.jit(do_not_specialize=["rank"])
+def torchweld_signal_peers(peers: tl.tuple, rank: tl.int64) -> None:
+    """Sets the first flags to 1, and waits for nothing. That is a mark of turn 0, which no barrier takes."""
+    _signal(peers, 0, rank, tl.full([], 1, tl.int64))
+
+
+@triton.jit
 def _barrier(peers: tl.tuple, index: tl.tensor, rank: tl.tensor, mark: tl.tensor, timeout_ns: tl.tensor) -> None:
     """Returns once every rank has filled its slot. A mark holds the turn in its upper half, and the rows' layout."""
     lanes = tl.arange(0, _LANES)
     is_rank = lanes < len(peers.flags)
-    flags = peers.flags[0] + lanes * 0
-    for other in tl.static_range(1, len(peers.flags)):
-        flags = tl.where(lanes == other, peers.flags[other], flags)
     tl.debug_barrier()  # so that the release covers the stores of every thread
-    tl.atomic_xchg(flags + index * _LANES + rank, mark, is_rank, sem="release", scope="sys")
+    _signal(peers, index, rank, mark)
 
     own = peers.own_flags + index * _LANES + lanes
     deadline = globaltimer() + timeout_ns
     marks = tl.zeros([_LANES], tl.int64) + ~mark
     while tl.max((marks >> 32 != mark >> 32).to(tl.int32)) != 0:
         # Threads read the clock at different times, so it cannot be part of the loop's condition.
-        tl.device_assert(globaltimer() < deadline, "a rank has not reached the all-reduce within the group's timeout")
+        is_in_time = globaltimer() < deadline
+        _stagger(~is_in_time, rank, len(peers.flags))
+        tl.device_assert(is_in_time, "a rank has not reached the all-reduce within the group's timeout")
         marks = tl.where(is_rank, tl.atomic_add(own, 0, is_rank, sem="acquire", scope="sys"), mark)
+    _stagger(tl.max((marks != mark).to(tl.int32)) != 0, rank, len(peers.flags))
     tl.device_assert(marks == mark, "the ranks have given the all-reduce different shapes or dtypes")
     tl.debug_barrier()
 
@@ -87,6 +118,7 @@ def all_reduce_kernel(
     if DEPENDENT_LAUNCH:
         gdc_wait()
     count = tl.atomic_add(peers.counts + program, 1, sem="relaxed")
+    _stagger(count % 2 != 0, rank, len(peers.flags))
     tl.device_assert(count % 2 == 0, "two fused all-reduces of one process group are running at the same time")
     turn = count // 2
     scalar = None if sink.operand is None else tl.load(sink.operand).to(tl.float32)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import MOST_RANKS, RowOp
-from torchweld._kernels.all_reduce.kernel import PeerBuffers, all_reduce_kernel
+from torchweld._kernels.all_reduce.kernel import PeerBuffers, all_reduce_kernel, torchweld_signal_peers
 from torchweld._kernels.common.launcher import Count, Launcher, identity
 from torchweld._kernels.common.operands import cdiv, pointer
 from torchweld._kernels.rows.plan import bind
@@ -29,6 +29,13 @@ def _peer_buffers(buffers: Sequence[Tensor], rank: int, dtype: torch.dtype) -> P
     return PeerBuffers(
         slots, flags, slots[rank], flags[rank], counts[rank], tl.constexpr(_SLOT_BYTES // dtype.itemsize)
     )
+
+
+def signal_peers(buffers: Sequence[Tensor], rank: int) -> Tensor:
+    """Raises a flag on every rank, as the kernel does. Gives a view of the flags that the ranks raise on this one."""
+    peers = _peer_buffers(buffers, rank, torch.float32)
+    Launcher(torchweld_signal_peers, (peers, rank), {})((1, 1), ())
+    return peers.own_flags[: len(buffers)]
 
 
 def widest_row(dtype: torch.dtype) -> int:

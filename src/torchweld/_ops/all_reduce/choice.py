@@ -21,7 +21,7 @@ from torchweld._compat.distributed import group_by_name, timeout_of
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import MOST_RANKS, AllReduceOp
-from torchweld._ops.all_reduce import groups, trials, workspace
+from torchweld._ops.all_reduce import groups, links, trials, workspace
 from torchweld._ops.all_reduce.workspace import Workspace
 from torchweld._ops.family import gpu_for
 
@@ -128,6 +128,9 @@ def _set_up(group: "ProcessGroup", device: torch.device) -> _SetUp:
         share = on_every_rank(lambda: workspace.allocate(device))
         _shared_with.append(group.group_name)
         made = on_every_rank(lambda: Workspace(share(group.group_name), group.rank(), gpu, seconds))
+        # The kernel would wait for a lost flag until the timeout, and then take the CUDA context with it.
+        flags = on_every_rank(made.signal_peers)
+        on_every_rank(lambda: _check_arrival(flags))
         return _SetUp(on_every_rank(lambda: checked(made)))
     except _NoKernel as obstacle:
         _log.info("process group %s uses its own all-reduce: %s", group.group_name, obstacle)
@@ -157,15 +160,18 @@ def _check_reach(ranks: list[_RankInfo], device: torch.device) -> Gpu:
     if (gpu := gpu_for(device, Needs.KERNELS)) is None:
         raise _NoKernel("no kernel runs on this GPU")
     if not _reachable_gpus(device).issuperset(rank.gpu for rank in ranks):
-        raise _NoKernel("the GPU has no access to the memory of all others")
+        raise _NoKernel("the GPU has no access with native atomics to the memory of all others")
     return gpu
+
+
+def _check_arrival(flags: Tensor) -> None:
+    if lost := [rank for rank, flag in enumerate(flags.tolist()) if not flag]:
+        raise _NoKernel(f"the writes of rank {lost[0]} to this GPU's memory do not arrive")
 
 
 def _reachable_gpus(device: torch.device) -> set[str]:
     visible = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return {
-        _rank_info(each).gpu for each in visible if each == device or torch.cuda.can_device_access_peer(device, each)
-    }
+    return {_rank_info(each).gpu for each in visible if each == device or links.has_native_atomics(device, each)}
 
 
 def _most_bytes(made: Workspace, group: "ProcessGroup", device: torch.device) -> int:

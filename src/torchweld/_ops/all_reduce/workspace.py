@@ -42,6 +42,15 @@ class Workspace:
         self._stream: torch.cuda.Stream | None = None
         self._plans: dict[AllReduceOp[Operand], Callable[..., list[Tensor]]] = {}
 
+    def signal_peers(self) -> Tensor:
+        """Returns once this rank's flags have gone out. The result shows which ranks' flags have come in."""
+        from torchweld._kernels.all_reduce.plan import signal_peers
+
+        flags = signal_peers(self._buffers, self._rank)
+        if flags.is_cuda:
+            torch.cuda.synchronize(flags.device)
+        return flags
+
     def plan(self, op: AllReduceOp[Operand]) -> Plan:
         """The plans do not refer to the workspace, so its memory goes with its group."""
         return functools.partial(self._plans.get(op) or self._plans.setdefault(op, self._prepare(op)), self)
