@@ -14,7 +14,8 @@ from torchweld._tools.cli.generate import generate as generate_command
 @pytest.fixture
 def uncompiled(monkeypatch):
     """For tests of the command's input and output alone."""
-    monkeypatch.setattr(start, "engine", lambda settings, ranks: replace(settings, backend=None).engine())
+    executor = start.executor
+    monkeypatch.setattr(start, "executor", lambda settings, ranks: executor(replace(settings, backend=None), ranks))
 
 
 def test_generate_prints_only_the_text_on_standard_output(llama_folder):
@@ -46,7 +47,11 @@ def test_generate_answers_a_file_in_order_as_json(llama_folder, tmp_path):
         SamplingParams(temperature=0.8, top_k=5, seed=3, max_tokens=6),
     )
     assert list(map(json.loads, result.stdout.splitlines())) == [
-        {"index": index, **record, **vars(each.outputs[0])}
+        {
+            "index": index,
+            **record,
+            **{key: vars(each.outputs[0])[key] for key in ("text", "token_ids", "finish_reason")},
+        }
         for index, (record, each) in enumerate(zip(records, expected, strict=True))
     ]
 

@@ -78,7 +78,7 @@ def generate(
         messages.quiet = not replicas.is_first
         sink: OutputFile | StandardOutput = StandardOutput()
         records = _records(prompt, file, encoding) if replicas.is_first else iter(())
-        tasks = (Task(*each) for each in enumerate(prompts.checked(records)))
+        tasks: Iterable[Task] = (Task(*each) for each in enumerate(prompts.checked(records)))
         if output is not None and replicas.is_first:
             if file is not None and output.exists() and file.exists() and output.samefile(file):
                 raise ValueError(f"--output {output} is the input file")

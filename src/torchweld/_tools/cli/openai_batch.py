@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-DEFAULTS = {CHAT: {"temperature": 1.0, "max_tokens": None}, COMPLETIONS: {"temperature": 1.0, "max_tokens": 16}}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    CHAT: {"temperature": 1.0, "max_tokens": None},
+    COMPLETIONS: {"temperature": 1.0, "max_tokens": 16},
+}
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
 
 _SAMPLING = (
