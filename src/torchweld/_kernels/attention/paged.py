@@ -37,8 +37,8 @@ def paged_kernel(
     table: tl.tensor,
     sink: tl.tuple,
     value_out: "tl.tensor | None",
-    partials: tl.tuple,  # None unless another kernel finishes the softmax
-    prefix: tl.tuple,  # None unless prefix items have run
+    partials: tl.tuple,  # of None, unless another kernel finishes the softmax
+    prefix: tl.tuple,  # of None, unless prefix items have run
     items: tl.int32,  # where the first is in the table
     blocks: tl.int32,
     groups: tl.int32,
@@ -62,13 +62,13 @@ def paged_kernel(
         scalar = None if sink.operand is None else tl.load(sink.operand).to(tl.float32)
         gain = 1.0 if operands.value_scale is None else tl.load(operands.value_scale)
         ranges = visible_slots(operands, queries, length, count, shape)
-        if prefix is not None:
+        if prefix.sums is not None:
             ranges = SlotRanges(ranges.low, ranges.high, shared, ranges.end, shared, shared, ranges.inner_end)
         largest, total, weighted = attend(operands, queries, ranges, wanted_splits, shape)
         found, tokens = (largest, total, weighted * gain), queries.batch + queries.index
-        if prefix is not None:
+        if prefix.sums is not None:
             found = _with_prefix(found, prefix, tokens, (shared > 0) & (tl.program_id(1) == 0), queries, shape)
-        if partials is not None:
+        if partials.sums is not None:
             store_partials(partials, found, tokens, queries, shape)
         else:
             value, tile = final_rows(found, tokens, token_count, queries, shape)

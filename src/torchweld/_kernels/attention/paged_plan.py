@@ -19,6 +19,8 @@ from torchweld._kernels.common.heads import as_heads, plain_rows
 from torchweld._kernels.common.launcher import Count, Launcher, Pointer, identity
 from torchweld._kernels.common.operands import cdiv, next_power_of_2
 
+_ABSENT = Partials(None, None, None, None)  # Triton cannot compare a tuple with None
+
 
 def _by_token(queries: Tensor) -> tuple[Tensor, int, int, int]:
     """A view in which an item's next query is the next of the batch."""
@@ -88,7 +90,14 @@ class PagedKernels(Kernels):
         shape = sweep_shape(spec, tiles, causal, self._gpu)
         operands = self._operands(shape)._replace(q=as_heads(spec.queries.index, _by_token))
         epilogue, value = (BoundEpilogue(), None) if partials else (self._epilogue, self._value)
-        tensors = (operands, Pointer(spec.paging.table.index), epilogue.sink, value, partials, prefix)
+        tensors = (
+            operands,
+            Pointer(spec.paging.table.index),
+            epilogue.sink,
+            value,
+            partials or _ABSENT,
+            prefix or _ABSENT,
+        )
         arguments = (*tensors, *map(Count, range(6)), epilogue.finish, shape, *identity(name, self._gpu))
         options = self._options(num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers)
         return Launcher(paged_kernel, arguments, options)

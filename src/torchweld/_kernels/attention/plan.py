@@ -38,9 +38,9 @@ class _Operands(NamedTuple):
 
 
 class Partials(NamedTuple):
-    sums: Pointer  # [tokens, splits, heads, head size]
-    largest: Pointer  # [tokens, splits, heads]
-    totals: Pointer
+    sums: Pointer | None  # [tokens, splits, heads, head size]
+    largest: Pointer | None  # [tokens, splits, heads]
+    totals: Pointer | None
     arrivals: Pointer | None  # [tokens]; the first kernel zeroes it for the second
 
 

@@ -44,8 +44,9 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
-    """For the decode tokens of a paged cache."""
-    return choose(problem, gpu)
+    """For the decode tokens of a paged cache. Half of the stages go to the block table."""
+    tiling = choose(problem, gpu)
+    return tiling._replace(stages=2 * tiling.stages - 1) if tiling.stages > 2 else tiling
 
 
 def choose_prefill(problem: Problem, gpu: Gpu) -> Tiling:

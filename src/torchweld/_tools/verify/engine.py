@@ -58,7 +58,7 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
     runner = replace(ungraphed, backend=(checker := Checker())).runner()
     for name, layer in runner.layers.items():
         layer.register_forward_pre_hook(functools.partial(_enter, checker, name))
-    checker.checks_writes = device.type != "cpu"  # on a CPU, `LLM` runs no code of Inductor's
+    checker.checks_writes = runner.device.type != "cpu"  # on a CPU, `LLM` runs no code of Inductor's
     checker.is_on = False  # tracing runs on zeros
     limits, device, dtype = runner.start().limits, runner.device, runner.model.dtype
     rows = _rows(Tokenizer(settings.source), limits, text, most_tokens, progress)
