@@ -40,6 +40,18 @@ def _fresh_state():
     torch.cuda.empty_cache()  # test processes share the GPU
 
 
+@pytest.fixture
+def warm_up():
+    """Lets `LLM()` record its common CUDA graphs, as it does for users."""
+
+
+@pytest.fixture(autouse=True)
+def _no_warm_up(request, monkeypatch):
+    """It builds the kernels of dozens of shapes. Without it, a shape is recorded the second time that it occurs."""
+    if HAS_FP8_GPU and "warm_up" not in request.fixturenames:
+        monkeypatch.setattr("torchweld._engine.runner.Runner.warm_up", lambda runner: None)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

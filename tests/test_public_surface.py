@@ -14,12 +14,12 @@ import typer
 import torchweld
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import options
-from torchweld._engine import llm
+from torchweld._engine import outputs, scheduler
 from torchweld._tools.cli import app
 from torchweld._tools.verify import results
 
 # Users get these as results, and never import them.
-RESULTS = (_report.Report, _report.Remark, llm.RequestOutput, llm.Completion)
+RESULTS = (_report.Report, _report.Remark, outputs.RequestOutput, outputs.Completion, outputs.Logprob, scheduler.Stats)
 RESULTS += (results.Verification, results.Check, results.Language, results.Scores)
 
 

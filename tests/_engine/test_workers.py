@@ -25,7 +25,7 @@ POISON = 259
 
 
 def processes_of(llm):
-    return [worker.process for worker in llm._engine._workers]
+    return [worker.process for worker in llm._engine.executor._workers]
 
 
 def test_an_llm_runs_its_own_ranks_until_one_dies(tmp_path):
@@ -56,7 +56,7 @@ def test_an_llm_runs_its_own_ranks_until_one_dies(tmp_path):
     processes_of(llm)[1].kill()
     with pytest.raises(ChildProcessError, match=r"rank 1 of 2 died \(Killed\)"):
         list(steps)
-    assert request.finish_reason is None
+    assert not request.finished
     assert None not in [process.poll() for process in processes_of(llm)]
     with pytest.raises(RuntimeError, match=r"ended by an earlier error .*rank 1 of 2 died.*make a new LLM"):
         llm.generate("One")

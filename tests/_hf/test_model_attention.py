@@ -8,6 +8,7 @@ import torch
 import transformers
 from support.checkpoints import LAYOUTS, dequantized, edit_tensors, write
 from support.checks import relative_error, typical_error
+from support.engines import cache_tensors
 from support.graphs import OPS
 from support.models import save, tiny_decoder
 from support.processes import run_python
@@ -102,7 +103,7 @@ def test_an_fp8_cache_takes_half_the_memory_and_gives_the_checkpoints_tokens(kin
     for disable in ((), ["attention"]):
         llm = LLM(tmp_path, device="cpu", backend=None, disable=disable)
         assert answers(llm, PROMPTS[:3]) == expected
-        sizes.append({tensor.itemsize for tensor in llm._engine._runner._batch.cache.tensors()})
+        sizes.append({tensor.itemsize for tensor in cache_tensors(llm)})
     assert sizes == [{1}, {4}]
     assert llm.report.missed[0].reason.endswith("keeps its own attention: attention is disabled")
 
@@ -110,14 +111,15 @@ def test_an_fp8_cache_takes_half_the_memory_and_gives_the_checkpoints_tokens(kin
 def test_layers_with_kv_scales_share_their_graphs(tmp_path):
     counter = CompileCounter()
     answers(LLM(write(tmp_path, tiny_decoder(), STATIC_KV), device="cpu", backend=counter))
-    assert counter.frame_count == 3
+    assert counter.frame_count == 2
 
 
-def test_an_earlier_turn_leaves_nothing_that_a_later_one_reads(llama_folder, device):
+def test_an_earlier_call_leaves_nothing_that_a_later_one_reads(llama_folder, device):
     llm = LLM(llama_folder, device=device, backend=None)
     expected = answers(llm)
-    for tensor in llm._engine._runner._batch.cache.tensors():
-        tensor.fill_(torch.nan)
+    llm.reset_prefix_cache()
+    for tensor in cache_tensors(llm):
+        tensor[1:] = torch.nan  # page 0 is no sequence's
     assert answers(llm) == expected
 
 
@@ -223,7 +225,7 @@ def test_llm_caches_rounded_values_on_a_gpu_without_fp8(tmp_path):
     with mock.patch.object(gpus, "installed", return_value=gpus.named("a100")):
         llm = LLM(tmp_path, device="cpu", backend=None)
         assert answers(llm, PROMPTS[:3]) == expected
-    assert {tensor.dtype for tensor in llm._engine._runner._batch.cache.tensors()} == {torch.float32}
+    assert {tensor.dtype for tensor in cache_tensors(llm)} == {torch.float32}
 
 
 def test_a_cache_holds_values_unless_codes_are_asked_for(llama_folder, tmp_path):
@@ -288,12 +290,11 @@ def test_a_pickled_model_runs_in_another_process(llama_folder, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_decode_step_copies_no_cache(tmp_path):
+def test_a_step_copies_no_cache(tmp_path):
     write(tmp_path, tiny_decoder(max_position_embeddings=2**17, num_hidden_layers=1), STATIC_KV)
-    runner = LLM(tmp_path, dtype="bfloat16", cuda_graphs=False)._engine._runner
-    tokens = runner.start(PROMPTS, 2**17).argmax(-1)
-    runner.decode(tokens)
+    llm = LLM(tmp_path, dtype="bfloat16", cuda_graphs=False, kv_cache_memory_bytes=1 << 28)
+    answers(llm)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    runner.decode(tokens)
-    assert torch.cuda.max_memory_allocated() - before < runner._batch.cache.tensors()[0].nbytes / 4
+    answers(llm)
+    assert torch.cuda.max_memory_allocated() - before < cache_tensors(llm)[0].nbytes / 4
