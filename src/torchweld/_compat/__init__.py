@@ -41,6 +41,8 @@ ATTENTIONS = (
 # From CUDA 12.9 on, cuBLAS takes scales for rows and blocks on sm_90.
 CUBLAS_SCALES_ROWS = tuple(map(int, (torch.version.cuda or "0").split(".")[:2])) >= (12, 9)
 
+WITHOUT_COPIES = {"_only_clone_these_bases": ()}  # keywords that make the functional form of an op write in place
+
 collectives = torch.ops._c10d_functional
 scaled_mm, int_mm, sleep_on_gpu = torch._scaled_mm, torch._int_mm, torch.cuda._sleep
 foreach_sub_ = torch._foreach_sub_

@@ -135,9 +135,9 @@ def _token_ids(prompt: Any) -> list[int]:
     values = _unwrapped(prompt)
     if not isinstance(values, (str, Mapping, Set, *_BYTES)):
         with contextlib.suppress(TypeError):
-            values = list(values)
-            if bool not in set(map(type, values)):  # a mask
-                return list(map(operator.index, values))
+            kinds = set(map(type, values := list(values)))
+            if bool not in kinds:  # a mask
+                return values if kinds == {int} else list(map(operator.index, values))
     advice = "; decode bytes first" * isinstance(prompt, _BYTES)
     raise TypeError(f"a prompt is a string or a list of token ids, not {reprlib.repr(prompt)}{advice}")
 

@@ -57,7 +57,7 @@ class Limits:
         blocks, is_whole = pages_for(length), length > self.shared_length
         return sum(blocks if is_whole or not window else min(blocks, pages_for(window) + 1) for window in self.windows)
 
-    def with_pages(self, pages: int, options: Options, starts_small: bool = False) -> "Limits":
+    def with_pages(self, pages: int, options: Options) -> "Limits":
         """Shortens `length` to what fits, unless the user chose it."""
         fitting = bisect.bisect_right(range(1, self.length + 1), pages, key=self.pages_to_hold)
         is_fixed = options.kv_cache_memory_bytes is not None
@@ -67,6 +67,5 @@ class Limits:
                 f"{name}={getattr(options, name)} leaves room for a cache of only {fitting} tokens; "
                 "raise it, or lower max_model_len"
             )
-        sequences = 1 if starts_small else self.sequences
-        first = min(sequences * self.pages_to_hold(min(fitting, _FIRST_TOKENS)), -(-pages // _FIRST_SHARE))
+        first = min(self.sequences * self.pages_to_hold(min(fitting, _FIRST_TOKENS)), -(-pages // _FIRST_SHARE))
         return dataclasses.replace(self, length=fitting, first_pages=pages if is_fixed else first, pages=pages)

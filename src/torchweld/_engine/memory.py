@@ -72,8 +72,7 @@ def plan(
         pages = max(room, 0) // (cache.page_bytes + cache.page_bytes // cache.tensor_count)
     if options.kv_cache_memory_bytes is not None:
         pages = options.kv_cache_memory_bytes // cache.page_bytes
-    # On a CPU, a traced layer runs op by op, and so copies its whole cache to write to it.
-    return limits.with_pages(pages if tp is None else min(tp.all_gather(pages)), options, device.type == "cpu")
+    return limits.with_pages(pages if tp is None else min(tp.all_gather(pages)), options)
 
 
 def _room(device: torch.device, options: Options, tp: TensorParallelGroup | None) -> int:

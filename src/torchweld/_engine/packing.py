@@ -44,7 +44,7 @@ def _shared_prefixes(
         # What the first and the last in order have in common, all have.
         pairs = enumerate(zip(min(tables), max(tables), strict=False))
         blocks = next((block for block, (one, other) in pairs if one != other), len(tables[0]))
-        if slots := min(blocks * PAGE_SIZE, *(chunks[index].start for index in members)):
+        if slots := PAGE_SIZE * min(blocks, *(chunks[index].start // PAGE_SIZE for index in members)):
             found.append((slots, members))
     found = sorted(found, key=lambda prefix: prefix[0] * len(prefix[1]), reverse=True)[:MOST_PREFIXES]
     return found if sum(len(members) for _, members in found) >= _FEWEST_SHARERS_IN_ALL else []

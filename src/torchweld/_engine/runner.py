@@ -58,7 +58,7 @@ def _choose_backend(backend: Any, disabled: Iterable[str], device: torch.device)
             raise ValueError("disable= names torchweld's fusions, so it needs backend='torchweld'")
         return lookup_backend(backend)
     if device.type == "cpu":  # a C++ build takes a minute, and the matmuls would be no faster for it
-        return functools.partial(entry.uncompiled, disabled=disabled)
+        return functools.partial(entry.for_cpu_engine, disabled=disabled)
     return functools.partial(entry.backend, options={"torchweld.disable": disabled})
 
 

@@ -4,6 +4,8 @@ A step is scheduled before the tokens of the one before are known. Until then a 
 vocabulary's size plus the row of logits that will choose the token.
 """
 
+import itertools
+import operator
 from array import array
 from collections import deque
 from collections.abc import Hashable
@@ -74,12 +76,8 @@ class _Forecast:
         self._freed[end] += held + end * rate
 
     def peak(self) -> int:
-        rate = total = peak = 0
-        for block in range(_LOOKAHEAD_BLOCKS):
-            rate += self._rate[block]
-            total += rate - self._freed[block]
-            peak = max(peak, total)
-        return peak
+        added = map(operator.sub, itertools.accumulate(self._rate[:-1]), self._freed)
+        return max(itertools.accumulate(added, initial=0))
 
 
 class Scheduler:
@@ -156,7 +154,7 @@ class Scheduler:
             self._stats.cached_tokens += sequence.counts_hit * sequence.computed
             sequence.counts_hit = False
             self.running.append(self.waiting.popleft())
-            if not self._take(sequence):
+            if not self._take(sequence, forecast):
                 return
 
     def _forecast(self) -> _Forecast:
@@ -173,12 +171,12 @@ class Scheduler:
     def _any_alone(self, newcomer: Sequence) -> bool:
         return self._is_alone(newcomer) or self.running[0].computed > self._limits.shared_length
 
-    def _take(self, sequence: Sequence) -> bool:
+    def _take(self, sequence: Sequence, forecast: _Forecast | None = None) -> bool:
         """Adds as many of its tokens to the step as fit. Returns whether that is all of them."""
         tokens, table, start = sequence.tokens, sequence.block_table, sequence.computed
         end = length = len(tokens)
         if length - start > 1 and not self._is_alone(sequence):
-            end = self._chunk_end(sequence)
+            end = self._chunk_end(sequence, forecast)
             if end <= start:
                 return False
         sequence.computed = end
@@ -194,15 +192,15 @@ class Scheduler:
             tokens.append(self._limits.vocabulary + self._rows - 1)
         return end == length
 
-    def _chunk_end(self, sequence: Sequence) -> int:
+    def _chunk_end(self, sequence: Sequence, forecast: _Forecast | None) -> int:
         limits, start = self._limits, sequence.computed
         fitting = (len(sequence.block_table) + self.pool.available) // self._groups * PAGE_SIZE
         by_rows = sequence.first_logits + limits.step_rows - self._rows
         end = min(len(sequence.tokens), start + limits.step_tokens - self._tokens, by_rows, fitting)
         # With a queue, and no room for its head, the next step has prefill to do anyway. So this one ends on a tile.
-        if self.waiting and self._tokens and (spare := (self._tokens + end - start) % MATMUL_TILE) < end - start:
+        if self.waiting and forecast and (spare := (self._tokens + end - start) % MATMUL_TILE) < end - start:
             wanted = pages_for(end - start + len(self.waiting[0].tokens)) * self._groups
-            if len(self.running) >= limits.sequences or wanted + self._forecast().peak() > self.pool.available:
+            if len(self.running) >= limits.sequences or wanted + forecast.peak() > self.pool.available:
                 return end - spare
         return end
 

@@ -17,7 +17,7 @@ class WorkItem(NamedTuple):
     first: int  # token
     tokens: int  # 0 leaves the item unused
     length: int  # of the sequence, up to the last of those tokens; 0 gives zeros
-    shared: int  # first slots that a prefix item has read for this token
+    shared: int  # slots, in whole pages, that a prefix item has read for this token
     block_table: int  # where it starts in the table
 
 

@@ -14,6 +14,7 @@ from torchweld._compiler.passes.all_reduce import force_path
 from torchweld._compiler.passes.cleanup import CleanupPass
 from torchweld._compiler.passes.dependent_launch import DependentLaunchPass
 from torchweld._compiler.passes.fusion import FusionPass
+from torchweld._compiler.passes.in_place import write_in_place
 from torchweld._compiler.passes.matmul import MatmulPass
 from torchweld._compiler.passes.noop import NoOpEliminationPass
 from torchweld._compiler.passes.rope import RopePass
@@ -51,6 +52,11 @@ class _Backend:
 
 
 backend = _Backend()
+
+
+def for_cpu_engine(module: GraphModule, inputs: Sequence[Any], disabled: Iterable[str]) -> lowering.Compiled:
+    """`uncompiled`, for layers whose caches share memory with no other input."""
+    return lowering.directly(module, inputs, [*pipeline(disabled), write_in_place])
 
 
 def uncompiled(

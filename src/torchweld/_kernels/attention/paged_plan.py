@@ -33,8 +33,9 @@ class PagedKernels(Kernels):
         super().__init__(op, outputs, gpu)
         places = self._places
         self._prefix = Partials(*map(Pointer, (places.prefix_sums, places.prefix_largest, places.prefix_totals)), None)
-        self._tiles = tiling.choose_prefill(problem_of(op.producer, 1, TILE_TOKENS, 0), gpu)
-        self._prefixes = self._sweep("attention_prefix", self._tiles, partials=self._prefix)
+        problem = problem_of(op.producer, 1, TILE_TOKENS, 0)
+        self._tiles, self._prefix_tiles = tiling.choose_prefill(problem, gpu), tiling.choose_prefix(problem, gpu)
+        self._prefixes = self._sweep("attention_prefix", self._prefix_tiles, partials=self._prefix)
         self._prefills = self._sweep(f"{self._name}_prefill", self._tiles, causal=True)
         self._decode = functools.cache(self._decode)  # type: ignore[method-assign]
         self.decode_tiling = functools.lru_cache(maxsize=1024)(self.decode_tiling)  # type: ignore[method-assign]
@@ -61,7 +62,7 @@ class PagedKernels(Kernels):
 
         if shares:
             widest = min(sizes.decodes, TILE_TOKENS)
-            launch(self._prefixes, self._tiles, sizes.decodes + sizes.prefills, sizes.prefixes, widest)
+            launch(self._prefixes, self._prefix_tiles, sizes.decodes + sizes.prefills, sizes.prefixes, widest)
         if sizes.decodes:
             launch(decode, tiles, 0, sizes.decodes, 1)
             if merge is not None:

@@ -37,11 +37,25 @@ def read_queries(operands: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.t
     return tile, factor * (LOG2_E if operands.softcap is None else 1.0 / operands.softcap)
 
 
+import os
+
+AHEAD = tl.constexpr(os.environ.get("PAGES", "ahead") == "ahead")
+
+
+@triton.jit
+def _pages_of(queries: tl.tuple, start: tl.tensor, end: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    """The page of each slot of a step."""
+    table, stride = queries.block_table
+    slots = start + tl.arange(0, shape.step)
+    return tl.load(table + slots // shape.page_size * stride, slots < end, 0)
+
+
 @triton.jit
 def _read_slots(
     heads: tl.tuple,
     queries: tl.tuple,
     start: tl.tensor,
+    pages: "tl.tensor | None",
     inside: "tl.tensor | None",
     shape: tl.tuple,
     PACKED: tl.constexpr,
@@ -49,10 +63,9 @@ def _read_slots(
     columns = tl.arange(0, shape.block // PACKED)[None, :]
     exists = columns < shape.head_size // PACKED
     if shape.page_size:
-        slots = start + tl.arange(0, shape.step)
-        entries = queries.block_table[0] + slots // shape.page_size * queries.block_table[1]
-        pages = tl.load(entries) if inside is None else tl.load(entries, inside, 0)
-        within = queries.key_head * heads.head_stride + slots % shape.page_size * heads.stride
+        within = (
+            queries.key_head * heads.head_stride + (start + tl.arange(0, shape.step)) % shape.page_size * heads.stride
+        )
         pointers = heads.pointer + (pages.to(tl.int64) * heads.batch_stride + within)[:, None] + columns
     else:
         offsets = tl.arange(0, shape.step)[:, None] * heads.stride + columns
@@ -90,10 +103,19 @@ def sweep(
     largest, total, sums = state
     tile, factor = scaled_queries
     begin, end, gap_begin, gap = span
+    if shape.page_size:
+        next_pages = _pages_of(queries, begin + tl.where(begin >= gap_begin, gap, 0), end, shape)
     for swept in range(begin, end - gap, shape.step):
         start = swept + tl.where(swept >= gap_begin, gap, 0)
         inside = None if ALL_SEEN else slots_to_read(start, end, ranges, shape)
-        keys = _read_slots(operands.k, queries, start, inside, shape, 1).to(shape.dot_dtype)
+        pages = None
+        if shape.page_size:  # read a step ahead, so that the pipeline spends no stages on them
+            if AHEAD:
+                pages, following = next_pages, swept + shape.step
+                next_pages = _pages_of(queries, following + tl.where(following >= gap_begin, gap, 0), end, shape)
+            else:
+                pages = _pages_of(queries, start, end, shape)
+        keys = _read_slots(operands.k, queries, start, pages, inside, shape, 1).to(shape.dot_dtype)
         scores = tl.dot(tile, keys.T, input_precision=shape.precision)
         if ALL_SEEN and shape.keeps_order:  # scaled only in the subtraction below, which costs nothing
             raised, pending = tl.maximum(largest, tl.max(scores, 1) * factor), factor
@@ -111,11 +133,11 @@ def sweep(
         total = tl.fma(total, fading, weights if shape.few_rows else tl.sum(weights, 1, keep_dims=True))
         weights = weights.to(shape.dot_dtype)
         if shape.paired:
-            pairs = _read_slots(operands.v, queries, start, inside, shape, 2)
+            pairs = _read_slots(operands.v, queries, start, pages, inside, shape, 2)
             even, odd = tl.inline_asm_elementwise(_WIDEN_PAIRS, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
             sums = (tl.dot(weights, even, sums[0] * fading), tl.dot(weights, odd, sums[1] * fading))
         else:
-            values = _read_slots(operands.v, queries, start, inside, shape, 1).to(shape.dot_dtype)
+            values = _read_slots(operands.v, queries, start, pages, inside, shape, 1).to(shape.dot_dtype)
             sums = (tl.dot(weights, values, sums[0] * fading, input_precision=shape.precision),)
     return largest, total, sums
 

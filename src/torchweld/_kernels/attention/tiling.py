@@ -44,14 +44,25 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
-    """For the decode tokens of a paged cache. Half of the stages go to the block table."""
+    """For the decode tokens of a paged cache. Short steps waste little on the ends of ragged sequences."""
     tiling = choose(problem, gpu)
-    return tiling._replace(stages=2 * tiling.stages - 1) if tiling.stages > 2 else tiling
+    if tiling.rows > FEW_ROWS or not gpu.large_shared_memory:
+        return tiling
+    programs = problem.key_heads * cdiv(problem.rows, FEW_ROWS)
+    if gpu.multiprocessors < 2 * programs <= 2 * gpu.multiprocessors:
+        return tiling._replace(stages=5)
+    return tiling._replace(step=min(tiling.step, 64 if problem.is_fp8 else 32), stages=5)
 
 
 def choose_prefill(problem: Problem, gpu: Gpu) -> Tiling:
     """For the chunks of a paged cache. One tiling serves every batch, so no batch waits for a build."""
-    return choose(problem._replace(key_heads=gpu.multiprocessors, rows=128), gpu)
+    return choose(problem._replace(key_heads=4 * gpu.multiprocessors, rows=128), gpu)
+
+
+def choose_prefix(problem: Problem, gpu: Gpu) -> Tiling:
+    """For a prefix that decode tokens share. They are few, so smaller tiles keep more multiprocessors busy."""
+    tiling = choose_prefill(problem, gpu)
+    return Tiling(64, 64, 4, 3) if tiling.rows > 64 else tiling
 
 
 def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
