@@ -14,7 +14,8 @@ from torchweld._tools.cli import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
-    str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(page.relative_to(ROOT)): page.read_text()
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
