@@ -23,6 +23,10 @@ class PaddedSteps:
     def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
         """The logits that `chunks` ask for."""
         logits: list[list[Tensor]] = [[] for _ in chunks]
+        # Prefill goes first: a prompt with one token left after a hit may share pages that this step fills.
+        for own, chunk in zip(logits, chunks, strict=True):
+            if len(chunk.tokens) > 1:
+                own += [self._run([piece])[: piece.logits] for piece in self._pieces(chunk)]
         decodes = [index for index, chunk in enumerate(chunks) if len(chunk.tokens) == 1]
         decodes.sort(key=lambda index: -chunks[index].start)
         while decodes:
@@ -30,9 +34,6 @@ class PaddedSteps:
             batch, decodes = decodes[:count], decodes[count:]
             for index, row in zip(batch, self._run([chunks[index] for index in batch]).split(1), strict=True):
                 logits[index].append(row[: chunks[index].logits])
-        for own, chunk in zip(logits, chunks, strict=True):
-            if len(chunk.tokens) > 1:
-                own += [self._run([piece])[: piece.logits] for piece in self._pieces(chunk)]
         return torch.cat([piece for own in logits for piece in own])
 
     def trace(self) -> None:
