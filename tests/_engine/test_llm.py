@@ -101,7 +101,9 @@ def test_steps_that_are_padded_for_cuda_graphs_give_the_same_tokens(config, devi
 def batch_sizes(monkeypatch):
     """Of each step, in sequences."""
     sizes, launch = [], runner.Runner.launch
-    monkeypatch.setattr(runner.Runner, "launch", lambda self, step: sizes.append(len(step.chunks)) or launch(self, step))
+    monkeypatch.setattr(
+        runner.Runner, "launch", lambda self, step: sizes.append(len(step.chunks)) or launch(self, step)
+    )
     return sizes
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from support.checkpoints import LAYOUTS, dequantized, edit_tensors, write
 from support.checks import relative_error, typical_error
-from support.engines import cache_tensors
+from support.engines import cache_tensors, fill
 from support.graphs import OPS
 from support.models import save, tiny_decoder
 from support.processes import run_python
@@ -82,15 +82,14 @@ def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
     assert results[6].outputs[0].text.startswith(" two, three, four, one")
 
 
-def test_per_token_scales_fuse_at_decode_and_prefill_gets_a_remark(llama_folder):
+def test_per_token_scales_fuse_in_both_graphs(llama_folder):
     graphs = []
     llm = LLM(
         llama_folder, "fp8", device="cpu", backend=lambda *g: lowering.directly(*g, [FusionPass(), graphs.append])
     )
     counts = [[len(find_op_nodes(op, graph)) for op in (OPS.attention, OPS.attention_quant)] for graph in graphs]
-    assert counts == [[1, 0], [0, 1], [0, 1]]
-    assert [remark.fusion for remark in llm.report.missed] == ["attention_quant"] * 3
-    assert "with several queries" in llm.report.missed[0].reason
+    assert counts == [[0, 1], [0, 1]]
+    assert llm.report.missed == []
 
 
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("gemma3_text", MIXED)])
@@ -118,8 +117,7 @@ def test_an_earlier_call_leaves_nothing_that_a_later_one_reads(llama_folder, dev
     llm = LLM(llama_folder, device=device, backend=None)
     expected = answers(llm)
     llm.reset_prefix_cache()
-    for tensor in cache_tensors(llm):
-        tensor[1:] = torch.nan  # page 0 is no sequence's
+    fill(llm, torch.nan)
     assert answers(llm) == expected
 
 

@@ -8,6 +8,8 @@ from support.models import tiny_decoder
 from torchweld import LLM, SamplingParams
 from torchweld._engine.limits import Options
 from torchweld._engine.runner import Runner
+from torchweld._hf.attention import probe
+from torchweld._ir.paging import NULL_PAGE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=10)
 PROMPTS = [[5], [7, 200, 31], list(range(10, 26)), list(range(1, 251)), [9, 9], list(range(60, 49, -1))]
@@ -26,16 +28,29 @@ def original(kind="llama", **config):
     return model
 
 
+def as_loaded(model):
+    probe.adopt(twin := copy.deepcopy(model), weightless=twin)
+    return twin
+
+
 def around(model, pages=None, backend=None, disable=(), **options):
     """An `LLM` on a copy of `model`, with a pool of exactly `pages` if that is given."""
     if pages is not None:
-        page_bytes = Runner(copy.deepcopy(model), None, frozenset(disable), Options()).cache.page_bytes
+        page_bytes = Runner(as_loaded(model), None, frozenset(disable), Options()).cache.page_bytes
         options["kv_cache_memory_bytes"] = pages * page_bytes
-    return LLM._around(copy.deepcopy(model), backend, disable, **options)
+    return LLM._around(as_loaded(model), backend, disable, **options)
 
 
 def cache_tensors(llm):
     return [tensor for layer in llm._engine.executor.cache.layers for tensor in (layer.keys, layer.values)]
+
+
+def fill(llm, value):
+    """Overwrites every page that a sequence could get."""
+    for tensor in cache_tensors(llm):
+        tensor[NULL_PAGE + 1 :] = value
+        if tensor.is_cuda:
+            torch.cuda.synchronize()  # steps run on another stream
 
 
 def held_pages(llm):
