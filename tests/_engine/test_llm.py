@@ -24,6 +24,7 @@ def from_transformers(folder, device, quant=None):
     return [model.generate(p, max_new_tokens=10, do_sample=False)[0, p.shape[1] :].tolist() for p in prompts]
 
 
+@pytest.mark.sweep(kind=["gemma3_text", "gptj", "llama4_text"])  # test_random_workloads.py has plainer ones
 @pytest.mark.parametrize(
     ("kind", "config"),
     [

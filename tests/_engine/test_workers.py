@@ -90,6 +90,7 @@ def test_too_few_gpus_are_an_error(llama_folder, monkeypatch):
         LLM(llama_folder, device="cuda:1", tensor_parallel_size=2)
 
 
+@pytest.mark.full
 def test_torchrun_on_two_nodes_prints_one_answer(llama_folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -126,6 +127,7 @@ def test_torchrun_on_two_nodes_prints_one_answer(llama_folder):
     assert (silence, "Fused" in others) == ("", False)
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_a_real_model_answers_from_three_ranks():
     asked = "generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?", "--device", "cpu"
