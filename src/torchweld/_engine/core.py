@@ -35,7 +35,8 @@ class Core:
         for request in sorted(requests, key=lambda request: -request.most_tokens):
             # Without the prefix cache, the samples of one prompt still share its pages.
             root = _ALL_REQUESTS if self._caches else object() if len(request.answers) > 1 else None
-            limit, scores, sequences = len(request.prompt) + request.most_tokens, request.prompt_logprobs, []
+            limit, scores = len(request.prompt) + request.most_tokens, request.prompt_logprobs
+            sequences: list[Sequence] = []
             for answer in (each for each in request.answers if not each.finish_reason):
                 sequence = Sequence(array("q", request.prompt + answer.tokens), limit, root, (request, answer))
                 sequence.counts_hit = is_new and not sequences

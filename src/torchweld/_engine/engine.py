@@ -51,10 +51,10 @@ class Engine:
         self.executor, self.device, self.stats = executor, executor.device, Stats()
         self.limits, ends, self.default_sampling, report = executor.start()
         self.report: Report = report
-        ends |= {tokenizer.end_token} - {None}  # type: ignore[operator]
+        ends |= set() if tokenizer.end_token is None else {tokenizer.end_token}
         seeds = None if options.seed is None else random.Random(options.seed)
         self.processor = InputProcessor(tokenizer, self.limits.vocabulary, ends, self.limits.length, seeds)
-        self._caches = options.enable_prefix_caching is not False
+        self._caches = options.enable_prefix_caching in (None, True)
         self._core = Core(executor.launch, self.limits, self.limits.first_pages, self.stats, self._caches)
         self.lock = threading.Condition()  # guards the calls, and the state of their requests
         self._calls: list[_Call] = []
@@ -143,7 +143,10 @@ class Engine:
         try:
             launched = self._core.launch()
         except torch.OutOfMemoryError:
-            if self._core.pool.size == self._pages or self.limits.pages_to_hold(self.limits.length) > self._pages:
+            was_growing = (
+                self._core.pool.size > self._pages and self.executor.tp is None
+            )  # or the ranks would part ways
+            if not was_growing or self.limits.pages_to_hold(self.limits.length) > self._pages:
                 raise
             return self._recover(self._pages)  # other code has taken the memory that the cache was to grow into
         self._pages = self._core.pool.size

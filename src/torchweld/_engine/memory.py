@@ -1,5 +1,6 @@
 """The memory plan: what is left for the KV cache beside a model's weights and its largest step."""
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,7 @@ from torchweld._hf.cache import PagedCache
 from torchweld._hf.context import context_length
 from torchweld._hf.decoder import Decoder
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
+from torchweld._ir.paging import PAGE_SIZE
 from torchweld.nn import QuantLinear
 
 _CPU_MEMORY = 2 << 30  # for the cache; one sequence may take more
@@ -68,11 +70,21 @@ def plan(
         step = torch.cuda.memory_reserved(device) - before
         logits = limits.step_rows * limits.vocabulary * (sampler.BYTES_PER_LOGIT + torch.float32.itemsize)
         room -= int(step * (_FRAGMENTATION + min(_GRAPH_TOKENS / limits.step_tokens, 1))) + logits
-        # While the cache grows, one of its tensors exists twice.
-        pages = max(room, 0) // (cache.page_bytes + cache.page_bytes // cache.tensor_count)
+        page_bytes = cache.page_bytes + cache.page_bytes // cache.tensor_count  # as it grows, a tensor exists twice
+        if limits.shared_length < limits.length:  # a prompt that runs alone is one step, however long
+            token_bytes = int(step * _FRAGMENTATION) // limits.step_tokens
+            fitting = (room + token_bytes * limits.step_tokens) // (
+                token_bytes + len(limits.windows) * page_bytes // PAGE_SIZE
+            )
+            limits = dataclasses.replace(limits, length=min(limits.length, max(fitting, limits.step_tokens)))
+            room -= token_bytes * max(limits.length - limits.step_tokens, 0)
+        pages = max(room, 0) // page_bytes
     if options.kv_cache_memory_bytes is not None:
         pages = options.kv_cache_memory_bytes // cache.page_bytes
-    return limits.with_pages(pages if tp is None else min(tp.all_gather(pages)), options)
+    if tp is not None:
+        pages, length = map(min, zip(*tp.all_gather((pages, limits.length)), strict=True))
+        limits = dataclasses.replace(limits, length=length)
+    return limits.with_pages(pages, options)
 
 
 def _room(device: torch.device, options: Options, tp: TensorParallelGroup | None) -> int:

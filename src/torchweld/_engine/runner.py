@@ -22,6 +22,7 @@ from torchweld._engine.padded import PaddedSteps
 from torchweld._engine.sampler import Draw, Sampled, Sampler
 from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Chunk
+from torchweld._engine.staging import Staging
 from torchweld._hf import architectures, decoder
 from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
@@ -29,7 +30,6 @@ from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.loading import kv_scales
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
-_PROFILED_CHUNK = 2048
 _GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
     name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 }
@@ -111,9 +111,9 @@ class Runner:
         with self._running():
             self.cache.reserve(2)
             self._sampler = Sampler(limits.vocabulary, memory.most_rows(limits), self.device)
-            parts_of_steps = Forward(model, self.cache, self._compiled), limits, self._sampler.table
             records = options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)
-            self._steps = PackedSteps(*parts_of_steps, records) if packs else PaddedSteps(*parts_of_steps)
+            self._staging, forward = Staging(self.device, records), Forward(model, self.cache, self._compiled)
+            self._steps = (PackedSteps if packs else PaddedSteps)(forward, limits, self._sampler.table, self._staging)
 
     def trace(self) -> None:
         """Compiles every graph that any step will need."""
@@ -125,7 +125,8 @@ class Runner:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
         self.trace()
         with self._running():
-            self._limits = memory.plan(self._limits, self._run_largest, self.cache, self._options, self.device, self.tp)
+            largest = self._steps.run_largest
+            self._limits = memory.plan(self._limits, largest, self.cache, self._options, self.device, self.tp)
             self.cache.reserve(self._limits.first_pages + 1)
         config = self.model.generation_config
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
@@ -160,7 +161,8 @@ class Runner:
             logits = self._logits(step)
             if not step.draws:
                 return lambda: Sampled([], {})
-            return self._sampler(logits, step.draws, self.tp and self.tp.broadcast)  # each rank has seeds of its own
+            # Each rank has seeds of its own.
+            return self._sampler(logits, step.draws, None if self.tp is None else self.tp.broadcast)
 
     def logits(self, step: Step) -> Tensor:
         """Runs `step` to its end, and samples nothing."""
@@ -175,19 +177,13 @@ class Runner:
 
     def drop_graphs(self) -> None:
         with self._running():
-            self._steps.drop_graphs()
+            self._staging.drop_graphs()
 
     def _logits(self, step: Step) -> Tensor:
         if step.pages >= self.cache.page_count:
-            self._steps.drop_graphs()
+            self._staging.drop_graphs()
             self.cache.reserve(step.pages + 1)
         return self._steps(step.chunks)
-
-    def _run_largest(self) -> None:
-        limits = self._limits
-        tokens = min(limits.step_tokens, limits.length, _PROFILED_CHUNK)
-        count = -(-limits.step_tokens // tokens)
-        self._steps([dummy_chunk(tokens, len(limits.windows), min(-(-limits.step_rows // count), tokens))] * count)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def _decode_size(tokens: int) -> int:
+def decode_size(tokens: int) -> int:
     if tokens <= _FEW_ROWS:
         return 1 << (tokens - 1).bit_length()
     return _round_up(tokens, _FEW_ROWS if tokens <= MATMUL_TILE else MATMUL_TILE // 2)
@@ -34,7 +34,7 @@ def _prefix_items(decodes: int, shares: bool) -> int:
 
 
 def _decode(tokens: int, groups: int, shares: bool, longest: int = _SHORT) -> Shape:
-    size = _decode_size(tokens)
+    size = decode_size(tokens)
     return Shape.of(size, size, groups, size, 0, _prefix_items(size, shares), 0, longest)
 
 

@@ -1,5 +1,7 @@
 """Has a graph that runs op by op write to its inputs in place, as Inductor would. Or each step would copy a cache."""
 
+from typing import Any
+
 from torch.fx import Graph, Node
 
 from torchweld import _compat
@@ -13,7 +15,8 @@ def write_in_place(graph: Graph) -> None:
             if _is_only_overwritten(walk.operand(node), node, [node]):
                 node.target = aten.index_put_.default
         elif walk.is_call(node, walk.FUNCTIONAL_FORM) and (family := calls.family_of(node)):
-            written = enumerate(node.kwargs["_all_bases"], family.fixed_results)  # type: ignore[arg-type, var-annotated]
+            bases: Any = node.kwargs["_all_bases"]
+            written = enumerate(bases, family.fixed_results)
             if all(_is_only_overwritten(base, node, walk.results(node, index)) for index, base in written):
                 node.kwargs = {**node.kwargs, **_compat.WITHOUT_COPIES}
 

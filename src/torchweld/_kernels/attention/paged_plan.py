@@ -32,7 +32,9 @@ class PagedKernels(Kernels):
     def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         super().__init__(op, outputs, gpu)
         places = self._places
-        self._prefix = Partials(*map(Pointer, (places.prefix_sums, places.prefix_largest, places.prefix_totals)), None)
+        self._prefix = Partials(
+            Pointer(places.prefix_sums), Pointer(places.prefix_largest), Pointer(places.prefix_totals), None
+        )
         problem = problem_of(op.producer, 1, TILE_TOKENS, 0)
         self._tiles, self._prefix_tiles = tiling.choose_prefill(problem, gpu), tiling.choose_prefix(problem, gpu)
         self._prefixes = self._sweep("attention_prefix", self._prefix_tiles, partials=self._prefix)

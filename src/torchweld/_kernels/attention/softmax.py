@@ -55,7 +55,7 @@ def _read_slots(
     heads: tl.tuple,
     queries: tl.tuple,
     start: tl.tensor,
-    pages: "tl.tensor | None",
+    pages: tl.tensor,  # None for a dense cache
     inside: "tl.tensor | None",
     shape: tl.tuple,
     PACKED: tl.constexpr,

@@ -50,8 +50,10 @@ def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
         return tiling
     programs = problem.key_heads * cdiv(problem.rows, FEW_ROWS)
     if gpu.multiprocessors < 2 * programs <= 2 * gpu.multiprocessors:
-        return tiling._replace(stages=5)
-    return tiling._replace(step=min(tiling.step, 64 if problem.is_fp8 else 32), stages=5)
+        return tiling
+    return tiling._replace(
+        step=min(tiling.step, 64 if problem.is_fp8 else 32), stages=3 if 2 * programs > gpu.multiprocessors else 5
+    )
 
 
 def choose_prefill(problem: Problem, gpu: Gpu) -> Tiling:

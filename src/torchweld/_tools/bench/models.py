@@ -94,8 +94,7 @@ def quantize_in_plain_pytorch(model: PreTrainedModel, static: bool = False, buff
 
 
 def make_stock(model: PreTrainedModel) -> None:
-    """Takes torchweld out of a model, which gets 16-bit linears and its own attention."""
-    probe.keep_own(model, "it is a peer")
+    """Takes torchweld out of a model, which gets 16-bit linears. It keeps paged attention, the engine's fastest."""
     for name, layer in quant_linears(model).items():
         scales = scale_of_each_weight(layer.weight.t(), layer.weight_scale, layer.block_size)
         linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")

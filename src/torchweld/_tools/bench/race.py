@@ -97,7 +97,8 @@ def run(
     measured["workloads"] = {}
     text = ""
     for name in names:
-        row = measured["workloads"][name] = {"unit": WORKLOADS[name].unit}
+        row: Record = {"unit": WORKLOADS[name].unit}
+        measured["workloads"][name] = row
         before = _stats(llm)
         for engine, client in engines:
             engine.reset_prefix_cache()  # an earlier race drew the same prompts
