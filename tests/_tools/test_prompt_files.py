@@ -105,7 +105,6 @@ def test_plain_lines_stay_plain(text, monkeypatch):
         ("a.txt", '```json\n["a"]\n```', "is not JSON: .* line 1"),
         ("a.txt", "[]", "is empty"),
         ("a.txt", "Title\nid,prompt\n1,a", "line 2 may be a prompt or the header"),
-        ("a.csv", "id,text\n1,a", 'has no "prompt" column'),
         ("a.csv", "prompt,Prompt\na,b", "more than one"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,Hello, world', "line 4 has a cell count of 3"),
         ("a.csv", "id,prompt\n1,", "line 2 has no prompt"),
@@ -135,3 +134,9 @@ def test_a_bad_record_leaves_the_others_and_each_keeps_its_fields(tmp_path):
         (prompts.BadRecord, {}),
         (prompts.Prompt, {"custom_id": "c"}),
     ]
+
+
+def test_a_csv_file_with_no_prompt_column_runs_as_lines_with_a_warning(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(prompts.messages, "quiet", False)
+    assert values(tmp_path / "a.csv", b"Hello, world\nBye") == ["Hello, world", "Bye"]
+    assert 'has no "prompt" column' in capsys.readouterr().err

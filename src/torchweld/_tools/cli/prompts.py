@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchweld._tools.cli import openai_batch
+from torchweld._tools.cli.common import messages, printable
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LINES = 5_000_000
@@ -217,8 +218,8 @@ def _prompt(record: Mapping[str, Any]) -> tuple[Any, bool]:
     match _prompts_in(record):
         case [(first, _), (second, _), *_]:
             raise ValueError(f'has both "{first}" and "{second}"')
-        case [("messages", list(messages))]:
-            return messages, True
+        case [("messages", list(chat))]:
+            return chat, True
         case [("prompt", str(prompt))]:
             return prompt, False
         case [(_, list(tokens))] if all(type(token) is int for token in tokens):
@@ -263,7 +264,8 @@ def _find_header(lines: list[tuple[int, str]], source: str, is_named_csv: bool) 
                 "delete the lines above a header, or give such prompts as JSON Lines"
             )
     if is_named_csv:
-        raise ValueError(f'{source} has no "prompt" column; name one in its first line, or end its name in .txt')
+        warning = f'warning: {source} has no "prompt" column, so each whole line is a prompt, the first too'
+        messages.print(printable(warning), style="yellow")
     return None
 
 
