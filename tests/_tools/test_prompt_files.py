@@ -140,3 +140,7 @@ def test_a_csv_file_with_no_prompt_column_runs_as_lines_with_a_warning(tmp_path,
     monkeypatch.setattr(prompts.messages, "quiet", False)
     assert values(tmp_path / "a.csv", b"Hello, world\nBye") == ["Hello, world", "Bye"]
     assert 'has no "prompt" column' in capsys.readouterr().err
+
+
+def test_token_ids_beside_a_prompt_are_ignored(tmp_path):
+    assert values(tmp_path / "a.jsonl", b'{"prompt": "a", "prompt_token_ids": [1]}') == ["a"]

@@ -209,8 +209,9 @@ def _from_json(place: str, record: Any) -> Record:
 
 
 def _prompts_in(record: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """A table's export writes null for the keys that a record lacks."""
-    return [(key, record[key]) for key in _KEYS if record.get(key) is not None]
+    """A table's export writes null for the keys that a record lacks. Token ids beside a text are only a note of it."""
+    found = [(key, record[key]) for key in _KEYS if record.get(key) is not None]
+    return [each for each in found if each[0] != "prompt_token_ids"] or found
 
 
 def _prompt(record: Mapping[str, Any]) -> tuple[Any, bool]:
