@@ -110,11 +110,11 @@ def test_sigterm_keeps_the_finished_answers(flags, generate, monkeypatch):
         assert written() == written("whole")
 
 
-def test_a_line_has_its_own_parameters_and_tools(generate, expect):
+def test_a_line_has_its_own_parameters_and_other_keys_are_ignored(generate, expect):
     own = {"temperature": 1, "n": 2, "seed": 1, "logprobs": 1, "prompt_logprobs": 0}
     records = [
         {"prompt": [5, 6], "sampling_params": own | {"top_p": None}},
-        {"prompt": "Hi", "tools": json.dumps(TOOLS), "max_tokens": 1},
+        {"prompt": "Hi", "tools": ["search"], "max_tokens": 1},
         {"messages": [{"role": "user", "content": "Hi"}], "tools": TOOLS, "temperature": 2},
     ]
     result = generate(records, "--json", "--max-tokens", 4)
@@ -123,9 +123,13 @@ def test_a_line_has_its_own_parameters_and_tools(generate, expect):
     assert [each["token_ids"] for each in sampled["outputs"]] == [list(each.token_ids) for each in expected.outputs]
     assert sampled["cumulative_logprob"] == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-4)
     assert sampled["prompt_logprobs"][1]["6"]["rank"] == expected.prompt_logprobs[1][6].rank
-    tokens = list(expect("[rain]<user>Hi<bot>", max_tokens=4).outputs[0].token_ids)
+    tokens = list(expect("<user>Hi<bot>", max_tokens=4).outputs[0].token_ids)
     assert [line["token_ids"] for line in with_tools] == [tokens, tokens]
     assert re.findall('warning: in.jsonl, line (.): a top-level "(.*?)"', result.stderr) == [("2", "max_tokens")]
+    assert 'a top-level "tools" is ignored' in generate([{"prompt": [5], "tools": TOOLS}], "--max-tokens", 1).stderr
+    body = {"messages": records[2]["messages"], "tools": json.dumps(TOOLS), "max_tokens": 1}
+    (answer,) = lines(generate([{"custom_id": "a", "url": CHAT, "body": body}]).stdout)
+    assert answer["response"]["body"]["usage"]["prompt_tokens"] == len(expect("[rain]<user>Hi<bot>").prompt_token_ids)
     assert re.findall(r"\[in.jsonl, line 1, sample (.)\]", generate(records[:1], "--max-tokens", 1).stdout) == [
         "0",
         "1",

@@ -47,7 +47,11 @@ def test_an_encoding_can_be_named(tmp_path):
         ("a.jsonl", '{"prompt": ["a", "b"]}', "line 1 must be"),
         ("a.jsonl", '{"prompt": "a", "messages": []}', "has both"),
         ("a.jsonl", '{"prompt": "a", "sampling_params": 1}', '"sampling_params" that are not an object'),
-        ("a.jsonl", '{"prompt": "a", "tools": ["search"]}', '"tools" that are not a list of objects'),
+        (
+            "a.jsonl",
+            '{"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [], "tools": ["search"]}}',
+            '"tools" that are not a list of objects',
+        ),
     ],
 )
 def test_a_bad_file_is_an_error_that_names_the_line(name, text, message, tmp_path):

@@ -33,7 +33,7 @@ from torchweld._tools.cli.standard_output import StandardOutput, streaming
 if TYPE_CHECKING:
     from torchweld._engine.requests import Request
 
-_IGNORED_KEYS = ("max_tokens", "temperature")
+_IGNORED_KEYS = ("max_tokens", "temperature", "tools")
 
 
 def generate(
@@ -168,12 +168,12 @@ def _with_warning(records: Iterable[prompts.Record]) -> Iterator[prompts.Record]
     has_warned = False
     for record in records:
         if not has_warned and (keys := [key for key in _IGNORED_KEYS if record.fields.get(key) is not None]):
-            has_warned, home = (
-                True,
-                "body" if "url" in record.fields and "method" in record.fields else "sampling_params",
-            )
+            has_warned, is_openai = True, "url" in record.fields and "method" in record.fields
+            advice = f'put it in "{"body" if is_openai else "sampling_params"}", or use a flag'
+            if keys[0] == "tools":
+                advice = """put it in the "body" of a request in OpenAI's batch format"""
             warning = f'{record.place}: a top-level "{keys[0]}" is ignored, here and on any other line'
-            messages.print(printable(f'warning: {warning}; put it in "{home}", or use a flag'), style="yellow")
+            messages.print(printable(f"warning: {warning}; {advice}"), style="yellow")
         yield record
 
 

@@ -197,12 +197,7 @@ def _from_json(place: str, record: Any) -> Record:
             url, prompt, sampling, template = openai_batch.parse(fields)
             fields.pop("body")
         else:
-            url, prompt, sampling, template = (
-                None,
-                record,
-                record.get("sampling_params"),
-                {"tools": record.get("tools")},
-            )
+            url, prompt, sampling, template = None, record, record.get("sampling_params"), {}
         return Prompt(place, *_prompt(prompt), fields, _sampling(sampling), _template(template), url)
     except ValueError as error:
         return BadRecord(place, str(error), fields)
