@@ -97,6 +97,11 @@ def test_plain_lines_stay_plain(text, monkeypatch):
     assert piped(text.encode(), monkeypatch) == text.split("\n")
 
 
+@pytest.mark.parametrize("text", ["[[Paris]] is where?\nHi", '["b", "a"]: sort this', "['a'] is what in Python?"])
+def test_a_first_prompt_may_begin_with_brackets(text, monkeypatch):
+    assert piped(text.encode(), monkeypatch) == text.split("\n")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [

@@ -31,6 +31,7 @@ _TOO_DEEP = f"nests more than {MAX_JSON_DEPTH} levels deep"
 # These match broken JSON too, such as with a code fence or a comment, which must not run as plain prompts.
 _DOCUMENT_START = re.compile(r"""\s*((```|//).*\n\s*)?(\[\s*["'{\[]|[\[{][ \t]*\n|\[\s*\]\s*\Z)""")
 _RECORD_START = re.compile(r"""[\s\[]*\{(.*[\s,])?["'](prompt|prompt_token_ids|messages)["']\s*:""")
+_WORDS = re.compile(r'[\s:,.?!-]*\w[^"]*\Z')  # with a quote, they may be the rest of a JSON string
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def _parse(text: IO[str], source: str, suffix: str) -> Iterator[Record]:
     if not (head := list(itertools.islice(_filled(text), _HEADER_LINES))):
         return iter(())
     if suffix not in _CSV_SUFFIXES:
-        is_whole_line = len(head) > 1 and _parsed(head[0][1]) is not None
+        is_whole_line = (len(head) > 1 and _parsed(head[0][1]) is not None) or _is_prose(head[0][1])
         if _DOCUMENT_START.match("".join(f"{line}\n" for _, line in head)) and not is_whole_line:
             text.seek(0)
             return _from_document(text.read(), source)
@@ -148,6 +149,11 @@ def _parse(text: IO[str], source: str, suffix: str) -> Iterator[Record]:
     if header := _find_header(head, source, is_named_csv=suffix in _CSV_SUFFIXES):
         return _from_csv(_lines(text), source, *header)
     return (Prompt(f"{source}, line {number}", line) for number, line in _filled(text))
+
+
+def _is_prose(line: str) -> bool:
+    """Whether words follow the last of its brackets, all closed, as in "[[Paris]] is where?"."""
+    return 0 < line.count("[") == line.count("]") and bool(_WORDS.match(line.rpartition("]")[2]))
 
 
 def _has_records(text: IO[str]) -> bool:
