@@ -77,12 +77,19 @@ def test_null_and_nan_do_not_become_words(missing, llm):
         (user([{"type": "text", "text": None}]), "a part of the content must be"),
         (user([{"type": "image_url", "image_url": {"url": "cat.png"}}]), "only text is supported.*image_url"),
         (user("Hi", role=None), '"role" must be a string'),
-        (user("", tool_calls=[{"function": {"arguments": "[" * 2000}}]), "are not JSON"),
     ],
 )
 def test_content_that_is_not_text_is_refused(messages, message, llm):
     with pytest.raises(ValueError, match=f"prompt 1: message 0: .*{message}"):
         llm.chat([user("fine"), messages], ONE)
+
+
+@pytest.mark.parametrize("printed", ["text", "'' + text", "text if text is string else text | tojson"])
+def test_a_template_that_wants_arguments_as_text_gets_them_so(printed, llm):
+    template = "{% set text = messages[0].tool_calls[0].function.arguments %}{{ " + printed + " }}"
+    for arguments in ('{"a": true}', '{"cut": '):
+        messages = user("", tool_calls=[{"function": {"name": "add", "arguments": arguments}}])
+        assert rendered(llm, messages, chat_template_kwargs={"chat_template": template}) == arguments
 
 
 def test_chat_options(llm):

@@ -30,7 +30,7 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     if calls := fields.pop("tool_calls", None):
         if not (_is_list(calls) and all(isinstance(call, Mapping) for call in calls)):
             raise ValueError(f'"tool_calls" must be a list of objects, not {reprlib.repr(calls)}')
-        fields = {"content": "", **fields, "tool_calls": list(map(_tool_call, calls))}
+        fields = {"content": "", **fields, "tool_calls": list(calls)}
     content: Any = fields.get("content", message.get("content"))
     if _is_list(content):
         content = "\n".join(map(_part_text, content))
@@ -50,16 +50,44 @@ def _part_text(part: Any) -> str:
     raise ValueError(f'a part of the content must be {{"type": "text", "text": a string}}, not {reprlib.repr(part)}')
 
 
+def with_parsed_arguments(chat: Conversation) -> Conversation:
+    """OpenAI writes a call's arguments as JSON text, which most templates would quote a second time."""
+    return [
+        {**each, "tool_calls": list(map(_tool_call, each["tool_calls"]))} if "tool_calls" in each else each
+        for each in chat
+    ]
+
+
+def arguments_in(chat: Conversation) -> list[Any]:
+    """Of all its tool calls."""
+    functions = [call.get("function") for message in chat for call in message.get("tool_calls", ())]
+    return [function.get("arguments") for function in functions if isinstance(function, Mapping)]
+
+
+def shows_as_python(value: Any, text: str, chat: Conversation) -> bool:
+    """Whether `text`, which a template made of `chat`, has Python's spelling of `value` where JSON's differs."""
+    spelled = str(value)
+    quoted = sum(each["content"].count(spelled) for each in chat if isinstance(each["content"], str))
+    return isinstance(value, Mapping | list) and text.count(spelled) > quoted and not _is_json(spelled)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _tool_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """OpenAI writes a call's arguments as JSON text, which a template would quote a second time."""
     function = call.get("function")
     if not isinstance(function, Mapping):
         return call
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the arguments of a tool call are not JSON: {error}") from None
+    except (ValueError, RecursionError):  # a model wrote them, and the chat shows what it wrote
+        return call
     return {**call, "function": {**function, "arguments": arguments}}
 
 

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 from transformers.utils import is_mistral_common_available
 
 from torchweld._checkpoint.files import Source
-from torchweld._engine.messages import Conversation, normalize
+from torchweld._engine.messages import Conversation, arguments_in, normalize, shows_as_python, with_parsed_arguments
 
 # The tokenizers library takes hundreds of bytes for each one of text, and aborts the process if it cannot get them.
 MAX_TEXT_BYTES = 8 << 20
@@ -156,12 +157,23 @@ class Tokenizer:
         chat = normalize(messages)
         if self._is_mistral:
             self.check_text("".join(message["content"] for message in chat))
-            return self._apply(chat, arguments | {"tokenize": True, "return_dict": False})
+            return self._apply(with_parsed_arguments(chat), arguments | {"tokenize": True, "return_dict": False})
         template = tokenizer.get_chat_template(arguments.pop("chat_template", None), arguments["tools"])
         if arguments["tools"] and "tools" not in template:
             raise ValueError(f"the chat template of {self._name} does not take tools; describe them in a message")
-        chat_as_read = _with_parts(chat) if self._takes_only_parts(template) else chat
-        return self._apply(chat_as_read, arguments | {"chat_template": template, "tokenize": False})
+        return self._write(chat, arguments | {"chat_template": template, "tokenize": False})
+
+    def _write(self, chat: Conversation, arguments: Mapping[str, Any]) -> str:
+        """Tool calls keep their arguments as text for a template that prints or concatenates them."""
+        as_read = _with_parts(chat) if self._takes_only_parts(arguments["chat_template"]) else chat
+        if any(isinstance(each, str) for each in arguments_in(chat)):
+            parsed = with_parsed_arguments(as_read)
+            with contextlib.suppress(ValueError):
+                text = self._apply(parsed, arguments)
+                if not any(shows_as_python(each, text, chat) for each in arguments_in(parsed)):
+                    return text
+            return self._apply(as_read, arguments)
+        return self._apply(with_parsed_arguments(as_read), arguments)
 
     def _takes_only_parts(self, template: str) -> bool:
         """Some templates of multimodal models loop over the content, and so leave out a plain string."""
