@@ -92,6 +92,18 @@ def test_a_template_that_wants_arguments_as_text_gets_them_so(printed, llm):
         assert rendered(llm, messages, chat_template_kwargs={"chat_template": template}) == arguments
 
 
+@pytest.mark.parametrize("content", [42, 0.5, {"rain": True}, [{"type": "city"}], ["a", "b"]], ids=str)
+def test_a_tools_result_reaches_a_template_that_writes_it(content, llm):
+    def written(printed):
+        template = "{% set value = messages[0].content %}>{{ " + printed + " }}"
+        return rendered(llm, [{"role": "tool", "content": content}], chat_template_kwargs={"chat_template": template})
+
+    assert written("value | tojson") == ">" + json.dumps(content)
+    assert rendered(llm, user(42)) == "<user>42;<bot>"
+    with pytest.raises(ValueError, match="must be a string for this chat template"):
+        written("value if value is string else ''")
+
+
 def test_chat_options(llm):
     assert rendered(llm, user("Hi"), tools=[{"name": "add"}]) == '[{"name": "add"}]<user>Hi;<bot>'
     assert rendered(llm, user("Hi"), add_generation_prompt=False) == "<user>Hi;"

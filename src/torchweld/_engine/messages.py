@@ -1,6 +1,7 @@
 """Chat messages, from OpenAI's format to the one that chat templates read."""
 
 import json
+import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def normalize(messages: Conversation) -> list[dict[str, Any]]:
-    """Copies of `messages` whose content is a string. A template would print any other value as Python does."""
+    """Copies of `messages` with text parts joined. A number, a dict and a tool's list stay, for `tojson`."""
     if not (_is_list(messages) and messages and all(isinstance(each, Mapping) for each in messages)):
         raise ValueError(f'a chat is a list of {{"role": ..., "content": ...}} messages, not {reprlib.repr(messages)}')
     normalized = []
@@ -32,11 +33,15 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f'"tool_calls" must be a list of objects, not {reprlib.repr(calls)}')
         fields = {"content": "", **fields, "tool_calls": list(calls)}
     content: Any = fields.get("content", message.get("content"))
-    if _is_list(content):
+    if _is_list(content) and (fields["role"] != "tool" or any(map(_is_part, content))):
         content = "\n".join(map(_part_text, content))
-    if not isinstance(content, str):
+    if _is_missing(content) or not (isinstance(content, str | numbers.Real | Mapping) or _is_list(content)):
         raise ValueError(f'"content" must be a string or a list of text parts, not {reprlib.repr(content)}')
     return fields | {"content": content}
+
+
+def _is_part(item: Any) -> bool:
+    return isinstance(item, Mapping) and item.get("type") in (*_TEXT_PARTS, "image", "image_url")
 
 
 def _part_text(part: Any) -> str:

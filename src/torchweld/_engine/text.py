@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import reprlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -156,12 +157,22 @@ class Tokenizer:
             raise ValueError("continue_final_message=True needs add_generation_prompt=False")
         chat = normalize(messages)
         if self._is_mistral:
-            self.check_text("".join(message["content"] for message in chat))
+            self.check_text("".join(str(message["content"]) for message in chat))
             return self._apply(with_parsed_arguments(chat), arguments | {"tokenize": True, "return_dict": False})
         template = tokenizer.get_chat_template(arguments.pop("chat_template", None), arguments["tools"])
         if arguments["tools"] and "tools" not in template:
             raise ValueError(f"the chat template of {self._name} does not take tools; describe them in a message")
-        return self._write(chat, arguments | {"chat_template": template, "tokenize": False})
+        arguments |= {"chat_template": template, "tokenize": False}
+        text = self._write(chat, arguments)
+        for index, message in enumerate(chat):
+            if not isinstance(content := message["content"], str):
+                blanked = [*chat[:index], {**message, "content": ""}, *chat[index + 1 :]]
+                if shows_as_python(content, text, chat) or self._write(blanked, arguments) == text:
+                    raise ValueError(
+                        f'message {index}: "content" must be a string for this chat template, '
+                        f"not {reprlib.repr(content)}; json.dumps makes one"
+                    )
+        return text
 
     def _write(self, chat: Conversation, arguments: Mapping[str, Any]) -> str:
         """Tool calls keep their arguments as text for a template that prints or concatenates them."""
@@ -217,7 +228,10 @@ def _special_tokens(tokenizer: Any, has_backend: bool) -> dict[str, int]:
 
 
 def _with_parts(chat: Conversation) -> Conversation:
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+    return [
+        {**each, "content": [{"type": "text", "text": each["content"]}]} if isinstance(each["content"], str) else each
+        for each in chat
+    ]
 
 
 def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
