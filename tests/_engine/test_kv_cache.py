@@ -184,3 +184,8 @@ def test_an_fp8_cache_needs_no_stored_scales(model):
     expected = logits.log_softmax(-1)[range(69), LONG[1:]]
     actual = [entry[token].logprob for entry, token in zip(result.prompt_logprobs[1:], LONG[1:], strict=True)]
     assert relative_error(torch.tensor(actual), expected) < 1e-4
+
+
+def test_a_model_may_view_its_keys_across_rows_and_heads():
+    model = original("gpt_neox_japanese", num_hidden_layers=1)
+    check_against_transformers(model, around(model).generate([[5], [7, 200, 31]], GREEDY), GREEDY)

@@ -69,8 +69,12 @@ class PaddedLayerCache(LayerCache):
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         self.write(keys, values)
-        keys, values = (each[self.read_pages, :, self.read_slots].transpose(1, 2) for each in (self.keys, self.values))
-        return keys, values
+        return self._read(self.keys), self._read(self.values)
+
+    def _read(self, cache: Tensor) -> Tensor:
+        """[rows, heads, slots, size], contiguous as in transformers' caches, since some models `view` it."""
+        heads = torch.arange(cache.shape[1], device=cache.device)
+        return cache[self.read_pages[:, None], heads[:, None], self.read_slots[:, None]].contiguous()
 
     def get_max_length(self) -> int:
         return self.read_pages.shape[1]
