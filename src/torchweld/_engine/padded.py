@@ -43,6 +43,7 @@ class PaddedSteps:
         table = dummy_chunk(start + _TRACED_TOKENS, 1).block_table
         for rows, tokens in ((1, _TRACED_TOKENS), (1, 1), (_TRACED_ROWS, 1)):
             self._run([dummy_chunk(tokens, 1)._replace(start=start, block_table=table)] * rows)
+        self._run([dummy_chunk(_TRACED_TOKENS, 1)])  # transformers may leave out the mask of a prompt's first chunk
         self._forward.varying = ()
 
     def record(self) -> None:
@@ -64,7 +65,7 @@ class PaddedSteps:
         """All end at one slot, so that transformers can build every kind of mask. Each gives at least one row."""
         device, count = self._forward.device, len(chunks[0].tokens)
         start = max(chunk.start for chunk in chunks)
-        blocks = pages_for(start + count + 1)  # with a slot that is masked, transformers never leaves the mask out
+        blocks = pages_for(start + count + 1)  # with a masked slot, transformers keeps a later chunk's mask
         tables = [[*chunk.block_table[:blocks], *[NULL_PAGE] * (blocks - len(chunk.block_table))] for chunk in chunks]
         padding = torch.tensor([[start - chunk.start] for chunk in chunks], device=device)
         places = torch.arange(blocks * PAGE_SIZE, device=device)
