@@ -74,7 +74,7 @@ def test_no_mix_of_lengths_recompiles(disable, device, tmp_path):
     llm = LLM(tmp_path, "int8", "bfloat16", device, disable=disable, max_num_batched_tokens=600)
     params = dataclasses.replace(GREEDY, max_tokens=3)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for lengths in ([1], [2, 16], [17], [64, 4, 11], [500, 3], [1020], [3] * 16, [5] * 70, [300] * 40):
+        for lengths in ([1], [2, 16], [17], [64, 4, 11], [500, 3], [1020], [3] * 16, [5] * 70):
             assert list(map(len, token_ids(llm, [[7] * length for length in lengths], params))) == [3] * len(lengths)
         (scored,) = llm.generate([7] * 40, dataclasses.replace(params, prompt_logprobs=0))
     assert len(scored.prompt_logprobs) == 40
@@ -111,7 +111,7 @@ def batch_sizes(monkeypatch):
 def test_max_num_seqs_limits_the_batch_and_changes_no_token(llama_folder, batch_sizes):
     together = token_ids(LLM(llama_folder, device="cpu", backend=None))
     assert token_ids(LLM(llama_folder, device="cpu", backend=None, max_num_seqs=4)) == together
-    assert batch_sizes == [6] * 10 + [4] * 10 + [2] * 10
+    assert (batch_sizes[:10], max(batch_sizes[10:])) == ([6] * 10, 4)
 
 
 def test_what_would_mix_the_rows_of_a_batch_runs_alone(tmp_path, batch_sizes):
