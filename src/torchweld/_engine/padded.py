@@ -53,6 +53,7 @@ class PaddedSteps:
         for rows, tokens in ((1, _TRACED_TOKENS), (1, 1), (_TRACED_ROWS, 1)):
             chunks = [dummy_chunk(tokens, 1)._replace(start=start, block_table=table)] * rows
             self._run(chunks)
+        self._run([dummy_chunk(_TRACED_TOKENS, 1)])  # transformers may leave out the mask of a prompt's first chunk
         self._forward.varying = ()
         self._staging.check_recordable(functools.partial(self._run, chunks))
 
@@ -82,7 +83,7 @@ class PaddedSteps:
     def _run(self, chunks: Sequence[Chunk], recurs: bool = False) -> Tensor:
         """All end at one slot, so that transformers can build every kind of mask. Each gives at least one row."""
         count = len(chunks[0].tokens)
-        # With a slot that is masked, transformers never leaves the mask out.
+        # With a slot that is masked, transformers keeps a later chunk's mask.
         blocks = pages_for(max(chunk.start for chunk in chunks) + count + 1)
         blocks += -blocks % _BLOCK_STEP if recurs else 0
         table = np.full((len(chunks), 1 + count + blocks), NULL_PAGE, dtype=np.int32)
