@@ -47,7 +47,11 @@ def test_an_encoding_can_be_named(tmp_path):
         ("a.jsonl", '{"prompt": ["a", "b"]}', "line 1 must be"),
         ("a.jsonl", '{"prompt": "a", "messages": []}', "has both"),
         ("a.jsonl", '{"prompt": "a", "sampling_params": 1}', '"sampling_params" that are not an object'),
-        ("a.jsonl", '{"prompt": "a", "tools": ["search"]}', '"tools" that are not a list of objects'),
+        (
+            "a.jsonl",
+            '{"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [], "tools": ["search"]}}',
+            '"tools" that are not a list of objects',
+        ),
     ],
 )
 def test_a_bad_file_is_an_error_that_names_the_line(name, text, message, tmp_path):
@@ -93,6 +97,11 @@ def test_plain_lines_stay_plain(text, monkeypatch):
     assert piped(text.encode(), monkeypatch) == text.split("\n")
 
 
+@pytest.mark.parametrize("text", ["[[Paris]] is where?\nHi", '["b", "a"]: sort this', "['a'] is what in Python?"])
+def test_a_first_prompt_may_begin_with_brackets(text, monkeypatch):
+    assert piped(text.encode(), monkeypatch) == text.split("\n")
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
@@ -105,7 +114,6 @@ def test_plain_lines_stay_plain(text, monkeypatch):
         ("a.txt", '```json\n["a"]\n```', "is not JSON: .* line 1"),
         ("a.txt", "[]", "is empty"),
         ("a.txt", "Title\nid,prompt\n1,a", "line 2 may be a prompt or the header"),
-        ("a.csv", "id,text\n1,a", 'has no "prompt" column'),
         ("a.csv", "prompt,Prompt\na,b", "more than one"),
         ("a.csv", 'id,prompt\n1,"a\nb"\n2,Hello, world', "line 4 has a cell count of 3"),
         ("a.csv", "id,prompt\n1,", "line 2 has no prompt"),
@@ -135,3 +143,13 @@ def test_a_bad_record_leaves_the_others_and_each_keeps_its_fields(tmp_path):
         (prompts.BadRecord, {}),
         (prompts.Prompt, {"custom_id": "c"}),
     ]
+
+
+def test_a_csv_file_with_no_prompt_column_runs_as_lines_with_a_warning(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(prompts.messages, "quiet", False)
+    assert values(tmp_path / "a.csv", b"Hello, world\nBye") == ["Hello, world", "Bye"]
+    assert 'has no "prompt" column' in capsys.readouterr().err
+
+
+def test_token_ids_beside_a_prompt_are_ignored(tmp_path):
+    assert values(tmp_path / "a.jsonl", b'{"prompt": "a", "prompt_token_ids": [1]}') == ["a"]

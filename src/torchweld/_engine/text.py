@@ -1,6 +1,8 @@
 """A model's tokenizer and chat template."""
 
+import contextlib
 import functools
+import reprlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from transformers import AutoTokenizer
 from transformers.utils import is_mistral_common_available
 
 from torchweld._checkpoint.files import Source
-from torchweld._engine.messages import Conversation, normalize
+from torchweld._engine.messages import Conversation, arguments_in, normalize, shows_as_python, with_parsed_arguments
 
 # The tokenizers library takes hundreds of bytes for each one of text, and aborts the process if it cannot get them.
 MAX_TEXT_BYTES = 8 << 20
@@ -155,13 +157,34 @@ class Tokenizer:
             raise ValueError("continue_final_message=True needs add_generation_prompt=False")
         chat = normalize(messages)
         if self._is_mistral:
-            self.check_text("".join(message["content"] for message in chat))
-            return self._apply(chat, arguments | {"tokenize": True, "return_dict": False})
+            self.check_text("".join(str(message["content"]) for message in chat))
+            return self._apply(with_parsed_arguments(chat), arguments | {"tokenize": True, "return_dict": False})
         template = tokenizer.get_chat_template(arguments.pop("chat_template", None), arguments["tools"])
         if arguments["tools"] and "tools" not in template:
             raise ValueError(f"the chat template of {self._name} does not take tools; describe them in a message")
-        chat_as_read = _with_parts(chat) if self._takes_only_parts(template) else chat
-        return self._apply(chat_as_read, arguments | {"chat_template": template, "tokenize": False})
+        arguments |= {"chat_template": template, "tokenize": False}
+        text = self._write(chat, arguments)
+        for index, message in enumerate(chat):
+            if not isinstance(content := message["content"], str):
+                blanked = [*chat[:index], {**message, "content": ""}, *chat[index + 1 :]]
+                if shows_as_python(content, text, chat) or self._write(blanked, arguments) == text:
+                    raise ValueError(
+                        f'message {index}: "content" must be a string for this chat template, '
+                        f"not {reprlib.repr(content)}; json.dumps makes one"
+                    )
+        return text
+
+    def _write(self, chat: Conversation, arguments: Mapping[str, Any]) -> str:
+        """Tool calls keep their arguments as text for a template that prints or concatenates them."""
+        as_read = _with_parts(chat) if self._takes_only_parts(arguments["chat_template"]) else chat
+        if any(isinstance(each, str) for each in arguments_in(chat)):
+            parsed = with_parsed_arguments(as_read)
+            with contextlib.suppress(ValueError):
+                text = self._apply(parsed, arguments)
+                if not any(shows_as_python(each, text, chat) for each in arguments_in(parsed)):
+                    return text
+            return self._apply(as_read, arguments)
+        return self._apply(with_parsed_arguments(as_read), arguments)
 
     def _takes_only_parts(self, template: str) -> bool:
         """Some templates of multimodal models loop over the content, and so leave out a plain string."""
@@ -205,7 +228,10 @@ def _special_tokens(tokenizer: Any, has_backend: bool) -> dict[str, int]:
 
 
 def _with_parts(chat: Conversation) -> Conversation:
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+    return [
+        {**each, "content": [{"type": "text", "text": each["content"]}]} if isinstance(each["content"], str) else each
+        for each in chat
+    ]
 
 
 def _batches(texts: Sequence[str]) -> Iterator[list[str]]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchweld._tools.cli import openai_batch
+from torchweld._tools.cli.common import messages, printable
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LINES = 5_000_000
@@ -30,6 +31,7 @@ _TOO_DEEP = f"nests more than {MAX_JSON_DEPTH} levels deep"
 # These match broken JSON too, such as with a code fence or a comment, which must not run as plain prompts.
 _DOCUMENT_START = re.compile(r"""\s*((```|//).*\n\s*)?(\[\s*["'{\[]|[\[{][ \t]*\n|\[\s*\]\s*\Z)""")
 _RECORD_START = re.compile(r"""[\s\[]*\{(.*[\s,])?["'](prompt|prompt_token_ids|messages)["']\s*:""")
+_WORDS = re.compile(r'[\s:,.?!-]*\w[^"]*\Z')  # with a quote, they may be the rest of a JSON string
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ def _parse(text: IO[str], source: str, suffix: str) -> Iterator[Record]:
     if not (head := list(itertools.islice(_filled(text), _HEADER_LINES))):
         return iter(())
     if suffix not in _CSV_SUFFIXES:
-        is_whole_line = len(head) > 1 and _parsed(head[0][1]) is not None
+        is_whole_line = (len(head) > 1 and _parsed(head[0][1]) is not None) or _is_prose(head[0][1])
         if _DOCUMENT_START.match("".join(f"{line}\n" for _, line in head)) and not is_whole_line:
             text.seek(0)
             return _from_document(text.read(), source)
@@ -147,6 +149,11 @@ def _parse(text: IO[str], source: str, suffix: str) -> Iterator[Record]:
     if header := _find_header(head, source, is_named_csv=suffix in _CSV_SUFFIXES):
         return _from_csv(_lines(text), source, *header)
     return (Prompt(f"{source}, line {number}", line) for number, line in _filled(text))
+
+
+def _is_prose(line: str) -> bool:
+    """Whether words follow the last of its brackets, all closed, as in "[[Paris]] is where?"."""
+    return 0 < line.count("[") == line.count("]") and bool(_WORDS.match(line.rpartition("]")[2]))
 
 
 def _has_records(text: IO[str]) -> bool:
@@ -196,20 +203,16 @@ def _from_json(place: str, record: Any) -> Record:
             url, prompt, sampling, template = openai_batch.parse(fields)
             fields.pop("body")
         else:
-            url, prompt, sampling, template = (
-                None,
-                record,
-                record.get("sampling_params"),
-                {"tools": record.get("tools")},
-            )
+            url, prompt, sampling, template = None, record, record.get("sampling_params"), {}
         return Prompt(place, *_prompt(prompt), fields, _sampling(sampling), _template(template), url)
     except ValueError as error:
         return BadRecord(place, str(error), fields)
 
 
 def _prompts_in(record: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """A table's export writes null for the keys that a record lacks."""
-    return [(key, record[key]) for key in _KEYS if record.get(key) is not None]
+    """A table's export writes null for the keys that a record lacks. Token ids beside a text are only a note of it."""
+    found = [(key, record[key]) for key in _KEYS if record.get(key) is not None]
+    return [each for each in found if each[0] != "prompt_token_ids"] or found
 
 
 def _prompt(record: Mapping[str, Any]) -> tuple[Any, bool]:
@@ -217,8 +220,8 @@ def _prompt(record: Mapping[str, Any]) -> tuple[Any, bool]:
     match _prompts_in(record):
         case [(first, _), (second, _), *_]:
             raise ValueError(f'has both "{first}" and "{second}"')
-        case [("messages", list(messages))]:
-            return messages, True
+        case [("messages", list(chat))]:
+            return chat, True
         case [("prompt", str(prompt))]:
             return prompt, False
         case [(_, list(tokens))] if all(type(token) is int for token in tokens):
@@ -263,7 +266,8 @@ def _find_header(lines: list[tuple[int, str]], source: str, is_named_csv: bool) 
                 "delete the lines above a header, or give such prompts as JSON Lines"
             )
     if is_named_csv:
-        raise ValueError(f'{source} has no "prompt" column; name one in its first line, or end its name in .txt')
+        warning = f'warning: {source} has no "prompt" column, so each whole line is a prompt, the first too'
+        messages.print(printable(warning), style="yellow")
     return None
 
 
