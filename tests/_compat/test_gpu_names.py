@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._inductor import cudagraph_trees
+from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler.compiler import CompiledKernel
 
 from torchweld import _compat
@@ -22,9 +23,18 @@ def test_a_direct_launch_makes_tritons_own_call_less_its_hooks(monkeypatch):
     monkeypatch.setattr("triton.knobs.runtime", mock.Mock(launch_enter_hook=None, launch_exit_hook=None))
     binary = mock.Mock(**{"launch_metadata.return_value": None})
     CompiledKernel.__getitem__(binary, (2, 3, 1))(4096, (5, 6), stream="stream of 1")
-    _compat.direct_launch(binary)((2, 3), (4096, (5, 6)))
+    run, stream_of, device, settings = _compat.direct_launch(binary)
+    run(2, 3, 1, stream_of(device), *settings, 4096, (5, 6))
     tritons, ours = binary.run.call_args_list
     assert ours == tritons
+
+    binary.run.global_scratch_size = binary.run.profile_scratch_size = 0
+    run, stream_of, device, settings = _compat.direct_launch(binary)
+    if run is not binary.run:  # the C function itself
+        CudaLauncher.__call__(binary.run, *tritons.args)
+        run(2, 3, 1, stream_of(device), *settings, 4096, (5, 6))
+        tritons, ours = binary.run.launch.call_args_list
+        assert ours == tritons
 
 
 @needs_cuda_build

@@ -1,5 +1,6 @@
 """An op is planned once, and a compiled graph or a later call passes it tensors and nothing else."""
 
+import dataclasses
 import re
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,7 @@ from torchweld import _compat, nn, ops
 from torchweld._ir import gpus, operands
 from torchweld._ir.specs import AttentionOp, MatmulOp
 from torchweld._ir.steps import parse
-from torchweld._kernels.common.launcher import Launcher
+from torchweld._kernels.common.launcher import Launcher, Pointer, _leaves
 from torchweld._ops import registry
 
 
@@ -77,18 +78,35 @@ def _addresses(tree):
     return tree.data_ptr() if isinstance(tree, torch.Tensor) else tree
 
 
+def _viewed(launcher, tensors, counts):
+    """What Triton's path binds if every view is run, and the addresses of the copies that they made."""
+    read, strides, copies = [], [], set()
+    for pointer in [leaf for leaf in launcher._places if isinstance(leaf, Pointer)]:
+        tensor, *own = pointer.view(tensors[pointer.index]) if pointer.view else (tensors[pointer.index],)
+        copies |= {tensor.data_ptr()} - {tensors[pointer.index].data_ptr()}
+        read.append(tensor)
+        strides += own
+    counts = counts[: len(launcher._places) - len(read) - len(strides)]
+    return launcher._bound(launcher._arguments, [*read, *counts, *strides]), copies
+
+
 def _builds(tree):
     """What Triton tells builds apart by."""
     if isinstance(tree, tuple):
         return tuple(map(_builds, tree))
     if isinstance(tree, torch.Tensor):
         return tree.data_ptr() % 16 == 0
-    return (tree == 1, tree % 16 == 0) if type(tree) is int else None
+    return (tree == 1, tree % 16 == 0, tree < 2**31) if type(tree) is int else None
 
 
 def _specs(tokens, offset):
     x = activations(tokens * 96 + offset)[offset:].view(tokens, 96)
     yield make_op("add_norm", "tensor", x)
+    yield make_op("add_norm", "token", activations(tokens, 192 + offset)[:, :96])
+    yield MatmulOp(plain := make_matmul(tokens, [32], 128))
+    shifted = plain.weights[0].new_empty(32 * 128 + offset)[offset:].view(32, 128)
+    for weight in (shifted.t(), shifted.view(128, 32)):
+        yield MatmulOp(dataclasses.replace(plain, weights=(weight,)))
     yield MatmulOp(make_matmul(tokens, [32, 16], 128, block=[16, 64], biased=True))
     yield make_rope(tokens=tokens + 1, fp8=True)
     yield AttentionOp(make_attention(queries=tokens, slots=700 + tokens + offset, mask="holes", causal=False))
@@ -99,26 +117,23 @@ def test_a_direct_launch_gets_the_arguments_and_the_build_that_triton_would():
     direct = []
 
     def checked(self, grid, tensors, *counts, launch=Launcher.__call__):
-        read = self._read(tensors, counts)
-        expected = self._bound(self._arguments, [*read[0], *read[1]])
-        with (
-            mock.patch.object(self, "_read", return_value=read),
-            mock.patch.object(self, "_through_triton", return_value=_builds(expected)),
-        ):
-            direct.append(expected)
+        expected, copies = _viewed(self, tensors, counts)
+        with mock.patch.object(self, "_through_triton", return_value=_builds(expected)):
+            direct.append((expected, copies, {each.data_ptr() for each in tensors if each is not None}))
             launch(self, grid, tensors, *counts)
 
-    def direct_launch(build):
-        def launch(grid, arguments):
-            assert (build, _addresses(arguments)) == (_builds(direct[-1]), _addresses(direct[-1]))
-            direct[-1] = None
-
-        return launch
+    def run(x, y, z, stream, build, *arguments):
+        expected, copies, originals = direct[-1]
+        assert build == _builds(expected)
+        for actual, wanted in zip(_leaves(arguments), _leaves(_addresses(expected)), strict=True):
+            is_copy = type(wanted) is int and wanted in copies
+            assert (actual % 16 == 0 and actual not in originals) if is_copy else actual == wanted
+        direct[-1] = None
 
     with (
         mock.patch("torchweld._ops.family.installed", return_value=gpus.NAMED["h100"]),
         mock.patch.object(Launcher, "__call__", checked),
-        mock.patch.object(_compat, "direct_launch", direct_launch),
+        mock.patch.object(_compat, "direct_launch", lambda build: (run, abs, 0, (build,))),
     ):
         planners = {}
         for tokens, offset in [(1, 0), (16, 0), (3, 0), (3, 1), (5, 0), (32, 0), (1, 0)]:

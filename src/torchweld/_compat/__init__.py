@@ -4,6 +4,7 @@ This module has those that need only `import torch`. The others are apart, since
 """
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -56,17 +57,23 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def direct_launch(binary: Any) -> Callable[[tuple[int, int], tuple[Any, ...]], None] | None:
-    """A function of a grid and arguments that runs a compiled Triton kernel on the current stream.
+DirectLaunch = tuple[Callable[..., None], Callable[[int], int], int, tuple[Any, ...]]
+
+
+def direct_launch(binary: Any) -> DirectLaunch | None:
+    """The parts of `run(*grid, stream_of(device), *settings, *arguments)`, which runs a compiled Triton kernel.
 
     None where Triton must launch it: in its interpreter, and on AMD, which also specializes on a storage's size.
     """
     if binary is None or torch.version.hip:
         return None
-    run, function, metadata, device = binary.run, binary.function, binary.packed_metadata, current_device()
-    return lambda grid, arguments: run(
-        *grid, 1, current_stream(device), function, metadata, None, None, None, *arguments
-    )
+    run, extras, without_hooks = binary.run, [], (binary.packed_metadata, None, None, None)
+    # The C function's parameters differ by release. In this one, its wrapper only allocates scratch memory.
+    if sys.modules["triton"].__version__.startswith("3.6.") and not (
+        run.global_scratch_size or run.profile_scratch_size
+    ):
+        run, extras = run.launch, [run.launch_cooperative_grid, run.launch_pdl, None, None]
+    return run, current_stream, current_device(), (binary.function, *extras, *without_hooks)
 
 
 def schema_of(op: OpOverload) -> Any:

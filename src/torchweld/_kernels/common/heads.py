@@ -28,13 +28,14 @@ def in_place(tensor: Tensor) -> tuple[Tensor, int, int, int]:
 
 def plain_rows(tensor: Tensor) -> tuple[Tensor, int, int, int]:
     """A view of dense rows that start on two bytes, so that FP8 can be read in pairs. Missing axes broadcast."""
-    if tensor.dim() < 4:
-        tensor = tensor[(None,) * (4 - tensor.dim())]
+    if len(shape := tensor.shape) < 4:
+        return plain_rows(tensor[(None,) * (4 - len(shape))])
+    batch, heads, rows, _ = shape
     batch_stride, head_stride, stride, step = tensor.stride()
     is_odd = tensor.itemsize == 1 and (tensor.storage_offset() | batch_stride | head_stride | stride) % 2
-    if step != 1 or is_odd or (stride >= _WIDEST_STRIDE and tensor.shape[2] > 1):
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return in_place(tensor)
+    if step != 1 or is_odd or (stride >= _WIDEST_STRIDE and rows > 1):
+        return in_place(tensor.clone(memory_format=torch.contiguous_format))
+    return tensor, batch_stride if batch > 1 else 0, head_stride if heads > 1 else 0, stride if rows > 1 else 0
 
 
 def as_heads(index: int, view: View = plain_rows, dtype: torch.dtype | None = None) -> Heads:

@@ -2,10 +2,11 @@
 
 Triton's own path binds and hashes every argument on each call, which takes the host longer than most of our kernels
 take the GPU. Here it runs only for the first call, and for one whose addresses or sizes need another build.
+Other calls go through a function that is generated for each launcher, and has no loops.
 """
 
 import dataclasses
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,9 @@ class Pointer:
     index: int
     view: View | None = None
     dtype: torch.dtype | None = None  # that the kernel reads its memory as, if not its own
+    # For a view that leaves an aligned, contiguous tensor as it is and gives no other alignment: its strides then.
+    if_dense: tuple[int, ...] | None = None
+    has_layout: bool = False  # that such a view wants, as the plan knows, so only the address is left to check
 
     def stride(self, place: int) -> "_Stride":
         return _Stride(self, place)
@@ -64,51 +68,93 @@ def _leaves(tree: Any) -> list[Any]:
     return [leaf for item in tree for leaf in _leaves(item)] if isinstance(tree, tuple) else [tree]
 
 
+_StandIn = Pointer | Count | _Stride
+
+_SOURCE = """
+def launch(self, grid, tensors, counts):
+    {reads}
+    build = ({build})
+    if (direct := binaries.get(build)) is None:
+        return self._first(build, grid, [{tensors}], [{integers}])
+    run, stream_of, device, settings = direct
+    run(grid[0], grid[1], 1, stream_of(device), *settings, *{arguments})
+"""
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(text: str) -> Any:
+    return compile(text, "<torchweld launcher>", "exec")
+
+
+def _plain(tree: Any) -> Any:
+    """C reads a tuple's items faster than a named tuple's."""
+    return tuple(map(_plain, tree)) if isinstance(tree, tuple) else tree
+
+
 class Launcher:
     def __init__(self, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         self.kernel, self.options, self._arguments = kernel, options, arguments
         leaves = _leaves(arguments)
         strides = {leaf for leaf in leaves if isinstance(leaf, _Stride)}
         pointers = dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Pointer))
-        self._views = [(pointer.index, pointer.view) for pointer in pointers]
         counts = [Count(index) for index in range(1 + max((x.index for x in leaves if type(x) is Count), default=-1))]
         ordered = [each.stride(at) for each in pointers for at in range(sum(s.pointer == each for s in strides))]
         self._places = {leaf: place for place, leaf in enumerate([*pointers, *counts, *ordered])}
-        self._constants: list[Any] = []
-        self._getters: list[Callable[[list[Any]], Any]] = []
-        self._compile(arguments)
-        self._binaries: dict[tuple[int, ...], Callable[..., None]] = {}
+        self._binaries: dict[tuple[Any, ...], _compat.DirectLaunch] = {}
+        self._launch = self._generate()
 
-    def _compile(self, tree: tuple[Any, ...]) -> int:
-        """Adds the steps that build `tree` from a launch's values, and returns the place of the result.
-
-        The values are the addresses, the integers, each tuple as it is built, and from the end the constants.
-        """
-        places = []
-        for item in tree:
-            if isinstance(item, Pointer | Count | _Stride):
-                places.append(self._places[item])
-            elif any(isinstance(leaf, Pointer | Count | _Stride) for leaf in _leaves(item)):
-                places.append(self._compile(item))
+    def _generate(self) -> Callable[..., None]:
+        """In its source, `v3` is the address or integer at place 3, and `t3` the tensor that has that address."""
+        scope: dict[str, Any] = {"binaries": self._binaries}
+        reads, build, tensors, integers = [], [], [], []
+        for leaf, place in self._places.items():
+            if isinstance(leaf, Pointer):
+                scope[f"view{place}"] = leaf.view
+                reads += self._reads(leaf)
+                tensors.append(f"t{place}")
+                build += [f"v{place} & {ALIGNMENT - 1}"] * (leaf.if_dense is None)
             else:
-                self._constants.insert(0, item)
-                places.append(-len(self._constants))
-        self._getters.append(operator.itemgetter(*places) if len(places) > 1 else lambda values: (values[places[0]],))
-        return len(self._places) + len(self._getters) - 1
+                reads += [f"v{place} = counts[{leaf.index}]"] if isinstance(leaf, Count) else []
+                integers.append(f"v{place}")
+        # Triton builds a kernel for aligned addresses, and for integers that are 1, aligned or wider than 32 bits.
+        build += [f"{each} & {ALIGNMENT - 1} and (1 if {each} == 1 else 2)" for each in integers]
+        if integers:
+            build.append(f"({' | '.join(integers)}) >> 31 and ({''.join(f'{each} >> 31 > 0, ' for each in integers)})")
 
-    def _read(self, tensors: Sequence[Tensor], counts: Sequence[int]) -> tuple[list[Tensor], list[int]]:
-        read, integers = [], list(counts)
-        for index, view in self._views:
-            if view is None:
-                read.append(tensors[index])
-            else:
-                tensor, *strides = view(tensors[index])
-                read.append(tensor)
-                integers += strides
-        return read, integers
+        def expression(tree: Any) -> str:
+            if isinstance(tree, _StandIn):
+                return f"v{self._places[tree]}"
+            if any(isinstance(leaf, _StandIn) for leaf in _leaves(tree)):
+                return f"({''.join(f'{expression(item)}, ' for item in tree)})"
+            scope[name := f"constant{len(scope)}"] = _plain(tree)
+            return name
+
+        text = _SOURCE.format(
+            reads="\n    ".join(reads),
+            build="".join(f"{each}, " for each in build),
+            tensors=", ".join(tensors),
+            integers=", ".join(integers),
+            arguments=expression(self._arguments),
+        )
+        exec(_compiled(text), scope)
+        return scope.pop("launch")  # a cycle would keep the tensors among the constants alive
+
+    def _reads(self, pointer: Pointer) -> list[str]:
+        """The lines that find a tensor, its address and its strides."""
+        at = self._places[pointer]
+        strides = [f"v{place}" for leaf, place in self._places.items() if getattr(leaf, "pointer", None) == pointer]
+        find, address = f"t{at} = tensors[{pointer.index}]", f"v{at} = t{at}.data_ptr()"
+        view = f"t{at}, {', '.join(strides)} = view{at}(t{at})"
+        if pointer.view is None:
+            return [find, address]
+        if pointer.if_dense is None:
+            return [find, view, address]
+        usual = [f"{name} = {stride}" for name, stride in zip(strides, pointer.if_dense, strict=True)]
+        is_odd = f"v{at} & {ALIGNMENT - 1}" + f" or not t{at}.is_contiguous()" * (not pointer.has_layout)
+        return [find, address, *usual, f"if {is_odd}: {view}; {address}"]
 
     def _bound(self, tree: Any, values: Sequence[Any]) -> Any:
-        if isinstance(tree, Pointer | Count | _Stride):
+        if isinstance(tree, _StandIn):
             value, dtype = values[self._places[tree]], getattr(tree, "dtype", None)
             return value if dtype is None else value.view(dtype)
         if not isinstance(tree, tuple):
@@ -119,23 +165,10 @@ class Launcher:
     def _through_triton(self, grid: tuple[int, int], read: list[Tensor], integers: list[int]) -> Any:
         return self.kernel[grid](*self._bound(self._arguments, [*read, *integers]), **self.options)
 
+    def _first(self, build: tuple[Any, ...], grid: tuple[int, int], read: list[Tensor], integers: list[int]) -> None:
+        if (direct := _compat.direct_launch(self._through_triton(grid, read, integers))) is not None:
+            self._binaries[build] = direct
+
     def __call__(self, grid: tuple[int, int], tensors: Sequence[Tensor], *counts: int) -> None:
         """Runs on the current device and stream."""
-        read, integers = self._read(tensors, counts)
-        values: list[Any] = [tensor.data_ptr() for tensor in read]
-        # Triton builds a kernel for aligned addresses, and for integers that are 1, aligned or wider than 32 bits.
-        build = (
-            *[address % ALIGNMENT for address in values],
-            *[-1 if each == 1 else (each % ALIGNMENT == 0) + (each >> 31 > 0) * 2 for each in integers],
-        )
-        if (launch := self._binaries.get(build)) is None:
-            binary = self._through_triton(grid, read, integers)
-            if (launch := _compat.direct_launch(binary)) is not None:
-                self._binaries[build] = launch
-            return
-        place = len(values) + len(integers)
-        values += (*integers, *self._getters, *self._constants)
-        for getter in self._getters:
-            values[place] = arguments = getter(values)
-            place += 1
-        launch(grid, arguments)
+        self._launch(self, grid, tensors, counts)

@@ -71,7 +71,11 @@ def pointer(operand: Operand | None, dtype: torch.dtype | None = None) -> Pointe
 
 def aligned(operand: Operand | None) -> Pointer | None:
     """For a tensor that is dense and on a vector boundary, or else is copied."""
-    return None if operand is None else Pointer(operand.index, _aligned)
+    if operand is None:
+        return None
+    shape, strides = operand.shape, operand.strides  # a plan knows strides only if it knows every size
+    is_dense = bool(strides) and all(step == math.prod(shape[axis + 1 :]) for axis, step in enumerate(strides))
+    return Pointer(operand.index, _aligned, if_dense=(), has_layout=is_dense)
 
 
 def as_rows(operand: Operand) -> Rows:
@@ -80,7 +84,7 @@ def as_rows(operand: Operand) -> Rows:
     Alignment decides which thread holds which column, and with it the order of summation. Copying the
     rare input that differs gives a row the same bits wherever it lies.
     """
-    return Rows(rows := Pointer(operand.index, _rows), rows.stride(0))
+    return Rows(rows := Pointer(operand.index, _rows, if_dense=(operand.shape[-1],)), rows.stride(0))
 
 
 @triton.jit

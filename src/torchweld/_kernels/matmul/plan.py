@@ -58,6 +58,12 @@ def _by_channel(weight: Tensor) -> tuple[Tensor]:
     return (weight.t().clone(memory_format=torch.contiguous_format),)
 
 
+def _weight_pointer(weight: Operand) -> Pointer:
+    if weight.strides == (1, weight.shape[0]):
+        return Pointer(weight.index, _by_channel, if_dense=(), has_layout=True)
+    return Pointer(weight.index, _by_channel)
+
+
 def _scale_strides(shape: Sequence[int], strides: Sequence[int], has_groups: bool) -> tuple[int, int]:
     """From row to row, and from group to group. An axis of one element broadcasts."""
     steps = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
@@ -67,7 +73,7 @@ def _scale_strides(shape: Sequence[int], strides: Sequence[int], has_groups: boo
 def _bind_weights(spec: Matmul[Operand]) -> _Weights:
     strides = [_scale_strides(each.shape, each.strides, spec.block is not None) for each in spec.weight_scales]
     return _Weights(
-        tuple(Pointer(weight.index, _by_channel) for weight in spec.weights),
+        tuple(map(_weight_pointer, spec.weights)),
         tuple(constant(weight.shape[1]) for weight in spec.weights),
         tuple(map(pointer, spec.weight_scales)) or None,
         tuple(constant(each[0]) for each in strides) or None,
