@@ -1,5 +1,6 @@
 """An op is planned once, and a compiled graph or a later call passes it tensors and nothing else."""
 
+import contextlib
 import dataclasses
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from support.attention import make_attention
 from support.cases import CELLS, activations, make_op, norm_weight
 from support.checks import assert_same_bits
+from support.interpreter import INTERPRETED, exact_arithmetic
 from support.matmul import make_matmul
 from support.models import quant_linear
 from support.processes import run_python
@@ -21,6 +23,14 @@ from torchweld._ir.specs import AttentionOp, MatmulOp
 from torchweld._ir.steps import parse
 from torchweld._kernels.common.launcher import Launcher, Pointer, _leaves
 from torchweld._ops import registry
+
+
+@contextlib.contextmanager
+def running_row_kernels(device):
+    """Unlike `on_this_gpu`, it lets plans be kept."""
+    interpreted = mock.patch("torchweld._ops.family.installed", return_value=INTERPRETED)
+    with interpreted if device == "cpu" else contextlib.nullcontext(), exact_arithmetic():
+        yield
 
 
 def test_a_spec_survives_its_text():
@@ -61,9 +71,25 @@ def test_generated_code_holds_its_planners(device):
     model = torch.nn.Sequential(nn.RMSNorm(64, device=device), quant_linear(64, 32, device=device))
     compiled, x = torch.compile(model, backend="torchweld"), torch.randn(4, 64, device=device)
     _, (code,) = torch._inductor.utils.run_and_get_code(compiled, x)
-    assert re.findall(r"buf\d+ = ([a-z_]+)_[0-9a-f]{12}\(", code) == ["rms_norm_quant", "matmul"]
-    with mock.patch.object(registry, "planner_of", side_effect=AssertionError("a call looked its spec up")):
-        torch.testing.assert_close(compiled(x), model(x), rtol=1e-3, atol=1e-3)
+    assert re.findall(r"buf\d+ = ([a-z_]+)_[0-9a-f]{12}\.run\(", code) == ["rms_norm_quant", "matmul"]
+    assert not re.findall(r"assert_\w+\(buf.*torchweld", code)
+    with mock.patch.object(registry.Planner, "plan_for", side_effect=AssertionError("a call looked its plan up")):
+        actual = compiled(x)
+    torch.testing.assert_close(actual, model(x), rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_calls_share_a_plan_only_if_their_widths_are_static_and_equal(device):
+    def norms(*rows):
+        return [ops.rms_norm(x, None, 0.4321) for x in rows]
+
+    compiled = torch.compile(norms, backend="torchweld")
+    for width in (24, 40):
+        rows = [activations(3, each, device=device) for each in (32, 64, width)]
+        torch._dynamo.mark_dynamic(rows[2], 1)
+        with running_row_kernels(device):
+            for actual, expected in zip(compiled(*rows), norms(*rows), strict=True):
+                assert_same_bits(actual, expected)
 
 
 def test_every_documented_op_exists_after_the_import():

@@ -61,9 +61,14 @@ def interpret(op, outputs=None, casts_to_fp8=True):
         return run_row_kernel(op, outputs or empty_outputs(op), INTERPRETED._replace(casts_to_fp8=casts_to_fp8))
 
 
+@contextlib.contextmanager
 def planning_anew():
     """For tests that patch what an op chooses by: a plan from before would pass the patch by."""
-    return mock.patch.object(registry.Planner, "__call__", lambda self, *tensors: self.prepare(*tensors)(*tensors))
+    with (
+        mock.patch.object(registry.Planner, "plan_for", lambda self, tensors: self.prepare(*tensors)),
+        mock.patch.object(registry.CallSite, "run", property(lambda self: self.planner)),
+    ):
+        yield
 
 
 @contextlib.contextmanager

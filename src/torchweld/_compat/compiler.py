@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -67,15 +67,40 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
-@contextlib.contextmanager
-def writing_calls(ops: Iterable[Any], call: Callable[[str, str, list[str]], tuple[list[str], str]]) -> Iterator[None]:
-    """Inside the block, Inductor's Python code for `ops` comes from `call(op's name, its spec, its arguments)`.
+class Argument(NamedTuple):
+    """A tensor in generated code. A size or a stride is None if it is symbolic."""
 
-    That gives lines for the top of the module, and the expression.
+    code: str
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int | None, ...]
+    strides: tuple[int | None, ...]
+
+
+def _argument(code: str, tensor: Any) -> Argument:
+    shape, strides = (
+        tuple(int(each) if isinstance(each, int) or each.is_Integer else None for each in sizes)
+        for sizes in (tensor.get_size(), tensor.get_stride())
+    )
+    return Argument(code, tensor.get_dtype(), tensor.get_device(), shape, strides)
+
+
+@contextlib.contextmanager
+def writing_calls(
+    ops: Iterable[Any], call: Callable[[str, str, list[Argument], torch.device], tuple[list[str], str]]
+) -> Iterator[None]:
+    """Inside the block, Inductor's Python code for `ops` is `call(op's name, spec, tensors, current device)`.
+
+    That gives lines for the top of the module, and the expression. The results' layouts are not asserted.
     """
 
     def write(node: Any, writeline: Callable[[str], None]) -> None:
-        preamble, expression = call(node.op_overload.overloadpacket.__name__, node.kwargs["spec"], node.codegen_args())
+        codes = [code for code in node.codegen_args() if code != "None"]
+        tensors = [_argument(*each) for each in zip(codes, node.inputs, strict=True)]
+        name = node.op_overload.overloadpacket.__name__
+        preamble, expression = call(name, node.kwargs["spec"], tensors, V.graph.current_device)
+        for output in node.outputs:
+            output.skip_size_stride_alignment_checks = True
         for line in preamble:
             V.graph.wrapper_code.add_import_once(line)
         writeline(f"{node.get_name()} = {expression}")

@@ -5,6 +5,7 @@ compile cache skips the passes.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from torchweld import _compat
 from torchweld._ir import operands, specs
-from torchweld._ops.family import ALL_AXES, Family, Plan, described
+from torchweld._ops.family import ALL_AXES, LAST_AXIS, Family, Plan, described
 
 MOST_TENSORS = 16  # each has a parameter, since Inductor would not keep the strides of those in a list
 
@@ -29,24 +30,28 @@ class Planner:
     def __init__(self, op: specs.Op) -> None:
         self.op, self.family = op, _by_kind[type(op)]
         fixed = {each.index: self.family.fixed_axes(stage, field) for stage, field, each in operands.tensors_of(op)}
-        self._axes = [None if fixed[index] == ALL_AXES else fixed[index] for index in range(len(fixed))]
+        self.fixed_axes = [fixed[index] for index in range(len(fixed))]
         self._plans: dict[object, Plan] = {}
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        layouts = tuple(
-            [
-                (x.dtype, x.device, x.shape, x.stride())
-                if axes is None
-                else (x.dtype, x.device, x.dim(), x.shape[axes])
-                for x, axes in zip(tensors, self._axes)  # noqa: B905
-            ]
-        )
-        plan = self._plans.get(layouts) or self._plans.setdefault(layouts, self.prepare(*tensors))
-        device = layouts[0][1]
-        if device.type != "cuda" or device.index == _compat.current_device():
+        plan, first = self.plan_for(tensors), tensors[0]
+        if not first.is_cuda or first.get_device() == _compat.current_device():
             return plan(*tensors)
-        with torch.cuda.device(device):  # a kernel is launched there, wherever its tensors are
+        with torch.cuda.device(first.device):  # a kernel is launched there, wherever its tensors are
             return plan(*tensors)
+
+    def plan_for(self, tensors: Sequence[Tensor]) -> Plan:
+        """To be called with the first tensor's device as the current one."""
+        layouts: list[object] = []
+        for x, axes in zip(tensors, self.fixed_axes):  # noqa: B905
+            shape = x.shape
+            if axes is LAST_AXIS:  # a slice of a shape is slow to make
+                layouts += x.dtype, x.device, len(shape), shape and shape[-1]
+            elif axes is ALL_AXES:
+                layouts += x.dtype, x.device, shape, x.stride()
+            else:
+                layouts += x.dtype, x.device, len(shape), shape[axes]
+        return self._plans.get(key := tuple(layouts)) or self._plans.setdefault(key, self.prepare(*tensors))
 
     def prepare(self, *tensors: Tensor) -> Plan:
         self.family.empty_outputs(operands.bind(self.op, tensors))
@@ -57,6 +62,17 @@ class Planner:
 def planner_of(text: str) -> Planner:
     """For the `spec` of a registered op. Code that Inductor generates calls it when it is loaded."""
     return Planner(operands.from_text(text))
+
+
+class CallSite:
+    """For generated code that sets the device, and passes `run` tensors of one layout. So no call looks its plan up."""
+
+    def __init__(self, spec: str) -> None:
+        self.planner = planner_of(spec)
+
+    def run(self, *tensors: Tensor) -> list[Tensor]:
+        self.run = plan = self.planner.plan_for(tensors)  # type: ignore[method-assign]
+        return plan(*tensors)
 
 
 def family_of(target: object) -> Family | None:

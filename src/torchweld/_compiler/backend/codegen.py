@@ -1,18 +1,32 @@
-"""Has Inductor's generated code hold a planner for each of our ops, so that a call passes tensors and nothing else."""
+"""Has Inductor's generated code hold the plans of our ops, so that a call passes tensors and nothing else."""
 
 import contextlib
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from torchweld._compat.compiler import inductor_config, writing_calls
+import torch
+
+from torchweld._compat.compiler import Argument, inductor_config, writing_calls
 from torchweld._ops import registry
+from torchweld._ops.family import ALL_AXES
 
 
-def _call(op_name: str, spec: str, tensors: list[str]) -> tuple[list[str], str]:
-    name = f"{op_name}_{hashlib.sha256(spec.encode()).hexdigest()[:12]}"
-    preamble = [f"from {registry.__name__} import planner_of", f"{name} = planner_of({spec!r})"]
-    return preamble, f"{name}({', '.join(each for each in tensors if each != 'None')})"
+def _layouts(spec: str, tensors: list[Argument]) -> list[tuple[Any, ...]] | None:
+    """All that a plan depends on, or None if some of it is symbolic."""
+    layouts = [
+        (x.dtype, x.device, len(x.shape), *x.shape[axes], *(x.strides if axes == ALL_AXES else ()))
+        for x, axes in zip(tensors, registry.planner_of(spec).fixed_axes, strict=True)
+    ]
+    return None if any(None in layout for layout in layouts) else layouts
+
+
+def _call(op_name: str, spec: str, tensors: list[Argument], device: torch.device) -> tuple[list[str], str]:
+    layouts = _layouts(spec, tensors) if device == tensors[0].device else None
+    name = f"{op_name}_{hashlib.sha256(f'{spec}{layouts}'.encode()).hexdigest()[:12]}"
+    maker, function = ("planner_of", name) if layouts is None else ("CallSite", f"{name}.run")
+    preamble = [f"from {registry.__name__} import {maker}", f"{name} = {maker}({spec!r})"]
+    return preamble, f"{function}({', '.join(each.code for each in tensors)})"
 
 
 def calling_plans(options: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
