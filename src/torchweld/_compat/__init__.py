@@ -3,6 +3,7 @@
 This module has those that need only `import torch`. The others are apart, since their libraries are slow to import.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -48,6 +49,17 @@ foreach_sub_ = torch._foreach_sub_
 # A build for CPUs has neither.
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+@functools.cache
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """A function of sizes, strides and a dtype that skips the dispatcher. A GPU must be the current one.
+
+    It takes exact tuples, which a `torch.Size` is not.
+    """
+    if device.type in ("cuda", "cpu"):
+        return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
 def unowned(tensor: torch.Tensor) -> torch.Tensor:

@@ -128,11 +128,11 @@ class _EpilogueChoice:
         (_, heads, _, head_size), quant = op.producer.queries.shape, op.epilogue
         self._width = heads * head_size
         self.after = rows.plan_epilogue(op, op.producer.queries.dtype, self._width, device)
-        self._allocate_plain = _outputs_of(plain := dataclasses.replace(op, epilogue=None))
-        self.plain = kernels(plain, self._allocate_plain.operands, gpu)
+        stored = _outputs_of(plain := dataclasses.replace(op, epilogue=None))
+        self._allocate_plain, self.plain = stored.on(device), kernels(plain, stored.operands, gpu)
         self._fused = None
         if quant is not None and quant.granularity != "tensor" and gpu_for(device, Needs.of(quant)):
-            self._fused = (allocate := _outputs_of(op)), kernels(op, allocate.operands, gpu)
+            self._fused = (stored := _outputs_of(op)).on(device), kernels(op, stored.operands, gpu)
         self._always_fuses = quant is not None and fits_in_a_head(quant, head_size)  # or else only in the merge
 
     def run(
@@ -140,7 +140,8 @@ class _EpilogueChoice:
     ) -> list[Tensor]:
         fused = self._fused if self._always_fuses or merges else None
         allocate, kernels = fused or (self._allocate_plain, self.plain)
-        kernels(tensors, results := allocate(q, (*tokens, self._width)), how)
+        batch, count = tokens
+        kernels(tensors, results := allocate(q, (batch, count, self._width), batch * count), how)
         return results if fused else self.after(*tensors, *results)
 
 

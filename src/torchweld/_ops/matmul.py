@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld import _reference
+from torchweld import _compat, _reference
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import MatmulOp, RowOp
@@ -22,22 +22,22 @@ def _activated(op: MatmulOp[Any]) -> outputs.Outputs:
     return outputs.Outputs(op.epilogue, op.store_value, value=op.activation.dtype)
 
 
-def _kernel_plan(op: MatmulOp[Operand], gpu: Gpu) -> Plan:
+def _kernel_plan(op: MatmulOp[Operand], gpu: Gpu, device: torch.device) -> Plan:
     """One launch of our kernel."""
     from torchweld._kernels.matmul.plan import MatmulKernel  # a CPU needs no Triton
 
     first, dtype, widths = op.producer.codes.index, op.producer.product_dtype, [w.shape[1] for w in op.producer.weights]
-    allocate = op.activation and _activated(op)
+    activated = op.activation and _activated(op)
     of_products = {str(index): Operand(index, dtype) for index in range(-len(widths), 0)}
-    kernel = MatmulKernel(op, allocate.operands if allocate else of_products, gpu)
+    kernel = MatmulKernel(op, activated.operands if activated else of_products, gpu)
+    allocate, empty = activated and activated.on(device), _compat.allocator(device)
 
     def plan(*tensors: Tensor) -> list[Tensor]:
         tokens = (codes := tensors[first]).shape[0]
-        results = (
-            allocate(codes, (tokens, widths[0]))
-            if allocate
-            else [codes.new_empty((tokens, n), dtype=dtype) for n in widths]
-        )
+        if allocate:
+            results = allocate(codes, (tokens, widths[0]), tokens)
+        else:
+            results = [empty((tokens, width), (width, 1), dtype) for width in widths]
         kernel([*tensors, *results], tokens)
         return results
 
@@ -56,7 +56,9 @@ class _Plan:
         self._groups = -(-spec.codes.shape[1] // spec.block[1]) if spec.block else 1
         self._most_tokens = 0 if _prefers_pytorch(op, gpu) else MOST_TOKENS
         self._cublas = cublas.plan(spec, gpu)
-        self._fused = self._products = _kernel_plan(dataclasses.replace(op, activation=None, epilogue=None), gpu)
+        self._fused = self._products = _kernel_plan(
+            dataclasses.replace(op, activation=None, epilogue=None), gpu, device
+        )
         self._activate = None
         if act is None:
             return
@@ -65,9 +67,9 @@ class _Plan:
             op, lambda x, up: act.of(x, up if is_gated else None), spec.product_dtype, width, device
         )
         if quant is None or (quant.granularity in ("static", "group") and gpu_for(device, Needs.of(quant))):
-            self._fused = _kernel_plan(op, gpu)
+            self._fused = _kernel_plan(op, gpu, device)
         else:  # a tile holds only part of a token's row, so a scale for all of it is left to a second kernel
-            value = _kernel_plan(dataclasses.replace(op, epilogue=None), gpu)
+            value = _kernel_plan(dataclasses.replace(op, epilogue=None), gpu, device)
             epilogue = rows.plan_epilogue(op, act.dtype, width, device)
             self._fused = lambda *tensors: epilogue(*tensors, *value(*tensors))
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld import _compat
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import ACTIVATION_DTYPES, Epilogue, Pad, Quantize
 from torchweld._ops.checks import check_operand
@@ -35,6 +36,12 @@ def _padded(pad: Pad, like: Tensor, shape: Sequence[int]) -> Tensor:
 _OTHER_SHAPES: dict[str, Callable[[Any, Tensor, Sequence[int]], Tensor]] = {"scales": _scales, "padded": _padded}
 
 
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) == 3:
+        return shape[1] * shape[2], shape[2], 1
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
 def check_epilogue(epilogue: Epilogue | None, like: Tensor) -> None:
     if isinstance(epilogue, Quantize) and epilogue.operand is not None:
         name = "scale" if epilogue.granularity == "static" else "scale_ub"
@@ -57,6 +64,9 @@ class Outputs:
         dtypes |= {} if epilogue is None else epilogue.outputs()
         # A kernel finds them at the end of its tensors.
         self.operands = {name: Operand(index, dtypes[name]) for index, name in enumerate(order, -len(order))}
+        self._has_token_scales = (
+            isinstance(epilogue, Quantize) and epilogue.granularity == "token" and not epilogue.column_alignment
+        )
         self._makers = [
             functools.partial(_OTHER_SHAPES[name], epilogue)
             if name in _OTHER_SHAPES
@@ -67,3 +77,24 @@ class Outputs:
     def __call__(self, like: Tensor, shape: Sequence[int]) -> list[Tensor]:
         """On the device of `like`, for rows of `shape`."""
         return [make(like, shape) for make in self._makers]
+
+    def on(self, device: torch.device) -> Callable[[Tensor, tuple[int, ...], int], list[Tensor]]:
+        """The same for a plan, in less time. It also takes the number of rows, which is not 0."""
+        empty, has_token_scales = _compat.allocator(device), self._has_token_scales
+        steps = [
+            (name if name in _OTHER_SHAPES else None, operand.dtype, make)
+            for (name, operand), make in zip(self.operands.items(), self._makers, strict=True)
+        ]
+
+        def allocate(like: Tensor, shape: tuple[int, ...], rows: int) -> list[Tensor]:
+            strides, results = (shape[1], 1) if len(shape) == 2 else _dense_strides(shape), []
+            for name, dtype, make in steps:
+                if name is None:
+                    results.append(empty(shape, strides, dtype))
+                elif has_token_scales and name == "scales":
+                    results.append(empty((rows, 1), (1, 1), dtype))
+                else:
+                    results.append(make(like, shape))
+            return results
+
+        return allocate

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchweld import _reference
-from torchweld._ir.gpus import Needs
+from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand, tensors_of
 from torchweld._ir.specs import ACTIVATION_DTYPES, Add, Epilogue, Norm, Producer, RowOp, kinds_of
 from torchweld._ops import outputs
@@ -45,6 +45,27 @@ def shaped_like_x(op: RowOp[Operand]) -> list[int]:
     """The places of the other tensors that must have the shape of x."""
     varying = [each.index for stage, field, each in tensors_of(op) if ROWS.fixed_axes(stage, field) != ALL_AXES]
     return [index for index in varying if index != op.producer.x.index]
+
+
+class RowPlan:
+    def __init__(self, op: RowOp[Operand], gpu: Gpu, device: torch.device) -> None:
+        from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
+
+        self._op, self._first, self._others = op, op.producer.x.index, shaped_like_x(op)
+        self._allocate = (stored := outputs_of(op)).on(device)
+        self._kernel = RowKernel(ROWS.name_of(op), op, stored.operands, gpu)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        x = tensors[self._first]
+        shape, count = x.shape, x.numel()
+        for index in self._others:
+            if tensors[index].shape != shape:
+                count = 0
+        if not count:
+            return ROWS.run_reference(self._op, *tensors)
+        rows = count // shape[-1]
+        self._kernel(tensors, results := self._allocate(x, tuple(shape), rows), rows)
+        return results
 
 
 class RowFamily(Family):
@@ -86,20 +107,7 @@ class RowFamily(Family):
     def plan_kernels(self, op: RowOp[Operand], device: torch.device) -> Plan | None:
         if (gpu := gpu_for(device, Needs.of(op.epilogue))) is None:
             return None
-        from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
-
-        allocate, first, others = outputs_of(op), op.producer.x.index, shaped_like_x(op)
-        kernel = RowKernel(self.name_of(op), op, allocate.operands, gpu)
-
-        def plan(*tensors: Tensor) -> list[Tensor]:
-            x = tensors[first]
-            shape, count = x.shape, x.numel()
-            if not count or (others and any([tensors[index].shape != shape for index in others])):  # noqa: C419
-                return self.run_reference(op, *tensors)
-            kernel(tensors, results := allocate(x, shape), count // shape[-1])
-            return results
-
-        return plan
+        return RowPlan(op, gpu, device)
 
 
 ROWS = RowFamily()

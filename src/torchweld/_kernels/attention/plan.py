@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from torchweld import _compat
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
 from torchweld._ir.paging import PAGE_SIZE
@@ -167,13 +168,12 @@ class Kernels:
         return self._epilogue.needs_amax and merged_block < self._width
 
     def _merge_workspace(self, like: Tensor, tokens: int, splits: int, merged_block: int) -> dict[str, Any]:
-        sizes = {"sums": self._width, "largest": self._heads, "totals": self._heads}
-        made: dict[str, Any] = {
-            name: like.new_empty((tokens, splits, size), dtype=torch.float32) for name, size in sizes.items()
-        }
+        empty, made = _compat.allocator(like.device), dict[str, Any]()
+        for name, size in (("sums", self._width), ("largest", self._heads), ("totals", self._heads)):
+            made[name] = empty((tokens, splits, size), (splits * size, size, 1), torch.float32)
         if self._counts_arrivals(merged_block):
-            made["arrivals"] = like.new_empty(tokens, dtype=torch.int32)
-            made["value"] = None if self._value else like.new_empty((tokens, self._width))
+            made["arrivals"] = empty((tokens,), (1,), torch.int32)
+            made["value"] = None if self._value else empty((tokens, self._width), (self._width, 1), like.dtype)
         return made
 
     def _merge(self, splits: int) -> tuple[Partials, Launcher, int]:

@@ -98,4 +98,4 @@ class RowKernel:
         if self._is_per_tensor:
             tensors += (tensors[0].new_zeros(1, dtype=torch.int32),)
         for launcher, rows, slices in self._launches:
-            launcher((cdiv(row_count, rows) * slices, 1), (*tensors, *outputs), row_count)
+            launcher((-(-row_count // rows) * slices, 1), (*tensors, *outputs), row_count)
