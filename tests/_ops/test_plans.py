@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from pathlib import Path
 from unittest import mock
@@ -9,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from support.attention import make_attention
+from support.calls import as_planned
 from support.cases import CELLS, activations, make_op, norm_weight
 from support.checks import assert_same_bits
 from support.interpreter import INTERPRETED, exact_arithmetic
@@ -19,10 +21,11 @@ from support.rope import make_rope
 
 from torchweld import _compat, nn, ops
 from torchweld._ir import gpus, operands
-from torchweld._ir.specs import AttentionOp, MatmulOp
+from torchweld._ir.specs import FP8, AttentionOp, Matmul, MatmulOp
 from torchweld._ir.steps import parse
 from torchweld._kernels.common.launcher import Launcher, Pointer, _leaves
-from torchweld._ops import registry
+from torchweld._ops import cublas, registry
+from torchweld._ops.products import layers
 
 
 @contextlib.contextmanager
@@ -180,4 +183,23 @@ def test_direct_launches_follow_their_data_and_their_stream():
     x.copy_(inputs[0])
     graph.replay()
     for actual, expected in zip(outputs, first[0], strict=True):
+        assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("scale_shape", [(32,), (1, 32), (32, 1)], ids=str)
+@pytest.mark.parametrize("shifted", range(5))
+def test_operands_that_need_no_copy_reach_cublas_as_the_general_path_has_them(scale_shape, shifted):
+    shapes = [((200, 64), FP8), ((32, 64), FP8), ((200, 1), torch.float32), (scale_shape, torch.float32)]
+    codes, weight, *scales = (
+        torch.rand(math.prod(shape) + 1).to(dtype)[int(at == shifted) :][: math.prod(shape)].view(shape)
+        for at, (shape, dtype) in enumerate(shapes)
+    )
+    op, tensors = as_planned(MatmulOp(Matmul.of_one(codes, weight.t(), *scales, None, torch.bfloat16, None)))
+    with mock.patch.object(_compat, "scaled_mm") as multiply:
+        cublas.plan(op.producer, gpus.NAMED["h100"])(*tensors)
+        cublas._in_rows(op.producer, layers(op.producer), True, *tensors)
+    short, general = (each.args for each in multiply.call_args_list)
+    assert short[4:] == general[4:]
+    for actual, expected in zip(short[:4], general[:4], strict=True):
+        assert (actual.stride(), actual.data_ptr() % 16) == (expected.stride(), 0)
         assert_same_bits(actual, expected)

@@ -29,7 +29,38 @@ def plan(spec: Matmul[Operand], gpu: Gpu) -> Plan | None:
         return functools.partial(_in_blocks, spec) if fits and is_plain and takes_all_scales else None
     # With scales for rows, its other kernels give only bf16. Asked for fp16, they write bf16's bits with no error.
     takes_rows = takes_all_scales or {spec.product_dtype, *(each.dtype for each in spec.biases)} == {torch.bfloat16}
-    return functools.partial(_in_rows, spec, layers(spec), takes_rows)
+    general = functools.partial(_in_rows, spec, layers(spec), takes_rows)
+    is_plain = takes_rows and not spec.biases and all(map(_is_ready, spec.weights, spec.weight_scales))
+    return _as_they_are(spec, general) if is_plain else general
+
+
+def _is_ready(weight: Operand, scale: Operand) -> bool:
+    """Whether PyTorch takes a weight in this layout, and its scales as a view of one row."""
+    depth, channels = weight.shape
+    steps = [(size, step) for size, step in zip(scale.shape, scale.strides, strict=False) if size != 1]
+    return weight.strides == (1, depth) and not (depth % _TILE or channels % _TILE) and steps == [(channels, 1)]
+
+
+def _as_they_are(spec: Matmul[Operand], general: Plan) -> Plan:
+    """For weights that are ready. Calls whose tensors need a copy, or that have one scale, go to `general`."""
+    assert spec.scale is not None
+    first, second, dtype, is_fast = spec.codes.index, spec.scale.index, spec.product_dtype, spec.fast_accumulation
+    each_layer = [(weight.index, scale.index, scale.shape == (1, weight.shape[1])) for weight, scale, _ in layers(spec)]
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        codes, scale, products = tensors[first], tensors[second], []
+        is_dense = codes.is_contiguous() and scale.is_contiguous() and scale.shape == (codes.shape[0], 1)
+        if not is_dense or (codes.data_ptr() | scale.data_ptr()) % _TILE:
+            return general(*tensors)
+        for weight_index, scale_index, is_row in each_layer:
+            weight, right_scale = tensors[weight_index], tensors[scale_index]
+            if (weight.data_ptr() | right_scale.data_ptr()) % _TILE:
+                return general(*tensors)
+            right_scale = right_scale if is_row else right_scale.view(1, -1)
+            products.append(_compat.scaled_mm(codes, weight, scale, right_scale, None, None, dtype, is_fast))
+        return products
+
+    return run
 
 
 def _dense(tensor: Tensor, shape: Sequence[int]) -> Tensor:
