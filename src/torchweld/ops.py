@@ -30,9 +30,6 @@ __all__ = [
 ]
 
 
-_PER_TOKEN = {dtype: Quant(dtype) for dtype in _specs.CODE_RANGES}
-
-
 def quantize(x: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
     """Returns (codes, scale), with x ~ codes * scale."""
     return _functional.quantize(x, quant)
@@ -142,9 +139,9 @@ def rms_norm_dynamic_per_token_quant(
     residual: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns (codes, scales [tokens, 1]) for the norm of x + residual, and writes that sum to `residual`."""
-    is_usual = scale_ub is None and quant_dtype in _PER_TOKEN  # making a Quant takes a tenth of the call
-    quant = _PER_TOKEN[quant_dtype] if is_usual else Quant(quant_dtype, scale_ub=scale_ub)
-    outputs = _functional.norm_quant(x, weight, None, eps, False, quant, residual)
+    if scale_ub is None and quant_dtype in _specs.CODE_RANGES:  # making and checking a Quant is a fifth of the call
+        return _functional.norm_per_token(x, weight, eps, quant_dtype, residual)
+    outputs = _functional.norm_quant(x, weight, None, eps, False, Quant(quant_dtype, scale_ub=scale_ub), residual)
     if residual is not None:
         residual.copy_(outputs[2])
     return outputs[0], outputs[1]

@@ -203,3 +203,30 @@ def test_operands_that_need_no_copy_reach_cublas_as_the_general_path_has_them(sc
     for actual, expected in zip(short[:4], general[:4], strict=True):
         assert (actual.stride(), actual.data_ptr() % 16) == (expected.stride(), 0)
         assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "start", "dtype", "copies"),
+    [
+        (1024, 3072, torch.float16, 0),
+        (1000, 3072, torch.float16, 0),
+        (64, 3072, torch.float16, 1),  # spare threads read the last row again
+        (1024, 1024, torch.float16, 1),  # it overlaps x
+        (1024, 0, torch.float16, 1),
+        (1024, 3073, torch.float16, 1),
+        (1024, 3072, torch.float32, 1),
+    ],
+    ids=str,
+)
+def test_the_kernel_writes_the_sum_over_the_residual_where_that_is_safe(device, width, start, dtype, copies):
+    memory, weight = activations(8192, dtype=torch.float16, device=device), norm_weight(width, device=device)
+    x, residual = memory[: 3 * width].view(3, width), memory[start:][: 3 * width].view(3, width).to(dtype)
+    with running_row_kernels(device):
+        expected = ops.rms_norm_quant(x, weight, 0.5678, ops.Quant(), residual=residual)
+        version = residual._version
+        with mock.patch.object(residual, "copy_", wraps=residual.copy_) as copy:
+            actual = ops.rms_norm_dynamic_per_token_quant(x, weight, 0.5678, FP8, residual=residual)
+    assert copy.call_count == copies
+    assert residual._version > version
+    for ours, wanted in zip([*actual, residual], expected, strict=True):
+        assert_same_bits(ours, wanted)

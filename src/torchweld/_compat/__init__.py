@@ -101,9 +101,19 @@ def in_function_transform() -> bool:
     return in_forward_mode() or torch._C._are_functorch_transforms_active()
 
 
-def is_dispatch_watched() -> bool:
-    """Whether a tracer or a mode wants to see each op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+def is_watched() -> bool:
+    """Whether a tracer, a mode or a function transform wants to see each op."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def note_write(tensor: torch.Tensor) -> None:
+    """Tells autograd that a kernel has written to it."""
+    torch._C._increment_version((tensor,))
 
 
 def constant_while_tracing(function: _Function) -> _Function:

@@ -33,8 +33,29 @@ def _encoded(build: Build, dtypes: tuple[torch.dtype | None, ...], constants: tu
     return "|".join([name, " ".join(outputs), operands.to_text(planner.op)])
 
 
+def unwatched(
+    build: Build, tensors: Sequence[Tensor | None], constants: tuple[Any, ...]
+) -> tuple[registry.Planner, list[Tensor]] | None:
+    """A call's planner and its arguments, unless something must see the registered op."""
+    if torch.compiler.is_compiling() or _compat.is_watched():
+        return None
+    dtypes: list[torch.dtype | None] = []
+    present, records = [], torch.is_grad_enabled()
+    for each in tensors:
+        if each is None:
+            dtypes.append(None)
+        elif type(each) not in _PLAIN or each.is_neg() or each.is_meta or (records and each.requires_grad):
+            return None
+        else:
+            present.append(each)
+            dtypes.append(each.dtype)
+    return _planner(build, tuple(dtypes), constants), present
+
+
 def call(family: Family, build: Build, tensors: Sequence[Tensor | None], *constants: Any) -> list[Tensor]:
     """The outputs of `build(*tensors, *constants)`, which must use each tensor once. The first is not None."""
+    if (direct := unwatched(build, tensors, constants)) is not None:
+        return direct[0](*direct[1])
     present = [each for each in tensors if each is not None]
     dtypes = tuple([None if each is None else each.dtype for each in tensors])
     has_derivative = _compat.in_function_transform() or (
@@ -44,13 +65,6 @@ def call(family: Family, build: Build, tensors: Sequence[Tensor | None], *consta
         from torch.fx.experimental.symbolic_shapes import guard_scalar  # it is slow to import
 
         constants = tuple([guard_scalar(each) if isinstance(each, int | float) else each for each in constants])
-    elif not (has_derivative or _compat.is_dispatch_watched()):
-        for each in present:
-            if type(each) not in _PLAIN or each.is_neg() or each.is_meta:
-                break
-        else:
-            return _planner(build, dtypes, constants)(*present)
-
     name, outputs, spec = _encoded(build, dtypes, constants).split("|", 2)
     results = family.differentiable(build(*tensors, *constants)) if has_derivative else {}
     if any(output not in results for output in outputs.split()):

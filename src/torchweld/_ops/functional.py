@@ -13,7 +13,7 @@ from torchweld._ir.specs import Activation, Attention, AttentionOp, LayerNorm, P
 from torchweld._ops import eager
 from torchweld._ops.attention import ATTENTION
 from torchweld._ops.quant import Quant, unpack
-from torchweld._ops.rows import ROWS
+from torchweld._ops.rows import ROWS, RowPlan
 from torchweld._reference.producers import ACTIVATIONS
 
 
@@ -58,6 +58,24 @@ def norm_quant(
     operand, settings = unpack(quant, x)
     outputs = eager.call(ROWS, _norm_op, (x, weight, bias, residual, operand), eps, centered, *settings)
     return with_scale(outputs, quant) if residual is None else (*with_scale(outputs, quant), outputs[0])
+
+
+def norm_per_token(
+    x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype, residual: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Codes and scales of the RMSNorm of x + residual. The sum replaces `residual`."""
+    tensors, constants = (x, weight, None, residual, None), (eps, False, dtype, "token")
+    if (direct := eager.unwatched(_norm_op, tensors, constants)) is None:
+        outputs = eager.call(ROWS, _norm_op, tensors, *constants)
+    else:
+        planner, present = direct
+        plan = None if residual is None else planner.plan_for(present)
+        if type(plan) is RowPlan and (updated := plan.in_place(*present)):
+            return updated[1], updated[2]
+        outputs = planner(*present)
+    if residual is not None:
+        residual.copy_(outputs[0])
+    return outputs[-2], outputs[-1]
 
 
 def _act_op(x: Any, up: Any, operand: Any, function: str, *settings: Any) -> RowOp[Any]:

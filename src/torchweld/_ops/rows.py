@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld import _reference
+from torchweld import _compat, _reference
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand, tensors_of
 from torchweld._ir.specs import ACTIVATION_DTYPES, Add, Epilogue, Norm, Producer, RowOp, kinds_of
@@ -54,6 +54,8 @@ class RowPlan:
         self._op, self._first, self._others = op, op.producer.x.index, shaped_like_x(op)
         self._allocate = (stored := outputs_of(op)).on(device)
         self._kernel = RowKernel(ROWS.name_of(op), op, stored.operands, gpu)
+        self._allocate_rest = outputs_of(dataclasses.replace(op, add=None)).on(device)
+        self._gpu_index = device.index if device.type == "cuda" else None
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         x = tensors[self._first]
@@ -65,6 +67,25 @@ class RowPlan:
             return ROWS.run_reference(self._op, *tensors)
         rows = count // shape[-1]
         self._kernel(tensors, results := self._allocate(x, tuple(shape), rows), rows)
+        return results
+
+    def in_place(self, *tensors: Tensor) -> list[Tensor] | None:
+        """For an op whose first output is its sum, which it writes over the residual. None if the kernel cannot."""
+        x, residual = tensors[self._first], tensors[self._others[0]]
+        shape, start, size = x.shape, residual.data_ptr(), residual.nbytes
+        is_dense = residual.shape == shape and x.is_contiguous() and residual.is_contiguous() and not start % 16
+        if not (self._kernel.sums_in_place and is_dense and size):
+            return None
+        if self._gpu_index is not None and self._gpu_index != _compat.current_device():
+            return None
+        overlaps = 0  # the residual's with itself is one
+        for each in tensors:
+            overlaps += -each.nbytes < each.data_ptr() - start < size
+        if overlaps > 1:
+            return None
+        rows = x.numel() // shape[-1]
+        self._kernel(tensors, results := [residual, *self._allocate_rest(x, tuple(shape), rows)], rows)
+        _compat.note_write(residual)
         return results
 
 

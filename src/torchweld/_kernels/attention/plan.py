@@ -168,7 +168,8 @@ class Kernels:
         return self._epilogue.needs_amax and merged_block < self._width
 
     def _merge_workspace(self, like: Tensor, tokens: int, splits: int, merged_block: int) -> dict[str, Any]:
-        empty, made = _compat.allocator(like.device), dict[str, Any]()
+        made: dict[str, Any] = {}
+        empty = _compat.allocator(like.device)
         for name, size in (("sums", self._width), ("largest", self._heads), ("totals", self._heads)):
             made[name] = empty((tokens, splits, size), (splits * size, size, 1), torch.float32)
         if self._counts_arrivals(merged_block):

@@ -85,14 +85,21 @@ class RowKernel:
 
     def __init__(self, name: str, op: RowOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         self._is_per_tensor = isinstance(op.epilogue, Quantize) and op.epilogue.granularity == "tensor"
+        bound = list(bind(op, outputs, gpu))
         self._launches = [
             (
                 Launcher(row_kernel, (*each, *identity(name, gpu)), options),
                 each.shape.rows.value,
                 each.shape.slices.value,
             )
-            for each, options in bind(op, outputs, gpu)
+            for each, options in bound
         ]
+        # The sum may replace the residual if each element is last read by the one thread that writes it.
+        (arguments, options), dtype = bound[0], op.producer.x.dtype
+        shape, threads = arguments.shape, options["num_warps"] * gpu.warp_size
+        has_one_reader = shape.rows.value == 1 and shape.block.value >= threads * shape.vector.value
+        has_one_dtype = op.add is not None and op.add.residual.dtype == op.add.sum_dtype == dtype
+        self.sums_in_place = len(bound) == 1 and has_one_reader and has_one_dtype
 
     def __call__(self, tensors: tuple[Tensor, ...], outputs: list[Tensor], row_count: int) -> None:
         if self._is_per_tensor:
