@@ -61,9 +61,9 @@ def _check(spec: Attention[Tensor]) -> None:
     _check_visibility(spec)
 
 
-def _broadcasts(mask: Tensor, shape: Sequence[int]) -> bool:
-    sizes = zip(reversed(mask.shape), reversed(shape), strict=False)
-    return mask.dim() <= 4 and all(have == want or have == 1 for have, want in sizes)
+def _broadcasts(mask: Sequence[int], shape: Sequence[int]) -> bool:
+    sizes = zip(reversed(mask), reversed(shape), strict=False)
+    return len(mask) <= 4 and all(have == want or have == 1 for have, want in sizes)
 
 
 def _check_visibility(spec: Attention[Tensor]) -> None:
@@ -74,7 +74,7 @@ def _check_visibility(spec: Attention[Tensor]) -> None:
     if spec.mask is not None:
         check_operand("mask", spec.mask, (torch.bool, *ACTIVATION_DTYPES), q)
         full = [*q.shape[:3], spec.keys.shape[2]]
-        if not _broadcasts(spec.mask, full):
+        if not _broadcasts(spec.mask.shape, full):
             raise ValueError(f"mask must broadcast to {full}, but has shape {list(spec.mask.shape)}")
     if spec.window is not None and not (spec.causal and 0 < spec.window < 2**31):
         raise ValueError(f"window must be a count of 1 or more and needs causal=True, but is {spec.window}")
@@ -150,18 +150,26 @@ class _Plan:
         from torchweld._kernels.attention.plan import AttentionKernels, tiling_of  # a CPU needs no Triton
 
         self._op, self._gpu = op, gpu
-        self._tiling = functools.lru_cache(maxsize=1024)(functools.partial(tiling_of, op.producer, gpu))
+        self._tiling = functools.partial(tiling_of, op.producer, gpu)
+        self._tiles = functools.lru_cache(maxsize=1024)(self._tiles)  # type: ignore[method-assign]
         self._asks_pytorch = _may_be_faster_in_pytorch(op.producer)
         self._choice = _EpilogueChoice(op, gpu, device, AttentionKernels)
+
+    def _tiles(self, q: torch.Size, k: torch.Size, v: torch.Size, mask: torch.Size | None, lengths: int | None) -> Any:
+        """None if the shapes are empty, or do not fit together."""
+        (batch, heads, count, _), (key_batch, _, slots, _) = q, k
+        fits = batch and count and slots and batch == key_batch and v == k and lengths in (None, batch)
+        if not fits or (mask is not None and not _broadcasts(mask, (batch, heads, count, slots))):
+            return None
+        return self._tiling(batch, count, slots)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         spec = self._op.producer
         q, k, v = tensors[spec.queries.index], tensors[spec.keys.index], tensors[spec.values.index]
-        (batch, heads, count, _), (key_batch, _, slots, _) = q.shape, k.shape
-        fits = batch and count and slots and batch == key_batch and v.shape == k.shape
-        fits = fits and (spec.lengths is None or tensors[spec.lengths.index].shape[0] == batch)
         mask = None if spec.mask is None else tensors[spec.mask.index]
-        if not fits or (mask is not None and not _broadcasts(mask, (batch, heads, count, slots))):
+        lengths = None if spec.lengths is None else tensors[spec.lengths.index].shape[0]
+        tiles = self._tiles(shape := q.shape, k.shape, v.shape, None if mask is None else mask.shape, lengths)
+        if tiles is None:
             return ATTENTION.run_reference(self._op, *tensors)
         if self._asks_pytorch:
             bias = None if mask is None else mask[(None,) * (4 - mask.dim())]  # as PyTorch's kernels need
@@ -169,8 +177,7 @@ class _Plan:
                 value = reference.through_pytorch(q, k, v, bias, spec.causal, spec.scale)
                 # With the strides that the shape rule promises, even on axes of one element.
                 return self._choice.after(*tensors, value.contiguous().view(-1).view(value.shape))
-        tiles = self._tiling(batch, count, slots)
-        return self._choice.run(tensors, q, (batch, count), tiles.splits > 1, tiles)
+        return self._choice.run(tensors, q, (shape[0], shape[2]), tiles.splits > 1, tiles)
 
 
 class _PagedPlan:

@@ -1,7 +1,6 @@
 """Binds an attention op to its kernels."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -91,6 +90,10 @@ class Workspace(NamedTuple):
     prefix_sums: Any = None
     prefix_largest: Any = None
     prefix_totals: Any = None
+
+
+_NO_WORKSPACE, _SPAN_FIELDS = (*Workspace(),), masks.SPAN_FIELDS.value
+_Launchers = tuple[Launcher | None, Launcher, Launcher | None, int]
 
 
 def _distinct_rows(mask: Tensor, slots: int) -> Tensor:
@@ -200,31 +203,41 @@ class AttentionKernels(Kernels):
     def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         super().__init__(op, outputs, gpu)
         self._launchers = functools.cache(self._launchers)  # type: ignore[method-assign]
+        self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
 
     def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling) -> None:
-        spec, heads, width = self._op.producer, self._heads, self._width
+        spec = self._op.producer
         q, slots = tensors[spec.queries.index], tensors[spec.keys.index].shape[2]
         batch, _, queries, _ = q.shape
-        tokens, made = batch * queries, dict[str, Any]()
-        digest, sweep, merge, merged_block = self._launchers(*tiles[:5], next_power_of_2(tiles.splits), queries > 1)
-        if spec.mask is not None:
-            made["mask"] = mask = _distinct_rows(tensors[spec.mask.index], slots)
-        if digest is not None:
-            *rows, _ = mask.shape
-            made["spans"] = q.new_empty((*rows, masks.SPAN_FIELDS.value), dtype=torch.int32)
-            word = torch.int64 if tiles.step > 32 else torch.int32
-            made["words"] = q.new_empty((*rows, cdiv(slots, tiles.step)), dtype=word)
+        digest, sweep, merge, merged_block = self._choose(tiles, queries > 1)
+        tokens, every = batch * queries, [*tensors, *_NO_WORKSPACE, *outputs]
         if merge is not None:
-            made |= self._merge_workspace(q, tokens, tiles.splits, merged_block)
-        tensors = (*tensors, *Workspace(**made), *outputs)
+            made = self._merge_workspace(q, tokens, tiles.splits, merged_block)
+            every = [*tensors, *Workspace(**made), *outputs]
         if digest is not None:
-            digest((math.prod(rows), 1), tensors, *mask.shape[1:])
-        programs = batch * self._key_heads * cdiv(queries * heads // self._key_heads, tiles.rows)
-        sweep((programs, tiles.splits), tensors, queries, slots, tokens, tiles.wanted_splits)
+            self._digest(digest, every, slots, tiles.step)
+        elif spec.mask is not None:
+            every[self._places.mask] = _distinct_rows(tensors[spec.mask.index], slots)
+        programs = batch * self._key_heads * cdiv(queries * self._heads // self._key_heads, tiles.rows)
+        sweep((programs, tiles.splits), every, queries, slots, tokens, tiles.wanted_splits)
         if merge is not None:
-            merge((tokens, cdiv(width, merged_block)), tensors, tiles.splits, tokens)
+            merge((tokens, cdiv(self._width, merged_block)), every, tiles.splits, tokens)
 
-    def _launchers(self, *sizes: Any) -> tuple[Launcher | None, Launcher, Launcher | None, int]:
+    def _digest(self, launcher: Launcher, every: list[Any], slots: int, step: int) -> None:
+        """Fills the spans and the words in the workspace of a call."""
+        operand, places = self._op.producer.mask, self._places
+        assert operand is not None
+        every[places.mask] = mask = _distinct_rows(every[operand.index], slots)
+        (batch, heads, rows, _), empty = mask.shape, _compat.allocator(mask.device)
+        word = torch.int64 if step > 32 else torch.int32
+        for place, size, dtype in (places.spans, _SPAN_FIELDS, torch.int32), (places.words, cdiv(slots, step), word):
+            every[place] = empty((batch, heads, rows, size), (heads * rows * size, rows * size, size, 1), dtype)
+        launcher((batch * heads * rows, 1), every, heads, rows, slots)
+
+    def _choose(self, tiles: tiling.Tiling, several_queries: bool) -> _Launchers:
+        return self._launchers(*tiles[:5], next_power_of_2(tiles.splits), several_queries)
+
+    def _launchers(self, *sizes: Any) -> _Launchers:
         """For a tiling's fields and whether there are several queries: the three kernels, and the merge's block."""
         spec, places, tiles = self._op.producer, self._places, tiling.Tiling(*sizes[:-1])
         shape = sweep_shape(spec, tiles, sizes[-1], self._gpu)

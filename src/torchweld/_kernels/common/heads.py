@@ -23,7 +23,7 @@ def in_place(tensor: Tensor) -> tuple[Tensor, int, int, int]:
     """A view for a tensor whose columns are dense. An axis of one element broadcasts."""
     batch, heads, rows, _ = tensor.shape
     batch_stride, head_stride, stride, _ = tensor.stride()
-    return tensor, batch_stride * (batch > 1), head_stride * (heads > 1), stride * (rows > 1)
+    return tensor, batch_stride if batch > 1 else 0, head_stride if heads > 1 else 0, stride if rows > 1 else 0
 
 
 def plain_rows(tensor: Tensor) -> tuple[Tensor, int, int, int]:
