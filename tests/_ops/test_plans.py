@@ -13,7 +13,7 @@ from support.attention import make_attention
 from support.calls import as_planned
 from support.cases import CELLS, activations, make_op, norm_weight
 from support.checks import assert_same_bits
-from support.interpreter import INTERPRETED, exact_arithmetic
+from support.interpreter import INTERPRETED, exact_arithmetic, on_this_gpu, running_kernels
 from support.matmul import make_matmul
 from support.models import quant_linear
 from support.processes import run_python
@@ -23,6 +23,7 @@ from torchweld import _compat, nn, ops
 from torchweld._ir import gpus, operands
 from torchweld._ir.specs import FP8, AttentionOp, Matmul, MatmulOp
 from torchweld._ir.steps import parse
+from torchweld._kernels.attention.plan import AttentionKernels
 from torchweld._kernels.common.launcher import Launcher, Pointer, _leaves
 from torchweld._ops import cublas, registry
 from torchweld._ops.products import layers
@@ -230,3 +231,30 @@ def test_the_kernel_writes_the_sum_over_the_residual_where_that_is_safe(device, 
     assert residual._version > version
     for ours, wanted in zip([*actual, residual], expected, strict=True):
         assert_same_bits(ours, wanted)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("case", "digests"), [("same", 1), ("other", 2), ("written", 2), ("input", 2)])
+def test_attentions_share_the_digest_of_a_mask_that_cannot_change(device, case, digests):
+    def twice(q, scores, given, row):
+        mask = given if case == "input" else scores > 0
+        first = ops.attention(q, q, q, mask=mask)
+        if case == "written":
+            mask[:, :, row] = first[0, 0, 0] < 100
+        return first, ops.attention(q * 2, q, q, mask=mask.transpose(2, 3) if case == "other" else mask)
+
+    compiled, q = torch.compile(twice, backend="torchweld"), activations(1, 2, 8, 32, device=device)
+    for seed in range(2):
+        scores = torch.randn(1, 1, 8, 8, generator=torch.Generator().manual_seed(seed)).to(device)
+        inputs = (q, scores, scores > 0, torch.tensor([1, 5], device=device))
+        with running_kernels(device):
+            expected = twice(*inputs)
+        with (
+            on_this_gpu(INTERPRETED) if device == "cpu" else contextlib.nullcontext(),
+            exact_arithmetic(),
+            mock.patch.object(AttentionKernels, "_digest", autospec=True, side_effect=AttentionKernels._digest) as made,
+        ):
+            actual = compiled(*inputs)
+        assert made.call_count == digests
+        for ours, wanted in zip(actual, expected, strict=True):
+            assert_same_bits(ours, wanted)

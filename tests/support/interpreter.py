@@ -1,6 +1,7 @@
 """Runs the real Triton kernels on CPU tensors, with the interpreter's arithmetic made exact."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import numpy as np
@@ -61,12 +62,16 @@ def interpret(op, outputs=None, casts_to_fp8=True):
         return run_row_kernel(op, outputs or empty_outputs(op), INTERPRETED._replace(casts_to_fp8=casts_to_fp8))
 
 
+def _run_anew(planner, *tensors, **shared):
+    return planner.prepare(*tensors)(*tensors, **shared)
+
+
 @contextlib.contextmanager
 def planning_anew():
     """For tests that patch what an op chooses by: a plan from before would pass the patch by."""
     with (
         mock.patch.object(registry.Planner, "plan_for", lambda self, tensors: self.prepare(*tensors)),
-        mock.patch.object(registry.CallSite, "run", property(lambda self: self.planner)),
+        mock.patch.object(registry.CallSite, "run", property(lambda self: functools.partial(_run_anew, self.planner))),
     ):
         yield
 

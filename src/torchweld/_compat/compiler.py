@@ -16,7 +16,7 @@ from torch._dynamo.source import AttrSource
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
-from torch._inductor import custom_graph_pass, list_mode_options
+from torch._inductor import custom_graph_pass, ir, list_mode_options
 from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_KERNEL_CODEGEN, CustomCodegen
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -62,6 +62,11 @@ def skip_lowering(node: torch.fx.Node) -> None:
     node.meta["should_fallback"] = True
 
 
+def store_once(node: torch.fx.Node) -> None:
+    """Has Inductor keep the node's value in one buffer. It would compute a cheap one anew for each op that reads it."""
+    node.meta["inductor_realize_to_strides"] = True
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
@@ -75,6 +80,22 @@ class Argument(NamedTuple):
     device: torch.device
     shape: tuple[int | None, ...]
     strides: tuple[int | None, ...]
+    node: Any
+
+    def memo(self) -> str | None:
+        """The name of a dict that is new in each run of the graph. None if the tensor may change during a run."""
+        graph, name = V.graph, self.node.get_name()
+        buffer = graph.try_get_buffer(name)
+        is_own = isinstance(buffer, ir.ComputedBuffer) and type(buffer.layout) is ir.FixedLayout
+        if not is_own or name in graph.mutated_buffers:
+            return None
+        if any(name in each.get_inputs_that_alias_output() for each in graph.buffers):
+            return None
+        memos = vars(graph.wrapper_code).setdefault("torchweld_memos", {})  # each function has its own wrapper
+        if self.code not in memos:
+            memos[self.code] = f"{name}_memo{len(memos)}"
+            graph.wrapper_code.writeline(f"{memos[self.code]} = {{}}")
+        return memos[self.code]
 
 
 def _argument(code: str, tensor: Any) -> Argument:
@@ -82,7 +103,7 @@ def _argument(code: str, tensor: Any) -> Argument:
         tuple(int(each) if isinstance(each, int) or each.is_Integer else None for each in sizes)
         for sizes in (tensor.get_size(), tensor.get_stride())
     )
-    return Argument(code, tensor.get_dtype(), tensor.get_device(), shape, strides)
+    return Argument(code, tensor.get_dtype(), tensor.get_device(), shape, strides, tensor)
 
 
 @contextlib.contextmanager

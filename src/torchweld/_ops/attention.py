@@ -136,12 +136,12 @@ class _EpilogueChoice:
         self._always_fuses = quant is not None and fits_in_a_head(quant, head_size)  # or else only in the merge
 
     def run(
-        self, tensors: Sequence[Tensor], q: Tensor, tokens: tuple[int, int], merges: bool, how: Any
+        self, tensors: Sequence[Tensor], q: Tensor, tokens: tuple[int, int], merges: bool, *how: Any
     ) -> list[Tensor]:
         fused = self._fused if self._always_fuses or merges else None
         allocate, kernels = fused or (self._allocate_plain, self.plain)
         batch, count = tokens
-        kernels(tensors, results := allocate(q, (batch, count, self._width), batch * count), how)
+        kernels(tensors, results := allocate(q, (batch, count, self._width), batch * count), *how)
         return results if fused else self.after(*tensors, *results)
 
 
@@ -163,7 +163,7 @@ class _Plan:
             return None
         return self._tiling(batch, count, slots)
 
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+    def __call__(self, *tensors: Tensor, digests: Any = None) -> list[Tensor]:
         spec = self._op.producer
         q, k, v = tensors[spec.queries.index], tensors[spec.keys.index], tensors[spec.values.index]
         mask = None if spec.mask is None else tensors[spec.mask.index]
@@ -177,7 +177,7 @@ class _Plan:
                 value = reference.through_pytorch(q, k, v, bias, spec.causal, spec.scale)
                 # With the strides that the shape rule promises, even on axes of one element.
                 return self._choice.after(*tensors, value.contiguous().view(-1).view(value.shape))
-        return self._choice.run(tensors, q, (shape[0], shape[2]), tiles.splits > 1, tiles)
+        return self._choice.run(tensors, q, (shape[0], shape[2]), tiles.splits > 1, tiles, digests)
 
 
 class _PagedPlan:
@@ -250,6 +250,9 @@ class AttentionFamily(Family):
     def differentiable(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
         _check(op.producer)
         return {} if op.epilogue else {"value": _attend(op.producer)}
+
+    def digested(self, op: AttentionOp[Operand]) -> Operand | None:
+        return None if op.producer.paging else op.producer.mask
 
     def fixed_axes(self, stage: Any, field: str) -> slice:
         if field in ("queries", "keys", "values"):

@@ -58,6 +58,10 @@ class Family:
         """Those of the tensor in `field` that a plan depends on. The others count tokens, and may vary."""
         return ALL_AXES
 
+    def digested(self, op: Any) -> operands.Operand | None:
+        """The operand that a plan digests first. Calls on equal values of it may share a dict, as `digests=`."""
+        return None
+
     def plan_kernels(self, op: Any, device: torch.device) -> Plan | None:
         """For an `op` of operands that has passed the shape rule. None if no kernel runs it on `device`."""
         raise NotImplementedError
@@ -66,7 +70,7 @@ class Family:
         """Makes every choice for an `op` of operands that does not depend on the number of tokens."""
         return self.plan_kernels(op, device) or functools.partial(self.run_reference, op)
 
-    def run_reference(self, op: Any, *tensors: Tensor, as_oracle: bool = False) -> list[Tensor]:
+    def run_reference(self, op: Any, *tensors: Tensor, as_oracle: bool = False, digests: Any = None) -> list[Tensor]:
         """The plan that needs no kernel. Other plans fall back to it for sizes that are empty or do not fit."""
         outputs = self.empty_outputs(bound := operands.bind(op, tensors))
         results = self.oracle(bound) if as_oracle else self.reference(bound)

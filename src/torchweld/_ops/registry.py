@@ -70,9 +70,9 @@ class CallSite:
     def __init__(self, spec: str) -> None:
         self.planner = planner_of(spec)
 
-    def run(self, *tensors: Tensor) -> list[Tensor]:
+    def run(self, *tensors: Tensor, **shared: Any) -> list[Tensor]:
         self.run = plan = self.planner.plan_for(tensors)  # type: ignore[method-assign]
-        return plan(*tensors)
+        return plan(*tensors, **shared)
 
 
 def family_of(target: object) -> Family | None:

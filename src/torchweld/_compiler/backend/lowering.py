@@ -30,7 +30,7 @@ def through_inductor(
     if key is not None and (_report.is_collecting() or _log.isEnabledFor(logging.INFO)):
         stored = report_cache.path_for(module, key)
         key += stored.name
-    hooks.add(patches, hooks.REWRITE_HOOK, passes, key)
+    hooks.add(patches, hooks.REWRITE_HOOK, [*passes, codegen.share_masks], key)
     roundings.add_hooks(patches)
     with _report.collecting() as fresh, codegen.calling_plans(patches):
         compiled = as_stock(module, inputs, patches)

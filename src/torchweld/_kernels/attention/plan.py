@@ -93,6 +93,7 @@ class Workspace(NamedTuple):
 
 
 _NO_WORKSPACE, _SPAN_FIELDS = (*Workspace(),), masks.SPAN_FIELDS.value
+Digests = dict[object, tuple[Tensor, Tensor]]
 _Launchers = tuple[Launcher | None, Launcher, Launcher | None, int]
 
 
@@ -205,7 +206,10 @@ class AttentionKernels(Kernels):
         self._launchers = functools.cache(self._launchers)  # type: ignore[method-assign]
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
 
-    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling) -> None:
+    def __call__(
+        self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling, digests: Digests | None = None
+    ) -> None:
+        """Calls that are given the same `digests` must have the same mask."""
         spec = self._op.producer
         q, slots = tensors[spec.queries.index], tensors[spec.keys.index].shape[2]
         batch, _, queries, _ = q.shape
@@ -215,7 +219,12 @@ class AttentionKernels(Kernels):
             made = self._merge_workspace(q, tokens, tiles.splits, merged_block)
             every = [*tensors, *Workspace(**made), *outputs]
         if digest is not None:
-            self._digest(digest, every, slots, tiles.step)
+            # Another stream may not have waited for a digest.
+            key = (slots, tiles.step, q.is_cuda and _compat.current_stream(q.get_device()))
+            digests = {} if digests is None else digests
+            if key not in digests:
+                digests[key] = self._digest(digest, every, slots, tiles.step)
+            every[self._places.spans], every[self._places.words] = digests[key]
         elif spec.mask is not None:
             every[self._places.mask] = _distinct_rows(tensors[spec.mask.index], slots)
         programs = batch * self._key_heads * cdiv(queries * self._heads // self._key_heads, tiles.rows)
@@ -223,8 +232,8 @@ class AttentionKernels(Kernels):
         if merge is not None:
             merge((tokens, cdiv(self._width, merged_block)), every, tiles.splits, tokens)
 
-    def _digest(self, launcher: Launcher, every: list[Any], slots: int, step: int) -> None:
-        """Fills the spans and the words in the workspace of a call."""
+    def _digest(self, launcher: Launcher, every: list[Any], slots: int, step: int) -> tuple[Tensor, Tensor]:
+        """The spans and the words of the mask among a call's tensors."""
         operand, places = self._op.producer.mask, self._places
         assert operand is not None
         every[places.mask] = mask = _distinct_rows(every[operand.index], slots)
@@ -233,6 +242,7 @@ class AttentionKernels(Kernels):
         for place, size, dtype in (places.spans, _SPAN_FIELDS, torch.int32), (places.words, cdiv(slots, step), word):
             every[place] = empty((batch, heads, rows, size), (heads * rows * size, rows * size, size, 1), dtype)
         launcher((batch * heads * rows, 1), every, heads, rows, slots)
+        return every[places.spans], every[places.words]
 
     def _choose(self, tiles: tiling.Tiling, several_queries: bool) -> _Launchers:
         return self._launchers(*tiles[:5], next_power_of_2(tiles.splits), several_queries)
