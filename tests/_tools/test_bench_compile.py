@@ -42,9 +42,9 @@ def forwards(monkeypatch):
 
 def test_all_compile_before_they_take_turns(forwards):
     benchmark.measure()
-    known = [count for count in LENGTHS for _ in range(30)]
+    known = [[count] * 30 for count in LENGTHS]
     order = [(scheme, name) for scheme in ("fp8", "bf16") for name in ("Inductor", "torchweld")]
-    phases = LENGTHS * 2, [*known, *range(129, 229)], known
+    phases = [LENGTHS * 2, *(counts for turn in range(5) for counts in (*known, range(129 + turn, 229, 5)))]
     assert forwards == [(*key, count) for counts in phases for key in order for count in counts]
 
 
@@ -56,7 +56,7 @@ def test_a_wrong_output_fails_the_command_and_keeps_its_results(forwards, tmp_pa
     assert ["speed-up, fp8", *["2.00"] * 5, "", ""] in lines
     assert ["residual", "1.00", "1.00", "1.00", "900.00"] in lines
     runs = json.loads((tmp_path / "compile.json").read_text())["forward"]
-    assert runs["fp8"]["Inductor"]["milliseconds"]["16"] == [32, 32]
+    assert runs["fp8"]["Inductor"]["milliseconds"]["16"] == [32] * 5
 
 
 @pytest.mark.parametrize("with_residual", [False, True])

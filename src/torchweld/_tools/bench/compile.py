@@ -17,7 +17,7 @@ from torchweld._tools.bench.results import INDUCTOR, OURS, Record, distance
 
 _SCHEMES = ("fp8", "bf16")
 _TOKENS, _NEW_TOKENS = (16, 128, 512, 2048), range(129, 229)
-_LAYERS, _VOCABULARY, _REPEATS, _ROUNDS = 8, 1000, 30, 2
+_LAYERS, _VOCABULARY, _REPEATS, _ROUNDS = 8, 1000, 30, 5
 _WIDTH, _CALLS = 4096, 900
 _CALLS_IN_FLIGHT = 100  # the host blocks once about a thousand launches wait in the GPU's queue
 
@@ -73,10 +73,11 @@ def measure() -> Record:
     workers = {(scheme, name): ProcessPoolExecutor(1, spawn) for scheme in _SCHEMES for name in (INDUCTOR, OURS)}
     compiling = {key: worker.submit(_warm_up, key) for key, worker in workers.items()}
     runs = {key: future.result() for key, future in compiling.items()}
-    known = {str(count): [count] * _REPEATS for count in _TOKENS}
-    for lengths in [known | {"new lengths": list(_NEW_TOKENS)}, *[known] * (_ROUNDS - 1)]:  # a length is new only once
-        for key, worker in workers.items():
-            for label, counts in lengths.items():
+    for turn in range(_ROUNDS):  # short turns, so that a busy spell of the host falls on all contenders alike
+        lengths = {str(count): [count] * _REPEATS for count in _TOKENS}
+        lengths["new lengths"] = list(_NEW_TOKENS[turn::_ROUNDS])  # a length is new only once
+        for label, counts in lengths.items():
+            for key, worker in workers.items():
                 times = worker.submit(_milliseconds, key, counts).result()
                 runs[key]["milliseconds"].setdefault(label, []).append(statistics.median(times))
     eager = {}
@@ -101,13 +102,16 @@ def write(measured: Record, folder: Path) -> str:
     """Writes compile.md and .json, and returns the Markdown."""
     lines = []
     for scheme, runs in measured["forward"].items():
-        best = {name: {label: min(each) for label, each in run["milliseconds"].items()} for name, run in runs.items()}
+        times = {
+            name: {label: statistics.median(each) for label, each in run["milliseconds"].items()}
+            for name, run in runs.items()
+        }
         for name, run in runs.items():
             costs = {"compile, s": round(run["compile_seconds"]), "from eager": f"{run['distance_from_eager']:.1%}"}
-            lines.append({"tokens": f"{name}, {scheme}", **best[name], **costs})
-        speedups = {label: best[INDUCTOR][label] / ours for label, ours in best[OURS].items()}
+            lines.append({"tokens": f"{name}, {scheme}", **times[name], **costs})
+        speedups = {label: times[INDUCTOR][label] / ours for label, ours in times[OURS].items()}
         lines.append({"tokens": f"speed-up, {scheme}", **speedups})
-    eager = [{"tokens": name, **times} for name, times in measured["eager_op_microseconds"].items()]
+    eager = [{"tokens": name, **costs} for name, costs in measured["eager_op_microseconds"].items()]
     heading = f"Milliseconds a forward of {_LAYERS} layers, with no CUDA graphs, on {measured['machine']}."
     caption = "Microseconds of the host for an eager `ops.rms_norm_dynamic_per_token_quant`."
     return results.write(folder / "compile", measured, heading, results.table(lines), caption, results.table(eager))
