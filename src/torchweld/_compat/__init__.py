@@ -3,7 +3,9 @@
 This module has those that need only `import torch`. The others are apart, since their libraries are slow to import.
 """
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -51,6 +53,17 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
+@functools.cache
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """A function of sizes, strides and a dtype that skips the dispatcher. A GPU must be the current one.
+
+    It takes exact tuples, which a `torch.Size` is not.
+    """
+    if device.type in ("cuda", "cpu"):
+        return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+
 def unowned(tensor: torch.Tensor) -> torch.Tensor:
     """A view that does not keep the memory of `tensor` from being reused."""
     memory = tensor.untyped_storage()
@@ -58,17 +71,23 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def direct_launch(binary: Any) -> Callable[[tuple[int, int], tuple[Any, ...]], None] | None:
-    """A function of a grid and arguments that runs a compiled Triton kernel on the current stream.
+DirectLaunch = tuple[Callable[..., None], Callable[[int], int], int, tuple[Any, ...]]
+
+
+def direct_launch(binary: Any) -> DirectLaunch | None:
+    """The parts of `run(*grid, stream_of(device), *settings, *arguments)`, which runs a compiled Triton kernel.
 
     None where Triton must launch it: in its interpreter, and on AMD, which also specializes on a storage's size.
     """
     if binary is None or torch.version.hip:
         return None
-    run, function, metadata, device = binary.run, binary.function, binary.packed_metadata, current_device()
-    return lambda grid, arguments: run(
-        *grid, 1, current_stream(device), function, metadata, None, None, None, *arguments
-    )
+    run, extras, without_hooks = binary.run, [], (binary.packed_metadata, None, None, None)
+    # The C function's parameters differ by release. In this one, its wrapper only allocates scratch memory.
+    if sys.modules["triton"].__version__.startswith("3.6.") and not (
+        run.global_scratch_size or run.profile_scratch_size
+    ):
+        run, extras = run.launch, [run.launch_cooperative_grid, run.launch_pdl, None, None]
+    return run, current_stream, current_device(), (binary.function, *extras, *without_hooks)
 
 
 def schema_of(op: OpOverload) -> Any:
@@ -84,9 +103,19 @@ def in_function_transform() -> bool:
     return in_forward_mode() or torch._C._are_functorch_transforms_active()
 
 
-def is_dispatch_watched() -> bool:
-    """Whether a tracer or a mode wants to see each op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+def is_watched() -> bool:
+    """Whether a tracer, a mode or a function transform wants to see each op."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def note_write(tensor: torch.Tensor) -> None:
+    """Tells autograd that a kernel has written to it."""
+    torch._C._increment_version((tensor,))
 
 
 def constant_while_tracing(function: _Function) -> _Function:

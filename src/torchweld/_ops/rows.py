@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld import _reference
-from torchweld._ir.gpus import Needs
+from torchweld import _compat, _reference
+from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand, tensors_of
 from torchweld._ir.specs import ACTIVATION_DTYPES, Add, Epilogue, Norm, Producer, RowOp, kinds_of
 from torchweld._ops import outputs
@@ -45,6 +45,48 @@ def shaped_like_x(op: RowOp[Operand]) -> list[int]:
     """The places of the other tensors that must have the shape of x."""
     varying = [each.index for stage, field, each in tensors_of(op) if ROWS.fixed_axes(stage, field) != ALL_AXES]
     return [index for index in varying if index != op.producer.x.index]
+
+
+class RowPlan:
+    def __init__(self, op: RowOp[Operand], gpu: Gpu, device: torch.device) -> None:
+        from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
+
+        self._op, self._first, self._others = op, op.producer.x.index, shaped_like_x(op)
+        self._allocate = (stored := outputs_of(op)).on(device)
+        self._kernel = RowKernel(ROWS.name_of(op), op, stored.operands, gpu)
+        self._allocate_rest = outputs_of(dataclasses.replace(op, add=None)).on(device)
+        self._gpu_index = device.index if device.type == "cuda" else None
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        x = tensors[self._first]
+        shape, count = x.shape, x.numel()
+        for index in self._others:
+            if tensors[index].shape != shape:
+                count = 0
+        if not count:
+            return ROWS.run_reference(self._op, *tensors)
+        rows = count // shape[-1]
+        self._kernel(tensors, results := self._allocate(x, tuple(shape), rows), rows)
+        return results
+
+    def in_place(self, *tensors: Tensor) -> list[Tensor] | None:
+        """For an op whose first output is its sum, which it writes over the residual. None if the kernel cannot."""
+        x, residual = tensors[self._first], tensors[self._others[0]]
+        shape, start, size = x.shape, residual.data_ptr(), residual.nbytes
+        is_dense = residual.shape == shape and x.is_contiguous() and residual.is_contiguous() and not start % 16
+        if not (self._kernel.sums_in_place and is_dense and size):
+            return None
+        if self._gpu_index is not None and self._gpu_index != _compat.current_device():
+            return None
+        overlaps = 0  # the residual's with itself is one
+        for each in tensors:
+            overlaps += -each.nbytes < each.data_ptr() - start < size
+        if overlaps > 1:
+            return None
+        rows = x.numel() // shape[-1]
+        self._kernel(tensors, results := [residual, *self._allocate_rest(x, tuple(shape), rows)], rows)
+        _compat.note_write(residual)
+        return results
 
 
 class RowFamily(Family):
@@ -86,20 +128,7 @@ class RowFamily(Family):
     def plan_kernels(self, op: RowOp[Operand], device: torch.device) -> Plan | None:
         if (gpu := gpu_for(device, Needs.of(op.epilogue))) is None:
             return None
-        from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
-
-        allocate, first, others = outputs_of(op), op.producer.x.index, shaped_like_x(op)
-        kernel = RowKernel(self.name_of(op), op, allocate.operands, gpu)
-
-        def plan(*tensors: Tensor) -> list[Tensor]:
-            x = tensors[first]
-            shape, count = x.shape, x.numel()
-            if not count or (others and any([tensors[index].shape != shape for index in others])):  # noqa: C419
-                return self.run_reference(op, *tensors)
-            kernel(tensors, results := allocate(x, shape), count // shape[-1])
-            return results
-
-        return plan
+        return RowPlan(op, gpu, device)
 
 
 ROWS = RowFamily()

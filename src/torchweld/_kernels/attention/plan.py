@@ -1,7 +1,6 @@
 """Binds an attention op to its kernels."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from torchweld import _compat
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
 from torchweld._ir.paging import PAGE_SIZE
@@ -92,6 +92,11 @@ class Workspace(NamedTuple):
     prefix_totals: Any = None
 
 
+_NO_WORKSPACE, _SPAN_FIELDS = (*Workspace(),), masks.SPAN_FIELDS.value
+Digests = dict[object, tuple[Tensor, Tensor]]
+_Launchers = tuple[Launcher | None, Launcher, Launcher | None, int]
+
+
 def _distinct_rows(mask: Tensor, slots: int) -> Tensor:
     """A mask with four axes, dense along the last, and of one element along those that repeat."""
     if mask.dim() == 4 and mask.shape[3] == slots and mask.is_contiguous():
@@ -167,13 +172,13 @@ class Kernels:
         return self._epilogue.needs_amax and merged_block < self._width
 
     def _merge_workspace(self, like: Tensor, tokens: int, splits: int, merged_block: int) -> dict[str, Any]:
-        sizes = {"sums": self._width, "largest": self._heads, "totals": self._heads}
-        made: dict[str, Any] = {
-            name: like.new_empty((tokens, splits, size), dtype=torch.float32) for name, size in sizes.items()
-        }
+        made: dict[str, Any] = {}
+        empty = _compat.allocator(like.device)
+        for name, size in (("sums", self._width), ("largest", self._heads), ("totals", self._heads)):
+            made[name] = empty((tokens, splits, size), (splits * size, size, 1), torch.float32)
         if self._counts_arrivals(merged_block):
-            made["arrivals"] = like.new_empty(tokens, dtype=torch.int32)
-            made["value"] = None if self._value else like.new_empty((tokens, self._width))
+            made["arrivals"] = empty((tokens,), (1,), torch.int32)
+            made["value"] = None if self._value else empty((tokens, self._width), (self._width, 1), like.dtype)
         return made
 
     def _merge(self, splits: int) -> tuple[Partials, Launcher, int]:
@@ -199,31 +204,50 @@ class AttentionKernels(Kernels):
     def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         super().__init__(op, outputs, gpu)
         self._launchers = functools.cache(self._launchers)  # type: ignore[method-assign]
+        self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
 
-    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling) -> None:
-        spec, heads, width = self._op.producer, self._heads, self._width
+    def __call__(
+        self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], tiles: tiling.Tiling, digests: Digests | None = None
+    ) -> None:
+        """Calls that are given the same `digests` must have the same mask."""
+        spec = self._op.producer
         q, slots = tensors[spec.queries.index], tensors[spec.keys.index].shape[2]
         batch, _, queries, _ = q.shape
-        tokens, made = batch * queries, dict[str, Any]()
-        digest, sweep, merge, merged_block = self._launchers(*tiles[:5], next_power_of_2(tiles.splits), queries > 1)
-        if spec.mask is not None:
-            made["mask"] = mask = _distinct_rows(tensors[spec.mask.index], slots)
-        if digest is not None:
-            *rows, _ = mask.shape
-            made["spans"] = q.new_empty((*rows, masks.SPAN_FIELDS.value), dtype=torch.int32)
-            word = torch.int64 if tiles.step > 32 else torch.int32
-            made["words"] = q.new_empty((*rows, cdiv(slots, tiles.step)), dtype=word)
+        digest, sweep, merge, merged_block = self._choose(tiles, queries > 1)
+        tokens, every = batch * queries, [*tensors, *_NO_WORKSPACE, *outputs]
         if merge is not None:
-            made |= self._merge_workspace(q, tokens, tiles.splits, merged_block)
-        tensors = (*tensors, *Workspace(**made), *outputs)
+            made = self._merge_workspace(q, tokens, tiles.splits, merged_block)
+            every = [*tensors, *Workspace(**made), *outputs]
         if digest is not None:
-            digest((math.prod(rows), 1), tensors, *mask.shape[1:])
-        programs = batch * self._key_heads * cdiv(queries * heads // self._key_heads, tiles.rows)
-        sweep((programs, tiles.splits), tensors, queries, slots, tokens, tiles.wanted_splits)
+            # Another stream may not have waited for a digest.
+            key = (slots, tiles.step, q.is_cuda and _compat.current_stream(q.get_device()))
+            digests = {} if digests is None else digests
+            if key not in digests:
+                digests[key] = self._digest(digest, every, slots, tiles.step)
+            every[self._places.spans], every[self._places.words] = digests[key]
+        elif spec.mask is not None:
+            every[self._places.mask] = _distinct_rows(tensors[spec.mask.index], slots)
+        programs = batch * self._key_heads * cdiv(queries * self._heads // self._key_heads, tiles.rows)
+        sweep((programs, tiles.splits), every, queries, slots, tokens, tiles.wanted_splits)
         if merge is not None:
-            merge((tokens, cdiv(width, merged_block)), tensors, tiles.splits, tokens)
+            merge((tokens, cdiv(self._width, merged_block)), every, tiles.splits, tokens)
 
-    def _launchers(self, *sizes: Any) -> tuple[Launcher | None, Launcher, Launcher | None, int]:
+    def _digest(self, launcher: Launcher, every: list[Any], slots: int, step: int) -> tuple[Tensor, Tensor]:
+        """The spans and the words of the mask among a call's tensors."""
+        operand, places = self._op.producer.mask, self._places
+        assert operand is not None
+        every[places.mask] = mask = _distinct_rows(every[operand.index], slots)
+        (batch, heads, rows, _), empty = mask.shape, _compat.allocator(mask.device)
+        word = torch.int64 if step > 32 else torch.int32
+        for place, size, dtype in (places.spans, _SPAN_FIELDS, torch.int32), (places.words, cdiv(slots, step), word):
+            every[place] = empty((batch, heads, rows, size), (heads * rows * size, rows * size, size, 1), dtype)
+        launcher((batch * heads * rows, 1), every, heads, rows, slots)
+        return every[places.spans], every[places.words]
+
+    def _choose(self, tiles: tiling.Tiling, several_queries: bool) -> _Launchers:
+        return self._launchers(*tiles[:5], next_power_of_2(tiles.splits), several_queries)
+
+    def _launchers(self, *sizes: Any) -> _Launchers:
         """For a tiling's fields and whether there are several queries: the three kernels, and the merge's block."""
         spec, places, tiles = self._op.producer, self._places, tiling.Tiling(*sizes[:-1])
         shape = sweep_shape(spec, tiles, sizes[-1], self._gpu)
