@@ -44,7 +44,7 @@ def test_each_scheme_quantizes_the_same_random_model(config_file, quant):
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_the_peer_is_the_same_model_with_nothing_of_torchweld(config_file, static, device):
+def test_the_peer_is_the_same_model_with_nothing_of_torchweld_but_attention(config_file, static, device):
     peer, original = (models.load(config_file, True, 1, torch.device(device)) for _ in range(2))
     models.make_stock(peer)
     models.quantize_in_plain_pytorch(peer, static)
@@ -65,8 +65,7 @@ def test_the_peer_is_the_same_model_with_nothing_of_torchweld(config_file, stati
 
     assert 0 < distance(torch.compile(peer, backend=watch, fullgraph=True), original, device) < 0.15
     assert scale_shapes == [((1, 1), False) if static else ((TOKENS.numel(), 1), True)] * 7
-    assert sum("scaled_dot_product_attention" in target for target in targets) == 1
-    assert not any("torchweld" in target for target in targets)
+    assert [target for target in targets if "torchweld" in target] == ["torchweld.attention"]
 
 
 def test_a_quantized_checkpoint_is_widened_for_its_16_bit_peer(config_file):

@@ -37,11 +37,6 @@ def read_queries(operands: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.t
     return tile, factor * (LOG2_E if operands.softcap is None else 1.0 / operands.softcap)
 
 
-import os
-
-AHEAD = tl.constexpr(os.environ.get("PAGES", "ahead") == "ahead")
-
-
 @triton.jit
 def _pages_of(queries: tl.tuple, start: tl.tensor, end: tl.tensor, shape: tl.tuple) -> tl.tensor:
     """The page of each slot of a step."""
@@ -103,18 +98,10 @@ def sweep(
     largest, total, sums = state
     tile, factor = scaled_queries
     begin, end, gap_begin, gap = span
-    if shape.page_size:
-        next_pages = _pages_of(queries, begin + tl.where(begin >= gap_begin, gap, 0), end, shape)
     for swept in range(begin, end - gap, shape.step):
         start = swept + tl.where(swept >= gap_begin, gap, 0)
         inside = None if ALL_SEEN else slots_to_read(start, end, ranges, shape)
-        pages = None
-        if shape.page_size:  # read a step ahead, so that the pipeline spends no stages on them
-            if AHEAD:
-                pages, following = next_pages, swept + shape.step
-                next_pages = _pages_of(queries, following + tl.where(following >= gap_begin, gap, 0), end, shape)
-            else:
-                pages = _pages_of(queries, start, end, shape)
+        pages = _pages_of(queries, start, end, shape) if shape.page_size else None
         keys = _read_slots(operands.k, queries, start, pages, inside, shape, 1).to(shape.dot_dtype)
         scores = tl.dot(tile, keys.T, input_precision=shape.precision)
         if ALL_SEEN and shape.keeps_order:  # scaled only in the subtraction below, which costs nothing

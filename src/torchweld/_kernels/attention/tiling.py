@@ -44,16 +44,15 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
-    """For the decode tokens of a paged cache. Short steps waste little on the ends of ragged sequences."""
+    """For the decode tokens of a paged cache. Half of the stages go to the block table."""
     tiling = choose(problem, gpu)
-    if tiling.rows > FEW_ROWS or not gpu.large_shared_memory:
+    if tiling.rows > FEW_ROWS:
         return tiling
-    programs = problem.key_heads * cdiv(problem.rows, FEW_ROWS)
-    if gpu.multiprocessors < 2 * programs <= 2 * gpu.multiprocessors:
-        return tiling
-    return tiling._replace(
-        step=min(tiling.step, 64 if problem.is_fp8 else 32), stages=3 if 2 * programs > gpu.multiprocessors else 5
-    )
+    stages, programs = 5 if gpu.large_shared_memory else tiling.stages, problem.key_heads * cdiv(problem.rows, FEW_ROWS)
+    if programs <= gpu.multiprocessors < 2 * programs:
+        return tiling._replace(stages=stages)
+    # Short steps waste little on the ends of ragged sequences, and let several programs share a multiprocessor.
+    return tiling._replace(step=min(tiling.step, 64 if problem.is_fp8 else 32), stages=stages)
 
 
 def choose_prefill(problem: Problem, gpu: Gpu) -> Tiling:

@@ -72,7 +72,7 @@ def own_share(ranges: tl.tuple, wanted_splits: tl.tensor, shape: tl.tuple) -> tl
     """This program's part of what the rows see. It follows that range, and not the cache's capacity."""
     steps = tl.cdiv(tl.maximum(ranges.end - ranges.begin, 0), shape.step)
     longest = tl.maximum(shape.longest_share // shape.step, tl.cdiv(steps, tl.num_programs(1)))
-    each = tl.minimum(tl.cdiv(steps, wanted_splits), longest) * shape.step
+    each = tl.minimum(tl.cdiv(steps, tl.minimum(wanted_splits, tl.num_programs(1))), longest) * shape.step
     begin = ranges.begin + tl.program_id(1) * each
     return begin, tl.minimum(begin + each, ranges.end)
 

@@ -63,7 +63,9 @@ def _measure(name: str, model: Any, workload: Record, without: str | None = None
         _milliseconds(llm, prompts, FEW_TOKENS)
         # The difference of two lengths leaves out the prefill.
         few, many = (_milliseconds(llm, prompts, tokens, _DECODE_REPEATS) for tokens in (FEW_TOKENS, MANY_TOKENS))
-        read = _weight_bytes(model) + batch * engine.cache_bytes(prompt_tokens + (FEW_TOKENS + MANY_TOKENS) // 2)
+        read = _weight_bytes(model) + batch * engine.executor.cache_bytes(
+            prompt_tokens + (FEW_TOKENS + MANY_TOKENS) // 2
+        )
         step = (many - few) / (MANY_TOKENS - FEW_TOKENS)
         run.setdefault("decode", []).append({"batch": batch, "milliseconds": step, "least_bytes": read})
         if "launches" not in run:
