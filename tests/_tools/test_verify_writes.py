@@ -13,8 +13,7 @@ from torchweld._tools.verify import copies
 from torchweld._tools.verify.writes import SecondRun, WriteTally
 
 
-def verified(program, device):
-    arguments = program.inputs(device=device)
+def verified(program, arguments):
     before = [each.clone() for each in arguments]
     result = torchweld.verify(program.fitted(), *arguments)
     assert all(map(torch.equal, arguments, before))
@@ -23,14 +22,17 @@ def verified(program, device):
 
 def test_a_planted_write_to_a_view_is_found(monkeypatch, device):
     monkeypatch.setattr(walk, "starts_its_memory", lambda node: True)
-    mismatches = verified(CacheProgram("two of one"), device)
+    keys, values, *others = CacheProgram().inputs(device=device)
+    # The fault reads what follows the values. Past the storage's end, that could be a copy of them.
+    keys, values, _ = torch.stack([keys, values, -values])
+    mismatches = verified(CacheProgram(), (keys, values, *others))
     assert mismatches["rope_cache"] == ""
     assert "rows that the graph leaves as they were" in mismatches["written inputs"]
 
 
 def test_right_writes_pass_whatever_unfused_code_rounds(device):
     program = CacheProgram("first rows", ending="write the input", layers=2, holds_codes=True, dtype=torch.bfloat16)
-    assert verified(program, device) == {"rope_quant_cache": "", "written inputs": ""}
+    assert verified(program, program.inputs(device=device)) == {"rope_quant_cache": "", "written inputs": ""}
 
 
 def test_no_code_is_generated_unless_a_fused_op_writes(monkeypatch):
