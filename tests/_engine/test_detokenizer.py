@@ -23,7 +23,7 @@ def tokenizers(tmp_path_factory):
     folders = {kind: tmp_path_factory.mktemp("tokenizer") for kind in KINDS}
     for kind, folder in folders.items():
         KINDS[kind]().save_pretrained(folder)
-    return {kind: Tokenizer(files.resolve(str(folder))) for kind, folder in folders.items()}
+    return {kind: Tokenizer(files.resolve_tokenizer(folder, False)) for kind, folder in folders.items()}
 
 
 def whole(tokenizer, tokens, skip=True):

@@ -160,7 +160,8 @@ def test_the_cache_grows_with_running_sequences_intact(device, monkeypatch):
 
 
 def test_a_cache_that_cannot_grow_goes_on_in_the_pages_that_it_has(model, monkeypatch):
-    llm, params = around(model, max_model_len=64), dataclasses.replace(SCORED, max_tokens=30)
+    monkeypatch.setattr(limits, "_FIRST_TOKENS", 16)
+    llm, params = around(model, max_model_len=64, max_num_seqs=4), dataclasses.replace(SCORED, max_tokens=30)
 
     def refuse(count):
         raise torch.OutOfMemoryError

@@ -39,6 +39,8 @@ def decide(producer: Attended, reader: Reader | None, disabled: frozenset[str], 
         description = wording.describe(joined.op, len(joined.consumers))
         notes.fuse("attention_quant", producer.root, description, Needs.of(joined.op.epilogue))
         fusion = joined
+        if producer.spec.paging and joined.op.epilogue:  # one op serves all steps, but those with prefill fuse less
+            _check_several_queries(joined.op.epilogue, producer.spec)
     if producer.is_pytorchs:
         with notes.attempt("attention", producer.root):
             _check_allowed(producer, "attention", disabled, notes)
@@ -92,6 +94,10 @@ def _check_scheme(quant: Quantize[Node], spec: Attention[Node]) -> None:
     """Decode ends in a merge that sees a token's whole row. Prefill holds one head at a time."""
     if quant.granularity == "tensor":
         raise Declined("a dynamic scale for the whole tensor needs every token's attention first", "use a static scale")
-    is_decode = facts.equal(facts.shape(spec.queries)[2], 1)
-    if not (is_decode or fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0)):
+    if not facts.equal(facts.shape(spec.queries)[2], 1):
+        _check_several_queries(quant, spec)
+
+
+def _check_several_queries(quant: Quantize[Node], spec: Attention[Node]) -> None:
+    if not fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0):
         raise Declined("with several queries, only static scales and groups within a head fuse", "use a static scale")

@@ -15,8 +15,7 @@ from torchweld._hf.tensor_parallel import splitting
 
 
 def engine(settings: Settings, ranks: int = 1) -> Engine:
-    tokenizer = Tokenizer(settings.tokenizer or settings.source)
-    return Engine(executor(settings, ranks), tokenizer, settings.options)
+    return Engine(executor(settings, ranks), Tokenizer(settings.tokenizer or settings.source), settings.options)
 
 
 def executor(settings: Settings, ranks: int) -> Executor:

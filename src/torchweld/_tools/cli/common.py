@@ -83,7 +83,7 @@ def load_engine(
 
     source = files.resolve(name, trust_remote_code=trust_remote_code)
     settings = Settings(source, quant, dtype, device, Options(max_model_len), backend)
-    tokenizer, executor = Tokenizer(source), start.executor(settings, ranks)
+    executor, tokenizer = start.executor(settings, ranks), Tokenizer(source)
     messages.print(f"Compiling for {executor.device}", style="dim")
     started = time.perf_counter()
     with messages.status("Tracing one layer"):
