@@ -69,7 +69,11 @@ def differences(run, function, program, more_tokens=0):
     """A last bit of an exp or a sum can flip a rounding on some data. A faulty rewrite differs on any."""
     for data in range(3):
         ours, theirs = (program.inputs(more_tokens, data) for _ in range(2))
-        actual, expected = [*storages(ours), *run(*ours)], [*storages(theirs), *function(*theirs)]
+        expected = [*storages(theirs), *function(*theirs)]
+        try:
+            actual = [*storages(ours), *run(*ours)]
+        except (AssertionError, RuntimeError) as error:  # PyTorch's own wrappers fail on some inputs that overlap
+            return {f"{error!r:.60}"}
         layouts = [[(each.dtype, each.shape, strides(each)) for each in tensors] for tensors in (actual, expected)]
         found = {f"layouts {layouts}"} if layouts[0] != layouts[1] else set()
         if aliasing(actual) != aliasing(expected):

@@ -108,7 +108,7 @@ def _argument(code: str, tensor: Any) -> Argument:
 
 @contextlib.contextmanager
 def writing_calls(
-    ops: Iterable[Any], call: Callable[[str, str, list[Argument], torch.device], tuple[list[str], str]]
+    ops: Iterable[Any], call: Callable[[str, str, list[Argument], torch.device | None], tuple[list[str], str]]
 ) -> Iterator[None]:
     """Inside the block, Inductor's Python code for `ops` is `call(op's name, spec, tensors, current device)`.
 

@@ -23,7 +23,7 @@ def _layouts(spec: str, tensors: list[Argument]) -> list[tuple[Any, ...]] | None
     return None if any(None in layout for layout in layouts) else layouts
 
 
-def _call(op_name: str, spec: str, tensors: list[Argument], device: torch.device) -> tuple[list[str], str]:
+def _call(op_name: str, spec: str, tensors: list[Argument], device: torch.device | None) -> tuple[list[str], str]:
     layouts = _layouts(spec, tensors) if device == tensors[0].device else None
     name = f"{op_name}_{hashlib.sha256(f'{spec}{layouts}'.encode()).hexdigest()[:12]}"
     maker, function = ("planner_of", name) if layouts is None else ("CallSite", f"{name}.run")
