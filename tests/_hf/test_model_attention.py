@@ -82,14 +82,16 @@ def test_attention_quant_changes_no_token_of_a_real_model(tmp_path):
     assert results[6].outputs[0].text.startswith(" two, three, four, one")
 
 
-def test_per_token_scales_fuse_in_both_graphs(llama_folder):
+def test_per_token_scales_fuse_in_both_graphs_with_a_remark_on_prefill(llama_folder):
     graphs = []
     llm = LLM(
         llama_folder, "fp8", device="cpu", backend=lambda *g: lowering.directly(*g, [FusionPass(), graphs.append])
     )
     counts = [[len(find_op_nodes(op, graph)) for op in (OPS.attention, OPS.attention_quant)] for graph in graphs]
     assert counts == [[0, 1], [0, 1]]
-    assert llm.report.missed == []
+    assert [(miss.fusion, miss.suggestion) for miss in llm.report.missed] == [
+        ("attention_quant", "use a static scale")
+    ] * 3
 
 
 @pytest.mark.parametrize(("kind", "config"), [("llama", {}), ("gemma3_text", MIXED)])
