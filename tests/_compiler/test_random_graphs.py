@@ -94,8 +94,16 @@ def differs(actual, expected):
 @torch.no_grad()
 def check(program, seen):
     function = program.fitted()
-    with _report.collecting() as report:
-        traced = Traced(function, program, entry.pipeline(()))
+    try:
+        with _report.collecting() as report:
+            traced = Traced(function, program, entry.pipeline(()))
+    except RuntimeError:
+        try:  # PyTorch cannot trace some writes to inputs that overlap
+            Traced(function, program, [])
+        except RuntimeError:
+            seen["unlike eager with no pass at all"] += 1
+            reject()
+        raise
     counts = [0, 3] if 3 in traced.token_counts_served() else [0]
     for more_tokens in counts:
         if found := differences(traced.run, function, program, more_tokens):
