@@ -142,6 +142,11 @@ def replace_parameters(module: torch.nn.Module, **parameters: torch.nn.Parameter
     module._parameters = dict(parameters)
 
 
+def own_buffer(module: torch.nn.Module, name: str) -> torch.Tensor:
+    """The buffer itself, even if a property of that name hides it."""
+    return module._buffers[name]  # type: ignore[return-value]
+
+
 class StateDictLoad(NamedTuple):
     """The arguments of a call of `Module.load_state_dict`."""
 

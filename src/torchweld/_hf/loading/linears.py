@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from torchweld import _compat, ops
+from torchweld import _compat
+from torchweld._checkpoint import rounding
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import Scheme
 from torchweld._checkpoint.shards import Cut, Entry, Shards
@@ -40,6 +41,17 @@ def is_linear(layer: torch.nn.Module) -> bool:
 def is_transposed_linear(layer: torch.nn.Module) -> bool:
     """GPT-2's kind."""
     return type(layer) is Conv1D
+
+
+def replace(model: torch.nn.Module, name: str, layer: rounding.Quantized) -> None:
+    """Puts `layer` in place of the linear layer `name`, and notes if that one's weight was [in, out]."""
+    if is_transposed_linear(model.get_submodule(name)):
+        vars(layer)["_was_transposed"] = True
+    model.set_submodule(name, layer)
+
+
+def was_transposed(layer: rounding.Quantized) -> bool:
+    return vars(layer).get("_was_transposed", False)
 
 
 def from_codes(
@@ -96,19 +108,9 @@ def from_values(
     weight = torch.empty(shape, dtype=scheme.codes, device=device)
     scales = []
     for start, piece in pieces:
-        weight[start : start + len(piece)], scale = _quantize(piece.to(device), scheme)
+        weight[start : start + len(piece)], scale = rounding.to_codes(piece.to(device), scheme.codes, scheme.block)
         scales.append(scale)
     return _layer(scheme, weight, torch.cat(scales), None, bias)
-
-
-def _quantize(rows: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    if scheme.block is None:
-        return ops.quantize(rows, ops.Quant(scheme.codes))
-    (height, width), (count, depth) = scheme.block, rows.shape
-    padded = F.pad(rows, (0, -depth % width, 0, -count % height))
-    blocks = padded.view(len(padded) // height, height, -1, width).transpose(1, 2)
-    codes, scale = ops.quantize(blocks.flatten(2), ops.Quant(scheme.codes))
-    return codes.view(blocks.shape).transpose(1, 2).reshape(padded.shape)[:count, :depth], scale.view(blocks.shape[:2])
 
 
 def _layer(

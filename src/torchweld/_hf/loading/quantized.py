@@ -1,7 +1,6 @@
 """Fills a model's skeleton with 8-bit linear layers, one at a time."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedModel
@@ -11,7 +10,7 @@ from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import Recipe, Scheme
 from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
-from torchweld._hf import architectures
+from torchweld._hf import architectures, saving
 from torchweld._hf.loading import kv_scales, linears, skeleton
 
 Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
@@ -48,7 +47,7 @@ def read(
     if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
         raise ValueError("the checkpoint has a quantization config, but no 8-bit weights")
     linears.share_input_scales(model)
-    return _unsaveable(model)
+    return saving.attach(model)
 
 
 def quantize(
@@ -66,10 +65,10 @@ def quantize(
             weight = (shards.read(key) if key else weight).t()
         own = linears.for_part(key, scheme, shards.entries[key].cut) if key else scheme
         pieces = shards.pieces(key, own.block[0] if own.block else 1) if key and not is_transposed else [(0, weight)]
-        model.set_submodule(name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
+        linears.replace(model, name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
     for name, key in unread.items():
         model.get_parameter(name).data = shards.read(key, device, dtype)
-    return _unsaveable(model)
+    return saving.attach(model)
 
 
 def linears_to_quantize(model: PreTrainedModel) -> list[str]:
@@ -90,15 +89,3 @@ def _check_dense(model: PreTrainedModel) -> None:
     if stacked := next((name for name, weight in weights if weight.dim() > 2), None):
         kind = type(model).__name__
         raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({stacked})")
-
-
-def _unsaveable(model: PreTrainedModel) -> PreTrainedModel:
-    model.save_pretrained = _refuse_to_save
-    return model
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        "a quantized model cannot be saved, because transformers would read its codes back without their scales; "
-        "keep the checkpoint that it came from"
-    )
