@@ -10,10 +10,23 @@ if TYPE_CHECKING:
     from torchweld._engine.llm import LLM
     from torchweld._engine.sampling import SamplingParams
     from torchweld._hf.loading.loader import load
+    from torchweld._hf.quantize import quantize_
     from torchweld._tools.explain import explain
     from torchweld._tools.verify.call import verify
 
-__all__ = ["LLM", "SamplingParams", "distributed", "explain", "load", "nn", "ops", "passes", "testing", "verify"]
+__all__ = [
+    "LLM",
+    "SamplingParams",
+    "distributed",
+    "explain",
+    "load",
+    "nn",
+    "ops",
+    "passes",
+    "quantize_",
+    "testing",
+    "verify",
+]
 
 # Loaded on first use, because transformers and the compiler take seconds to import.
 _LAZY_MODULES = ("passes", "testing")
@@ -22,6 +35,7 @@ _LAZY_NAMES = {
     "SamplingParams": "_engine.sampling",
     "explain": "_tools.explain",
     "load": "_hf.loading.loader",
+    "quantize_": "_hf.quantize",
     "verify": "_tools.verify.call",
 }
 

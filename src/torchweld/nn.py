@@ -6,12 +6,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torchweld import _reference, ops
+from torchweld import _compat, _reference, ops
 from torchweld._ir import conventions as _conventions
 from torchweld._ir import specs as _specs
 from torchweld._ops import linear as _linear
 from torchweld._ops import products as _products
-from torchweld._ops.fixed_buffers import FixedBuffers as _FixedBuffers
+from torchweld._ops import quantized_layer as _quantized_layer
 
 __all__ = ["QuantLinear", "RMSNorm"]
 
@@ -44,7 +44,7 @@ class RMSNorm(torch.nn.Module):
         return f"{len(self.weight)}, eps={self.eps}"
 
 
-class QuantLinear(_FixedBuffers):
+class QuantLinear(_quantized_layer.QuantizedLayer):
     """A linear layer that quantizes its input and multiplies it by an FP8 or INT8 `weight` [out_features, in_features].
 
     `weight_scale` has one element, one for each output channel, or one for each `block_size` of the weight.
@@ -90,19 +90,27 @@ class QuantLinear(_FixedBuffers):
         return cls(weight, weight_scale, input_scale, linear.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        quant = self._input_quant if self.input_scale is None else ops.Quant(self.weight.dtype, scale=self.input_scale)
+        codes = _compat.own_buffer(self, "weight")
+        quant = self._input_quant if self.input_scale is None else ops.Quant(codes.dtype, scale=self.input_scale)
         if hasattr(self, "_scale_ub"):
             quant = _dataclasses.replace(quant, scale_ub=self._scale_ub)
-        return _linear.linear(x, quant, self.weight.t(), self.weight_scale, self.bias, self.block_size)
+        return _linear.linear(x, quant, codes.t(), self.weight_scale, self.bias, self.block_size)
 
     def extra_repr(self) -> str:
         quant = self._input_quant
         dynamic = "per tensor" if quant.per_tensor else "per group" if quant.group_size else "per token"
         blocks = f", block_size={self.block_size}" if self.block_size else ""
         return (
-            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {self.weight.dtype}{blocks}, "
+            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {quant.dtype}{blocks}, "
             f"input scale {dynamic if self.input_scale is None else 'static'}"
         )
+
+
+class _QuantLinear(_quantized_layer.WeightAsValues, QuantLinear):  # pickles hold this name
+    """What `quantize_` leaves in code that may read a layer's `weight`, and would take codes for values."""
+
+    def _dequantized(self) -> Tensor:
+        return _linear.dequantized(_compat.own_buffer(self, "weight").t(), self.weight_scale, self.block_size).t()
 
 
 def _check_input_quant(

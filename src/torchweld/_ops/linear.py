@@ -30,7 +30,7 @@ def linear(
     (product,) = eager.call(MATMUL, _matmul_op, detached, x.dtype, *(block or ()))
     product = product.view(*x.shape[:-1], weight.shape[-1])
     if _compat.in_forward_mode():  # adds zeros, which carry the derivatives
-        change = (x - x.detach()).float() @ _dequantized(weight, weight_scale, block)
+        change = (x - x.detach()).float() @ dequantized(weight, weight_scale, block)
         return product + (change if bias is None else change + (bias - bias.detach())).to(x.dtype)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _StraightThrough.apply(product, x, weight, weight_scale, bias, block)
@@ -43,7 +43,7 @@ def _matmul_op(
     return MatmulOp(Matmul.of_one(codes, weight, scale, weight_scale, bias, dtype, block or None), is_unfused=True)
 
 
-def _dequantized(weight: Tensor, weight_scale: Tensor, block: Sequence[int] | None) -> Tensor:
+def dequantized(weight: Tensor, weight_scale: Tensor, block: Sequence[int] | None) -> Tensor:
     return weight.float() * scale_of_each_weight(weight, weight_scale, block)
 
 
@@ -67,6 +67,6 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, weight_scale = ctx.saved_tensors
-        grad_x = grad.float() @ _dequantized(weight, weight_scale, ctx.block).t()
+        grad_x = grad.float() @ dequantized(weight, weight_scale, ctx.block).t()
         grad_bias = grad.float().reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[4] else None
         return None, grad_x.to(grad.dtype), None, None, grad_bias, None

@@ -1,0 +1,121 @@
+"""`quantize_`: quantizes the linear layers of a module that is in memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.utils import parametrize
+from transformers import PreTrainedModel
+
+from torchweld._checkpoint.rounding import Quantized
+from torchweld._checkpoint.schemes import ON_LOAD, Scheme
+from torchweld._compat import modules
+from torchweld._hf import saving, selection
+from torchweld._hf.loading import linears
+from torchweld._ir.specs import ACTIVATION_DTYPES
+from torchweld._ops import fixed_buffers, quantized_layer
+from torchweld.nn import QuantLinear, _QuantLinear
+
+_Module = TypeVar("_Module", bound=Module)
+
+
+def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Module:
+    """Quantizes the linear layers in `module` as `load(quant=)` does, in place, and returns it.
+
+    Output heads, poolers, routers, adapters and layers tied to an embedding stay as they are. So does all that is in a
+    module whose name matches one of the fnmatch patterns in `ignore`. If it raises, nothing has changed.
+    """
+    if not isinstance(module, Module):
+        raise TypeError(f"quantize_ takes a torch.nn.Module, but got a {type(module).__name__}")
+    if not isinstance(quant, str) or quant not in ON_LOAD:
+        raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}")
+    if selection.is_candidate(module):
+        raise ValueError(f"a {type(module).__name__} cannot be replaced in place; wrap it in a torch.nn.Sequential")
+    names = {layer: name for layer, name in selection.layers(module, ignore).items() if _is_plain(name, layer)}
+    layers: dict[Module, Quantized] = {}
+    for tied in _by_weight(module, names):
+        layers |= _quantized(names[tied[0]], tied, ON_LOAD[quant])
+    if not layers:
+        raise ValueError(
+            f"{type(module).__name__} has no linear layers to quantize, "
+            "apart from any that are quantized already, ignored, or left alone as heads are"
+        )
+    _swap(module, layers)
+    return module
+
+
+def _is_plain(name: str, layer: Any) -> bool:
+    """False for a subclass that does more than multiply. Raises if a replacement would lose something."""
+    own = dict(layer.named_parameters())
+    has_more = bool(own.keys() - {"weight", "bias"} or [*layer.buffers(), *layer.children()])
+    if parametrize.is_parametrized(layer) or "weight" not in own:
+        problem = "has a parametrized or pruned weight"
+    elif type(weight := own["weight"]) is not Parameter:
+        problem = f"has a weight of type {type(weight).__name__}"
+    elif weight.is_meta:
+        problem = "has its weight on the meta device, or offloaded"
+    elif weight.dtype not in ACTIVATION_DTYPES:
+        problem = f"has a weight of dtype {weight.dtype}"
+    elif "forward" in vars(layer) and layer.forward != type(layer).forward.__get__(layer):
+        problem = "has had its forward replaced, as by a device_map"
+    elif has_more and type(layer) is not torch.nn.Linear:
+        return False
+    elif has_more or modules.has_state_dict_hooks(layer):
+        problem = "has state or state-dict hooks of its own"
+    else:
+        return weight.numel() > 0 and (linears.is_linear(layer) or linears.is_transposed_linear(layer))
+    raise ValueError(f"{name} {problem}, so it cannot be quantized; undo that, or name it in ignore")
+
+
+def _by_weight(root: Module, chosen: dict[Module, str]) -> list[list[Module]]:
+    """The chosen layers of each weight, but none whose weight anything else holds or reads in another shape."""
+    holders: dict[tuple[torch.device, int], list[tuple[Module, str, Tensor]]] = defaultdict(list)
+    for owner in root.modules():
+        for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False)):
+            if type(tensor) in (Tensor, Parameter) and tensor.layout == torch.strided and tensor.numel():
+                holders[tensor.device, tensor.data_ptr()].append((owner, name, tensor))
+    return [
+        [owner for owner, _, _ in each]
+        for each in holders.values()
+        if all(owner in chosen and name == "weight" for owner, name, _ in each)
+        and len({(linears.is_transposed_linear(owner), tensor.shape, tensor.stride()) for owner, _, tensor in each})
+        == 1
+    ]
+
+
+@torch.inference_mode(False)  # or else no later step could train through the codes, or write to them
+@torch.no_grad()
+def _quantized(name: str, tied: list[Any], scheme: Scheme) -> dict[Module, Quantized]:
+    weight = tied[0].weight.detach()
+    if not weight.isfinite().all():
+        raise ValueError(f"{name}.weight holds NaN or infinity, so it cannot be quantized")
+    rows = weight.t() if linears.is_transposed_linear(tied[0]) else weight
+    layers: dict[Module, Quantized] = {}
+    for linear in tied:
+        try:
+            layer = layers[linear] = linears.from_values([(0, rows)], rows.shape, linear.bias, scheme, rows.device)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be quantized: {error}") from error
+        if type(layer) is QuantLinear:
+            layer.__class__ = _QuantLinear
+        if linear is not tied[0]:
+            quantized_layer.tie(layers[tied[0]], layer)
+        quantized_layer.note_dtype(layer, weight.dtype)
+        modules.share_call_hooks(linear, layer)
+        layer.bias, layer.training = linear.bias, linear.training  # the same bias, which may be tied or in training
+    return layers
+
+
+def _swap(root: Module, layers: dict[Module, Quantized]) -> None:
+    places = [(name, each) for name, each in root.named_modules(remove_duplicate=False) if each in layers]
+    holders = [each for each in root.modules() if isinstance(each, PreTrainedModel) and layers.keys() & each.modules()]
+    with modules.restored_on_error(root):
+        for name, linear in places:
+            linears.replace(root, name, layers[linear])
+        for model in holders:
+            saving.attach(model)
+        for each in {root, *holders}:
+            fixed_buffers.check_first(each)
