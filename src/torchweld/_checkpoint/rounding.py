@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld import _compat, ops
+from torchweld._checkpoint import nearest
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld._reference import weights
 from torchweld._reference.matmul import scale_of_each_weight
@@ -36,7 +37,8 @@ def dequantized(layer: Quantized) -> Tensor:
 def requantize_(layer: Quantized, weight: Tensor) -> None:
     """Rounds `weight` [out features, in features] to the layer's own format, in the memory that the layer has."""
     if isinstance(layer, WeightOnlyLinear):
-        raise NotImplementedError
+        layer.store_(nearest.round_like(layer.unpacked(), weight))
+        return
     held = _compat.own_buffer(layer, "weight")
     rows = weight.to(weight.device if held.is_cpu else held.device)  # a GPU is faster at it, wherever the layer is
     if layer.block_size is None and layer.weight_scale.numel() == 1:

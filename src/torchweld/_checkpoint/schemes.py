@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchweld._ir.formats import WeightFormat
 from torchweld._ir.specs import FP8
 from torchweld.ops import Quant
 
@@ -19,6 +20,16 @@ class Scheme:
 
 
 @dataclass(frozen=True)
+class WeightOnly:
+    """Of a linear layer whose input stays in 16 bits."""
+
+    format: WeightFormat
+
+
+AnyScheme = Scheme | WeightOnly
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What a quantization config says."""
 
@@ -30,8 +41,11 @@ class Recipe:
     ignored: tuple[str, ...] = ()  # for use without weights; a weight's dtype tells for sure if it is quantized
 
 
-ON_LOAD = {
+ON_LOAD: dict[str, AnyScheme] = {
     "fp8": Scheme(FP8, Quant()),
     "fp8-block": Scheme(FP8, Quant(group_size=128), (128, 128)),
     "int8": Scheme(torch.int8, Quant(torch.int8)),
+    "fp8-weights": WeightOnly(WeightFormat("fp8")),
+    "int8-weights": WeightOnly(WeightFormat("int8")),
+    "int4": WeightOnly(WeightFormat("int4", 128)),
 }

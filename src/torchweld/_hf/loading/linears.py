@@ -11,14 +11,15 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from torchweld import _compat
-from torchweld._checkpoint import rounding
+from torchweld._checkpoint import nearest, rounding
 from torchweld._checkpoint.scales import Scales
-from torchweld._checkpoint.schemes import Scheme
+from torchweld._checkpoint.schemes import AnyScheme, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Cut, Entry, Shards
 from torchweld._ir.gpus import native_fp8
 from torchweld._ir.specs import FP8, FP8_FNUZ, GROUP_SIZES
 from torchweld._ops import fixed_buffers
 from torchweld._ops.products import check_weight
+from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld.nn import QuantLinear
 
 _NEGATIVE_ZERO = -128  # of e4m3fn, as a signed byte; e4m3fnuz has its NaN there
@@ -102,9 +103,16 @@ def _scales_of_part(scale: Tensor, entry: Entry, cut: Cut, whole: Scheme, part: 
 
 
 def from_values(
-    pieces: Iterable[tuple[int, Tensor]], shape: torch.Size, bias: Tensor | None, scheme: Scheme, device: torch.device
-) -> QuantLinear:
-    """`pieces` are runs of the weight's rows, in order, that split no block."""
+    pieces: Iterable[tuple[int, Tensor]],
+    shape: torch.Size,
+    bias: Tensor | None,
+    scheme: AnyScheme,
+    device: torch.device,
+) -> rounding.Quantized:
+    """`pieces` are runs of the weight's rows, in order, that split no block. Weight-only scales get their dtype."""
+    if isinstance(scheme, WeightOnly):
+        unpacked = nearest.round_symmetric(pieces, shape, scheme.format, device)
+        return WeightOnlyLinear(unpacked, None if bias is None else bias.to(device)).eval()
     weight = torch.empty(shape, dtype=scheme.codes, device=device)
     scales = []
     for start, piece in pieces:

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from torchweld._checkpoint.scales import Scales
-from torchweld._checkpoint.schemes import Recipe, Scheme
+from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme
 from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
 from torchweld._hf import architectures, saving
@@ -51,7 +51,7 @@ def read(
 
 
 def quantize(
-    empty: PreTrainedModel, shards: Shards, scheme: Scheme, dtype: torch.dtype, device: torch.device, narrow: Narrow
+    empty: PreTrainedModel, shards: Shards, scheme: AnyScheme, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
     linears_to_quantize(empty)  # raises before anything is read
@@ -63,8 +63,11 @@ def quantize(
         weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
         if is_transposed:
             weight = (shards.read(key) if key else weight).t()
-        own = linears.for_part(key, scheme, shards.entries[key].cut) if key else scheme
-        pieces = shards.pieces(key, own.block[0] if own.block else 1) if key and not is_transposed else [(0, weight)]
+        own = linears.for_part(key, scheme, shards.entries[key].cut) if key and isinstance(scheme, Scheme) else scheme
+        height = own.block[0] if isinstance(own, Scheme) and own.block else 1
+        pieces = shards.pieces(key, height) if key and not is_transposed else [(0, weight)]
+        if not isinstance(own, Scheme):
+            pieces = ((start, piece.to(dtype)) for start, piece in pieces)
         linears.replace(model, name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
     for name, key in unread.items():
         model.get_parameter(name).data = shards.read(key, device, dtype)
