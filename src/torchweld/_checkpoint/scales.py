@@ -6,28 +6,34 @@ from torch import Tensor
 from torchweld._checkpoint.shards import Shards
 
 _OF_LINEARS = ("weight_scale", "weight_scale_inv", "input_scale", "activation_scale", "output_scale")
-_SCALES = (*_OF_LINEARS, "k_scale", "v_scale", "kv_scale")
+_OF_PACKED = ("weight_global_scale", "input_global_scale", "weight_scale_2", "weight_shape", "weight_g_idx", "qzeros")
+_SCALES = (*_OF_LINEARS, *_OF_PACKED, "k_scale", "v_scale", "kv_scale")
 _ZERO_POINT = "_zero_point"
 
 
 def is_scale(key: str) -> bool:
-    """Of those that the formats define; a model's own parameters may be called scales too."""
+    """Of those that the formats define, or what goes with one; a model's own parameters may be called scales too."""
     return key.rpartition(".")[2] in _SCALES or key.endswith(_ZERO_POINT)
 
 
 class Scales:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
-        self._unused = set(filter(is_scale, shards.entries))
+        self._unused = {key for key in shards.stored if is_scale(key) or key not in shards.entries}
 
     def find(self, *spellings: str) -> str | None:
-        return next((key for key in spellings if key in self._shards.entries), None)
+        return next((key for key in spellings if key in self._shards.stored), None)
+
+    def claim(self, *spellings: str) -> str:
+        """The first of `spellings` that the checkpoint holds. It counts as used."""
+        if (key := self.find(*spellings)) is None:
+            raise ValueError(f"{spellings[0]} is missing, and the quantization config needs it")
+        self._unused.discard(key)
+        return key
 
     def take(self, *spellings: str) -> Tensor:
         """The first of `spellings` that the checkpoint holds, in fp32 on the CPU."""
-        if (key := self.find(*spellings)) is None:
-            raise ValueError(f"{spellings[0]} is missing, and the quantization config needs it")
-        scale = self._shards.read(key)
+        scale = self._shards.read(key := self.claim(*spellings))
         if not scale.is_floating_point():
             raise ValueError(f"{key} must be floating point, but is {scale.dtype}")
         scale = scale.float()
@@ -36,8 +42,8 @@ class Scales:
             raise ValueError(f"{key} holds {float(bad[0])}, but a scale must be positive and finite")
         zero_point = self.find(key.removesuffix("_scale") + _ZERO_POINT)
         if zero_point and self._shards.read(zero_point).float().any():
-            raise ValueError(f"{zero_point} is not zero, but torchweld does not run asymmetric schemes")
-        self._unused -= {key, zero_point}
+            raise ValueError(f"{zero_point} is not zero, but only weight-only integer schemes may be asymmetric")
+        self._unused -= {zero_point}
         return scale
 
     def take_one(self, *spellings: str) -> Tensor:

@@ -14,6 +14,7 @@ from torchweld._ir.specs import FP8
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {"F8_E4M3": FP8, "I8": torch.int8, "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_MOST_CODES = {"I32": 8, "U8": 2}  # in one element
 _PIECES = 2048  # quantizing one on a CPU takes some twenty times its size
 _SMALLEST_PIECE = 1 << 16
 
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     stored_as: str
     cut: Cut | None = None  # `shape` is then that of the part
+    packed_in: str | None = None  # the tensor that holds its codes; `shape` is then that of the weight
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -39,9 +41,19 @@ class Entry(NamedTuple):
         return _DTYPES.get(self.stored_as)
 
     @property
+    def spans(self) -> tuple[range, range]:
+        """The rows and columns of the whole matrix that this part has."""
+        top, left = (self.cut.start if self.cut and self.cut.axis == axis else 0 for axis in (0, 1))
+        return range(top, top + self.shape[0]), range(left, left + self.shape[1])
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.cut.whole if self.cut and self.cut.axis == i else n for i, n in enumerate(self.shape))
+
+    @property
     def holds_codes(self) -> bool:
-        is_packed = self.stored_as == "U8" and len(self.shape) == 2  # older models keep masks in other shapes
-        return is_packed or self.stored_as.startswith(("F8", "F6", "F4", "I8"))
+        is_bytes = self.stored_as == "U8" and len(self.shape) == 2  # older models keep masks in other shapes
+        return is_bytes or self.packed_in is not None or self.stored_as.startswith(("F8", "F6", "F4", "I8"))
 
 
 class Shards:
@@ -54,7 +66,10 @@ class Shards:
             if repeated := sorted(entries.keys() & self.entries.keys()):
                 raise ValueError(f"{repeated[0]} is in {file} and in another shard too")
             self.entries |= entries
-        self.value_count = sum(math.prod(entry.shape) for entry in self.entries.values())
+        self.stored = dict(self.entries)  # as in the files, whatever becomes of `entries`
+        self.value_count = sum(
+            math.prod(entry.shape) * _MOST_CODES.get(entry.stored_as, 1) for entry in self.entries.values()
+        )
         self._piece_size = max(self.value_count // _PIECES, _SMALLEST_PIECE)
 
     def narrow(self, key: str, cut: Cut) -> None:
@@ -65,7 +80,7 @@ class Shards:
 
     def read(self, key: str, device: torch.device | str = "cpu", dtype: torch.dtype | None = None) -> Tensor:
         """A tensor that owns its memory, so that the file may change afterwards."""
-        entry = self.entries[key]
+        entry = self.entries.get(key) or self.stored[key]
         if len(entry.shape) != 2 or entry.dtype is None:
             with safe_open(entry.path, "pt") as file:
                 return file.get_tensor(key).to(device, dtype, copy=True)
@@ -76,14 +91,18 @@ class Shards:
 
     def pieces(self, key: str, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Runs of a matrix's rows, each with the index of its first, which is a `multiple`."""
-        entry = self.entries[key]
-        rows, columns = entry.shape
-        step = max(self._piece_size // max(columns, 1) // multiple, 1) * multiple
-        top, left = (entry.cut.start if entry.cut and entry.cut.axis == axis else 0 for axis in (0, 1))
-        for start in range(0, rows, step):
+        return self.window(key, *(self.entries.get(key) or self.stored[key]).spans, multiple)
+
+    def window(self, key: str, rows: range, columns: range, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """As `pieces`, for these rows and columns of a matrix as it is stored."""
+        entry = self.stored[key]
+        row_size = max(len(columns), 1) * _MOST_CODES.get(entry.stored_as, 1)
+        step = max(self._piece_size // row_size // multiple, 1) * multiple
+        for start in range(0, len(rows), step):
+            run = rows[start : start + step]
             # Pages of a mapped file stay in the process's memory until it is closed.
             with safe_open(entry.path, "pt") as file:
-                yield start, file.get_slice(key)[top + start : top + min(start + step, rows)][:, left : left + columns]
+                yield start, file.get_slice(key)[run.start : run.stop][:, columns.start : columns.stop]
 
 
 def _layout(source: Source) -> dict[str, set[str]]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from torchweld._checkpoint import skipped_inputs
 from torchweld._compat import tree_leaves
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import entry, isolation
@@ -34,6 +35,8 @@ def explain(model_or_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _r
     with torch.set_grad_enabled(wants_gradients and torch.is_grad_enabled()), _report.collecting() as report:
         isolation.run_once(model, args, kwargs, reporting_backend)
     report.missed += getattr(getattr(model, "_torchweld_attention", None), "remarks", ())  # left there by `load`
+    if isinstance(model, torch.nn.Module):
+        report.missed += skipped_inputs.remarks(model)
     return report
 
 

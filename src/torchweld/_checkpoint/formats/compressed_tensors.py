@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from torchweld._checkpoint.formats.fields import Fields
-from torchweld._checkpoint.schemes import Recipe, Scheme
+from torchweld._checkpoint.schemes import MXFP4, NVFP4, AnyScheme, Recipe, Scheme, WeightOnly
+from torchweld._ir.formats import WeightFormat
 from torchweld._ir.specs import FP8, GROUP_SIZES
 from torchweld.ops import Quant
 
 _CODES = {"float": FP8, "int": torch.int8}
 _UNPACKED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "dense")
+_FORMATS = (*_UNPACKED_FORMATS, "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 _PATTERN = "re:"
 
 
@@ -20,10 +22,10 @@ def read(fields: Fields) -> Recipe:
     fields.empty("transform_config", "rotations")
     if fields.get("sparsity_config"):
         fields.section("sparsity_config").one_of("format", "dense", default="dense")
-    schemes: dict[str, Scheme] = {}
+    fields.one_of("format", *_FORMATS, "mixed-precision", default="dense")
+    schemes: dict[str, AnyScheme] = {}
     for group in fields.sections("config_groups").values():
-        schemes |= dict.fromkeys(_targets(group), _scheme(group))
-    fields.one_of("format", *_UNPACKED_FORMATS, "mixed-precision", default="dense")
+        schemes |= dict.fromkeys(_targets(group), _scheme(group, group if group.get("format") else fields))
     if has_kv_scales := fields.get("kv_cache_scheme") is not None:
         cache = fields.section("kv_cache_scheme")
         _codes(cache, "float")
@@ -33,29 +35,36 @@ def read(fields: Fields) -> Recipe:
 
 def _targets(group: Fields) -> list[str]:
     targets = group.items("targets", str)
-    try:
-        for target in targets:
-            if target.startswith(_PATTERN):
-                re.compile(target.removeprefix(_PATTERN))
-    except re.error as error:
-        group.refuse("targets", f"one is no regular expression: {error}")
+    for target in targets:
+        if target.startswith(_PATTERN):
+            group.pattern("targets", target.removeprefix(_PATTERN))
     return targets
 
 
-def _scheme_of(schemes: dict[str, Scheme], names: Sequence[str]) -> Scheme | None:
+def _scheme_of(schemes: dict[str, AnyScheme], names: Sequence[str]) -> AnyScheme | None:
     """A layer's own name counts before a pattern, and a pattern before the name of its class."""
     patterns = sorted(target for target in schemes if target.startswith(_PATTERN))
     matching = [pattern for pattern in patterns for name in names if re.match(pattern.removeprefix(_PATTERN), name)]
     return next((schemes[target] for target in (*names, *matching, "Linear") if target in schemes), None)
 
 
-def _scheme(group: Fields) -> Scheme:
+def _scheme(group: Fields, packing: Fields) -> AnyScheme:
+    """`packing` is the section whose "format" counts for this group."""
     weights = group.section("weights", "torchweld quantizes only linear layers and the KV cache")
-    codes = _codes(weights, *_CODES)
-    group.one_of("format", *_UNPACKED_FORMATS, default="dense")
+    group.one_of("format", *_FORMATS, default="dense")
     group.empty("output_activations", "quantized outputs")
-    block = _block(weights)
-    inputs = group.section("input_activations", "torchweld does not run schemes that quantize only the weights")
+    is_unpacked = packing.get("format") in _UNPACKED_FORMATS
+    bits = weights.one_of("num_bits", *([8] if is_unpacked else [4, 8]), default=8)
+    kind = weights.one_of("type", *_CODES, default="int")
+    if kind == "float" and bits == 4:
+        return _fp4_scheme(group, weights, packing)
+    fitting = [*_UNPACKED_FORMATS, *(["pack-quantized"] if kind == "int" else [])]
+    packing.one_of("format", *fitting, "mixed-precision", default="dense")
+    if group.get("input_activations") is None:
+        return _weight_only_scheme(weights, "fp8" if kind == "float" else f"int{bits}")
+    if bits == 4 or packing.get("format") == "pack-quantized":
+        group.refuse("input_activations", "torchweld runs packed integer weights only with 16-bit inputs")
+    codes, block, inputs = _codes(weights, *_CODES), _block(weights), group.section("input_activations")
     _codes(inputs, weights.get("type", "int"))
     if not inputs.one_of("dynamic", False, True, default=False):
         _check_static(inputs)
@@ -64,6 +73,33 @@ def _scheme(group: Fields) -> Scheme:
     group_size = inputs.one_of("group_size", block[1]) if block and strategy == "group" else None
     quant = Quant(codes, per_tensor=strategy == "tensor", group_size=group_size, full_range=codes == torch.int8)
     return Scheme(codes, quant, block)
+
+
+def _fp4_scheme(group: Fields, weights: Fields, packing: Fields) -> WeightOnly:
+    is_nvfp4 = _strategy(weights, "tensor_group", "group") == "tensor_group"
+    name, format = ("NVFP4", NVFP4) if is_nvfp4 else ("MXFP4", MXFP4)
+    packing.one_of("format", f"{name.lower()}-pack-quantized", "mixed-precision", None)
+    weights.one_of("group_size", format.group_size)
+    weights.one_of("symmetric", True, default=True)
+    if has_inputs := group.get("input_activations") is not None:
+        group.section("input_activations").one_of("type", "float")
+        group.section("input_activations").one_of("num_bits", 4)
+    return WeightOnly(format, has_g_idx=_has_g_idx(weights), skipped_inputs=name if has_inputs else None)
+
+
+def _weight_only_scheme(weights: Fields, codes: str) -> WeightOnly:
+    strategy = _strategy(weights, "tensor", "channel", "group", "block")
+    rows, columns = weights.block("block_structure") if strategy == "block" else (1, 0)
+    format = WeightFormat(codes, weights.group_size("group_size") if strategy == "group" else columns)
+    may_be_asymmetric = codes != "fp8" and strategy in ("channel", "group")
+    is_symmetric = weights.one_of("symmetric", True, *([False] if may_be_asymmetric else []), default=True)
+    return WeightOnly(format, is_symmetric=is_symmetric, has_g_idx=_has_g_idx(weights), block_rows=rows)
+
+
+def _has_g_idx(weights: Fields) -> bool:
+    """With "weight" and "static", the order mattered only while the weight was rounded."""
+    stored = True, "group", "dynamic"
+    return weights.one_of("actorder", False, "weight", "static", *stored, default=False) in stored
 
 
 def _codes(tensors: Fields, *types: str) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Reads a quantization config, with errors that name the field."""
 
 import json
+import re
 from typing import Any, NoReturn
 
 from torchweld._ir.specs import GROUP_SIZES
@@ -49,6 +50,19 @@ class Fields:
             case [int(rows), int(columns)] if rows > 0 and columns in GROUP_SIZES:
                 return rows, columns
         self.refuse(key, f"torchweld runs only blocks of [rows, columns] with columns one of {GROUP_SIZES}")
+
+    def group_size(self, key: str) -> int:
+        """0 for a whole row, which tools write as -1."""
+        if type(size := self.get(key)) is not int or not (size > 0 or size == -1):
+            self.refuse(key, "it must be a positive whole number, or -1")
+        return max(size, 0)
+
+    def pattern(self, key: str, text: str) -> re.Pattern[str]:
+        """`text` is a part of the field `key`."""
+        try:
+            return re.compile(text)
+        except re.error as error:
+            self.refuse(key, f"one is no regular expression: {error}")
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         raise ValueError(f"{self._path}.{key} is {_show(self.get(key))}, but {reason}")

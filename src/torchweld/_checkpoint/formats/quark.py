@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from torchweld._checkpoint.formats.fields import Fields
-from torchweld._checkpoint.schemes import Recipe, Scheme
+from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme
 from torchweld._ir.specs import FP8
 from torchweld.ops import Quant
 
@@ -27,7 +27,7 @@ def read(fields: Fields) -> Recipe:
     every_linear.empty("output_tensors", "quantized outputs")
     usual = _scheme(every_linear)
 
-    def scheme_of(names: Sequence[str]) -> Scheme | None:
+    def scheme_of(names: Sequence[str]) -> AnyScheme | None:
         matching = (pattern for pattern in by_name for name in names if fnmatch.fnmatchcase(name, pattern))
         return next((by_name[key] for key in (*names, *matching) if key in by_name), usual)
 
@@ -41,7 +41,7 @@ def read(fields: Fields) -> Recipe:
     return Recipe(scheme_of, bool(outputs))
 
 
-def _scheme(layer: Fields) -> Scheme | None:
+def _scheme(layer: Fields) -> AnyScheme | None:
     layer.empty("bias", "quantized biases")
     if layer.get("weight") is None and layer.get("input_tensors") is None:
         return None
@@ -49,7 +49,9 @@ def _scheme(layer: Fields) -> Scheme | None:
     codes = _codes(weight, *_CODES)
     if weight.one_of("qscheme", "per_tensor", "per_channel") == "per_channel":
         weight.one_of("ch_axis", 0)
-    inputs = layer.section("input_tensors", "torchweld does not run schemes that quantize only the weights")
+    if layer.get("input_tensors") is None:
+        return Scheme(codes, None).weights_only()
+    inputs = layer.section("input_tensors")
     _codes(inputs, weight.get("dtype"))
     if not inputs.one_of("is_dynamic", False, True, default=False):
         inputs.one_of("qscheme", "per_tensor")

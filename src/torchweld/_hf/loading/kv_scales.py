@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from torchweld._checkpoint.rounding import Quantized
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import Recipe
 from torchweld._hf.attention import kv_rounding
 from torchweld._hf.loading.skeleton import Skeleton
-from torchweld.nn import QuantLinear
 
 _SPELLINGS = ("{}_scale", "{}_proj.{}_scale", "{}_proj.output_scale", "kv_scale", "qkv_proj.output_scale")
 
@@ -76,4 +76,4 @@ def is_attention(module: Module) -> bool:
 
 
 def _is_quantized(module: Module) -> bool:
-    return any(isinstance(each, QuantLinear) for each in module.modules())
+    return any(isinstance(each, Quantized) for each in module.modules())

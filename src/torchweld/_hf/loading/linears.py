@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from torchweld import _compat
-from torchweld._checkpoint import nearest, rounding
+from torchweld._checkpoint import nearest, packed, rounding, skipped_inputs
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import AnyScheme, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Cut, Entry, Shards
+from torchweld._ir.formats import Unpacked
 from torchweld._ir.gpus import native_fp8
 from torchweld._ir.specs import FP8, FP8_FNUZ, GROUP_SIZES
 from torchweld._ops import fixed_buffers
@@ -56,13 +57,19 @@ def was_transposed(layer: rounding.Quantized) -> bool:
 
 
 def from_codes(
-    key: str, scheme: Scheme | None, bias: Tensor | None, shards: Shards, scales: Scales, device: torch.device
-) -> QuantLinear:
+    key: str, scheme: AnyScheme | None, bias: Tensor | None, shards: Shards, scales: Scales, device: torch.device
+) -> rounding.Quantized:
     layer, entry = key.removesuffix(".weight"), shards.entries[key]
     if scheme is None:
-        raise ValueError(f"{key} holds 8-bit codes, but the quantization config has no scheme for it")
-    if entry.dtype != scheme.codes:
-        raise ValueError(f"{key} is stored as {entry.stored_as}, but the quantization config says {scheme.codes}")
+        raise ValueError(f"{packed.holding(key, shards)}, but the quantization config has no scheme for it")
+    if isinstance(scheme, WeightOnly):
+        made = _weight_only(packed.read(key, scheme, shards, scales, device), bias)
+        if scheme.skipped_inputs:
+            skipped_inputs.note(made, scheme.skipped_inputs)
+        return made
+    if entry.dtype != scheme.codes or entry.packed_in:
+        found = f"{entry.packed_in or key} is stored as {entry.stored_as}"
+        raise ValueError(f"{found}, but the quantization config says {scheme.codes}")
     spellings = f"{layer}.weight_scale", f"{layer}.weight_scale_inv"  # the second multiplies too, despite its name
     weight_scale = scales.take(*spellings)
     input_spellings = f"{layer}.input_scale", f"{layer}.activation_scale"
@@ -92,8 +99,8 @@ def for_part(key: str, scheme: Scheme, cut: Cut | None) -> Scheme:
 
 
 def _scales_of_part(scale: Tensor, entry: Entry, cut: Cut, whole: Scheme, part: Scheme) -> Tensor:
-    shape = [cut.whole if axis == cut.axis else size for axis, size in enumerate(entry.shape)]
-    check_weight(torch.empty(shape, dtype=whole.codes, device="meta").t(), scale.to("meta"), None, whole.block)
+    weight = torch.empty(entry.whole_shape, dtype=whole.codes, device="meta")
+    check_weight(weight.t(), scale.to("meta"), None, whole.block)
     if whole.block is not None and part.block is not None:
         size = part.block[cut.axis]
         smaller = scale.repeat_interleave(whole.block[cut.axis] // size, cut.axis)
@@ -111,14 +118,17 @@ def from_values(
 ) -> rounding.Quantized:
     """`pieces` are runs of the weight's rows, in order, that split no block. Weight-only scales get their dtype."""
     if isinstance(scheme, WeightOnly):
-        unpacked = nearest.round_symmetric(pieces, shape, scheme.format, device)
-        return WeightOnlyLinear(unpacked, None if bias is None else bias.to(device)).eval()
+        return _weight_only(nearest.round_symmetric(pieces, shape, scheme.format, device), bias)
     weight = torch.empty(shape, dtype=scheme.codes, device=device)
     scales = []
     for start, piece in pieces:
         weight[start : start + len(piece)], scale = rounding.to_codes(piece.to(device), scheme.codes, scheme.block)
         scales.append(scale)
     return _layer(scheme, weight, torch.cat(scales), None, bias)
+
+
+def _weight_only(weight: Unpacked, bias: Tensor | None) -> WeightOnlyLinear:
+    return WeightOnlyLinear(weight, None if bias is None else bias.to(weight.codes.device)).eval()
 
 
 def _layer(

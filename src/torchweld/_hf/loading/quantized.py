@@ -1,17 +1,20 @@
-"""Fills a model's skeleton with 8-bit linear layers, one at a time."""
+"""Fills a model's skeleton with quantized linear layers, one at a time."""
 
+import inspect
 from collections.abc import Callable
 
 import torch
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from torchweld._checkpoint import packed, skipped_inputs
 from torchweld._checkpoint.scales import Scales
-from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme
+from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
 from torchweld._hf import architectures, saving
 from torchweld._hf.loading import kv_scales, linears, skeleton
+from torchweld._ir import gpus
 
 Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
 
@@ -20,11 +23,14 @@ def read(
     empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """A checkpoint that holds codes and scales."""
-    _check_dense(empty)
+    _check_dense(empty, allows_convolutions=True)
+    packed.present(shards, recipe)
     built, scales = skeleton.build(empty, shards, dtype), Scales(shards)
     model = built.model
-    if built.unexpected:
-        raise ValueError(f"{built.unexpected[0]} is unused: {type(model).__name__} has no place for it")
+    for key in built.unexpected:
+        # AutoGPTQ gave every layer a bias.
+        if not (key.endswith(".bias") and key in shards.entries and not shards.read(key).any()):
+            raise ValueError(f"{key} is unused: {type(model).__name__} has no place for it")
     narrow(built, shards)
     for key in built.left_out:
         scales.skip(key.rpartition(".")[0])
@@ -34,19 +40,20 @@ def read(
             continue
         owner = name.removesuffix(".weight")
         if owner == name or not linears.is_linear(linear := model.get_submodule(owner)):
-            raise ValueError(f"{key} holds 8-bit codes, but only the weights of torch.nn.Linear layers may")
-        if hf.is_kept_in_fp32(model, owner) and shards.entries[key].dtype != torch.int8:  # as T5 does
-            raise ValueError(
-                f"{key} holds FP8 codes, but {type(model).__name__} casts that layer's input to its weight's dtype"
-            )
-        scheme = recipe.scheme_of((key.removesuffix(".weight"), owner))
+            raise ValueError(f"{packed.holding(key, shards)}, but only the weights of torch.nn.Linear layers may")
+        scheme = recipe.scheme_on(gpus.installed(device), (key.removesuffix(".weight"), owner))
+        is_int8 = shards.entries[key].dtype == torch.int8 and not isinstance(scheme, WeightOnly)
+        if hf.is_kept_in_fp32(model, owner) and not is_int8:  # as T5 does
+            what = f"{key} holds FP8 codes" if isinstance(scheme, Scheme) else packed.holding(key, shards)
+            raise ValueError(f"{what}, but {type(model).__name__} casts that layer's input to its weight's dtype")
         model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
     if recipe.has_kv_scales:
         kv_scales.install(built, scales, recipe)
     scales.check_all_used()
     if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
-        raise ValueError("the checkpoint has a quantization config, but no 8-bit weights")
+        raise ValueError("the checkpoint has a quantization config, but no 8-bit weights, nor packed ones")
     linears.share_input_scales(model)
+    skipped_inputs.log(model)
     return saving.attach(model)
 
 
@@ -86,9 +93,20 @@ def linears_to_quantize(model: PreTrainedModel) -> list[str]:
     return [name for name, layer in model.named_modules() if layer in chosen and not hf.is_kept_in_fp32(model, name)]
 
 
-def _check_dense(model: PreTrainedModel) -> None:
+def _check_dense(model: PreTrainedModel, allows_convolutions: bool = False) -> None:
     # Such models read the weights of some linear layers directly, and would take the codes for values.
-    weights = (each for stack in architectures.text_stacks(model) for each in stack.named_parameters())
-    if stacked := next((name for name, weight in weights if weight.dim() > 2), None):
-        kind = type(model).__name__
-        raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({stacked})")
+    for stack in architectures.text_stacks(model):
+        for name, weight in stack.named_parameters():
+            if weight.dim() > 2 and not (allows_convolutions and _is_harmless_convolution(stack, name)):
+                kind = type(model).__name__
+                raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({name})")
+
+
+def _is_harmless_convolution(stack: torch.nn.Module, weight_name: str) -> bool:
+    """Whether the module around it only calls its linear layers. A fused path, as Mamba's, takes their weights."""
+    layer = weight_name.rpartition(".")[0]
+    if not isinstance(stack.get_submodule(layer), torch.nn.Conv1d):
+        return False
+    parent = stack.get_submodule(layer.rpartition(".")[0])
+    source = "".join(map(inspect.getsource, type(parent).__mro__[: type(parent).__mro__.index(torch.nn.Module)]))
+    return not any(f"{name}.weight" in source for name, child in parent.named_children() if linears.is_linear(child))

@@ -84,6 +84,9 @@ def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleto
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # reported below, by name
     )
+    for key, stored, expected in sorted(info["mismatched_keys"]):
+        if packed_in := key in shards.entries and shards.entries[key].packed_in:
+            raise ValueError(f"{packed_in} unpacks to shape {list(stored)}, but the config needs {list(expected)}")
     check_complete(model, info)
     names = {_identity(parameter): name for name, parameter in model.named_parameters()}
     places = {key: names[_identity(each)] for key, each in stand_ins.items() if _identity(each) in names}
@@ -118,4 +121,4 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
 def _check_no_stand_in_was_changed(model: PreTrainedModel, placed: set[str]) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if name not in placed and tensor.is_floating_point() and tensor.sum().isnan():
-            raise ValueError(f"transformers rearranges or casts {name} as it loads, so it cannot be 8-bit or split")
+            raise ValueError(f"transformers rearranges or casts {name} on load, so it cannot be quantized or split")
