@@ -7,6 +7,7 @@ from torchweld import _legacy, distributed, nn, ops
 
 if TYPE_CHECKING:
     from torchweld import passes, testing
+    from torchweld._engine.live.optimize import optimize, restore
     from torchweld._engine.llm import LLM
     from torchweld._engine.sampling import SamplingParams
     from torchweld._hf.loading.loader import load
@@ -22,8 +23,10 @@ __all__ = [
     "load",
     "nn",
     "ops",
+    "optimize",
     "passes",
     "quantize_",
+    "restore",
     "testing",
     "verify",
 ]
@@ -35,6 +38,8 @@ _LAZY_NAMES = {
     "SamplingParams": "_engine.sampling",
     "explain": "_tools.explain",
     "load": "_hf.loading.loader",
+    "optimize": "_engine.live.optimize",
+    "restore": "_engine.live.optimize",
     "quantize_": "_hf.quantize",
     "verify": "_tools.verify.call",
 }

@@ -122,13 +122,15 @@ def resolve(
     return Source(name, config_file, trust_remote_code)
 
 
-def resolve_tokenizer(folder_or_hub_id: str | os.PathLike[str], trust_remote_code: bool) -> Source:
+def resolve_tokenizer(
+    folder_or_hub_id: str | os.PathLike[str], trust_remote_code: bool, revision: str | None = None
+) -> Source:
     """As `resolve`, for a place that may hold a tokenizer and no model."""
     if os.path.isdir(name := os.fspath(folder_or_hub_id)):
         return Source(name, Path(name, CONFIG), trust_remote_code)
     if _is_path(name):
         raise FileNotFoundError(f"{name} is not a folder; give a tokenizer's folder or its name on the Hub")
-    return _on_hub(name, None, trust_remote_code, "tokenizer_config.json")
+    return _on_hub(name, revision, trust_remote_code, "tokenizer_config.json")
 
 
 def _is_path(name: str) -> bool:

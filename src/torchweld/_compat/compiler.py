@@ -12,6 +12,7 @@ from torch._dynamo import lookup_backend, maybe_mark_dynamic
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import innermost_fn
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.source import AttrSource
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import detect_fake_mode
@@ -29,6 +30,7 @@ __all__ = [
     "AttrSource",
     "CustomGraphPass",
     "FakeTensorMode",
+    "TorchDynamoException",
     "aot_autograd",
     "cache_dir",
     "compile_fx",

@@ -47,5 +47,9 @@ def has_dot_product_attention(model: PreTrainedModel) -> bool:
     return model._supports_sdpa or model._supports_flash_attn
 
 
+def has_sdpa(model: PreTrainedModel) -> bool:
+    return model._supports_sdpa
+
+
 def compiles_whole(model: PreTrainedModel) -> bool:
     return getattr(model, "_can_compile_fullgraph", False)

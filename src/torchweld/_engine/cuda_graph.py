@@ -35,6 +35,11 @@ class CudaGraphs:
             torch.cuda.current_stream().synchronize()
             self._graphs.clear()
 
+    def forget(self) -> None:
+        """For when a step may have to compile again."""
+        self.clear()
+        self._seen.clear()
+
     def _record(self, step: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other, _ in self._graphs.values()), None)
         torch.cuda.current_blas_handle()  # each thread has its own, and a recording cannot make one

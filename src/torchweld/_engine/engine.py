@@ -3,12 +3,13 @@
 It has no thread of its own. Of the callers that wait, one runs the next step for all.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
 import random
 import threading
-from collections.abc import Callable, Generator, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Protocol
 
 import torch
@@ -16,12 +17,14 @@ from transformers.utils.logging import tqdm
 
 from torchweld._compiler.report import Report
 from torchweld._engine.core import Core
-from torchweld._engine.limits import Options
+from torchweld._engine.limits import Limits, Options
 from torchweld._engine.requests import InputProcessor, Request
 from torchweld._engine.runner import Facts, Step
 from torchweld._engine.sampler import Sampled
 from torchweld._engine.scheduler import Stats
 from torchweld._engine.text import Tokenizer
+from torchweld._hf.live import weights
+from torchweld._hf.live.weights import Spec
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
 _BACKLOG = 4096  # requests of one call that the scheduler holds
@@ -36,6 +39,10 @@ class Executor(Protocol):
     def start(self) -> Facts: ...
     def warm_up(self) -> None: ...
     def launch(self, step: Step) -> Callable[[], Sampled]: ...
+    def weight_specs(self) -> dict[str, Spec]: ...
+    def write_weights(self, update: dict[str, torch.Tensor]) -> None: ...
+    def sleep(self) -> None: ...
+    def wake_up(self) -> None: ...
 
 
 class _Call:
@@ -48,21 +55,74 @@ class _Call:
 
 class Engine:
     def __init__(self, executor: Executor, tokenizer: Tokenizer, options: Options) -> None:
-        self.executor, self.device, self.stats = executor, executor.device, Stats()
-        self.limits, ends, self.default_sampling, report = executor.start()
-        self.report: Report = report
-        ends |= set() if tokenizer.end_token is None else {tokenizer.end_token}
-        seeds = None if options.seed is None else random.Random(options.seed)
-        self.processor = InputProcessor(tokenizer, self.limits.vocabulary, ends, self.limits.length, seeds)
+        self.stats, self._tokenizer = Stats(), tokenizer
+        self._seeds = None if options.seed is None else random.Random(options.seed)
         self._caches = options.enable_prefix_caching in (None, True)
-        self._core = Core(executor.launch, self.limits, self.limits.first_pages, self.stats, self._caches)
         self.lock = threading.Condition()  # guards the calls, and the state of their requests
         self._calls: list[_Call] = []
         self._call_of: dict[Request, _Call] = {}
         self._leader: _Call | None = None  # only its thread may touch the core
+        self._pauses = 0  # threads that wait for the steps to pause
         self._is_sound = True  # False during a step, and so after one that raised
-        self._forgets = False
-        self._pages = self.limits.first_pages  # that the cache is known to have
+        self._forgets = self.is_asleep = False
+        self.start(executor)
+
+    def start(self, executor: Executor) -> None:
+        """An executor after the first needs a pause, with no call open."""
+        limits, ends, self.default_sampling, report = executor.start()
+        self.executor, self.device = executor, executor.device
+        self.limits: Limits = limits
+        self.report: Report = report
+        ends |= set() if self._tokenizer.end_token is None else {self._tokenizer.end_token}
+        self.processor = InputProcessor(self._tokenizer, limits.vocabulary, ends, limits.length, self._seeds)
+        self._pages = limits.first_pages  # that the cache is known to have
+        self._core = Core(executor.launch, limits, self._pages, self.stats, self._caches)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside the block no thread starts a step, and no call begins."""
+        with self.lock:
+            self._pauses += 1
+            try:
+                self.lock.wait_for(lambda: self._leader is None)
+                yield
+            finally:
+                self._pauses -= 1
+                self.lock.notify_all()
+
+    def recompute(self) -> None:
+        """In a pause: nothing in the cache counts any more. Open requests go on from the tokens that they have."""
+        self._is_sound = False
+
+    def check_idle(self, purpose: str) -> None:
+        if any(not call.is_closed for call in self._calls):
+            raise RuntimeError(f"{purpose} while a call or a stream is under way; finish or close that first")
+
+    def check_awake(self) -> None:
+        if self.is_asleep:
+            raise RuntimeError("this LLM is asleep; call wake_up() first")
+
+    def update_weights(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        with self.paused():
+            specs = self.executor.weight_specs()
+        update = weights.checked(named_tensors, specs)  # outside a pause, since a generator may take long
+        with self.paused():
+            self.recompute()
+            self.executor.write_weights(update)
+
+    def sleep(self) -> None:
+        with self.paused():
+            self.check_idle("an LLM cannot sleep")
+            self.is_asleep, self._pages = True, self.limits.first_pages
+            self.recompute()
+            self._core = Core(self.executor.launch, self.limits, self._pages, self.stats, self._caches)
+            self.executor.sleep()
+
+    def wake_up(self) -> None:
+        with self.paused():
+            if self.is_asleep:
+                self.executor.wake_up()
+                self.is_asleep = False
 
     def runs_together(self, count: int, length: int) -> bool:
         limits = self.limits
@@ -82,6 +142,7 @@ class Engine:
         is_shown = show_progress and total != 0 and not (tp and tp.rank)
         try:
             with self.lock:
+                self.check_awake()
                 self._calls.append(call)
             with tqdm(total=total, desc="Generating", unit="prompt", disable=not is_shown) as bar:
                 while True:
@@ -115,7 +176,7 @@ class Engine:
         """The requests of `call` that have advanced, and how many of those are finished."""
         while True:
             with self.lock:
-                self.lock.wait_for(lambda: call.news or self._leader is None)
+                self.lock.wait_for(lambda: call.news or (self._leader is None and not self._pauses))
                 if call.news:
                     advanced, call.news = list(call.news), {}
                     finished = [request for request in advanced if request.finished]

@@ -27,8 +27,9 @@ class Forward:
         def choose(head: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return inputs[0].flatten(0, 1).index_select(0, wanted)[None], *inputs[1:]
 
+        varying = self._varying_axes if self.varying else None
         with (
-            self._layers.in_use(self.cache, self.varying) if self._layers else contextlib.nullcontext(),
+            self._layers.in_use(self.cache, varying) if self._layers else contextlib.nullcontext(),
             self._model.get_output_embeddings().register_forward_pre_hook(choose),
         ):
             output = self._model(input_ids=tokens, position_ids=positions, attention_mask=is_token, **self._keywords)
@@ -38,3 +39,6 @@ class Forward:
                 f"LLM cannot run {type(self._model).__name__}: its logits do not come from its output head"
             )
         return logits
+
+    def _varying_axes(self, tensor: Tensor) -> list[int]:
+        return [axis for axis, size in enumerate(tensor.shape) if size in self.varying]

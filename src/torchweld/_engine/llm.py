@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from torchweld._checkpoint import files
 from torchweld._compiler.report import Report, fusion_names
@@ -17,21 +18,25 @@ from torchweld._engine.engine import Engine
 from torchweld._engine.inputs import Prompt
 from torchweld._engine.keywords import CHAT_KEYWORDS, GENERATE_KEYWORDS, LLM_KEYWORDS, naming_vllm_keywords
 from torchweld._engine.limits import Options
+from torchweld._engine.live import runner as live
 from torchweld._engine.messages import Conversation
 from torchweld._engine.outputs import RequestOutput
 from torchweld._engine.parallel import start
-from torchweld._engine.requests import Request
+from torchweld._engine.requests import InputProcessor, Request
 from torchweld._engine.runner import Runner
 from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Stats
 from torchweld._engine.settings import Settings
 from torchweld._engine.text import Tokenizer
+from torchweld._hf.loading import loader
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
     """Loads a model as `load` does, compiles it, and generates text.
+
+    Given a model that is in memory, it shares that model's weights, and each call sees them as they are then.
 
     `backend` is any `torch.compile` backend, or None to run eagerly; `disable` names fusions to leave
     out. `max_model_len` caps a prompt with its answer. It defaults to the model's context, or to what
@@ -46,7 +51,7 @@ class LLM:
     @naming_vllm_keywords(LLM_KEYWORDS)
     def __init__(
         self,
-        folder_or_hub_id: str | os.PathLike[str] | None = None,
+        folder_or_hub_id: str | os.PathLike[str] | torch.nn.Module | None = None,
         quant: str | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
@@ -59,9 +64,9 @@ class LLM:
         *,
         trust_remote_code: bool = False,
         revision: str | None = None,
-        model: str | os.PathLike[str] | None = None,
+        model: str | os.PathLike[str] | torch.nn.Module | None = None,
         quantization: str | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
         seed: int | None = None,
         kv_cache_dtype: str = "auto",
         max_num_seqs: int | None = None,
@@ -70,7 +75,7 @@ class LLM:
         enable_prefix_caching: bool | None = None,
     ) -> None:
         if (name := _either(folder_or_hub_id=folder_or_hub_id, model=model)) is None:
-            raise TypeError("LLM needs a model: a folder, or a name on the Hub")
+            raise TypeError("LLM needs a model: a folder, a name on the Hub, or a transformers model")
         options = Options(
             max_model_len=max_model_len,
             gpu_memory_utilization=gpu_memory_utilization,
@@ -82,13 +87,21 @@ class LLM:
             enable_prefix_caching=enable_prefix_caching,
             seed=seed,
         )
-        source, quant = (
-            files.resolve(name, revision, trust_remote_code),
-            _either(quant=quant, quantization=quantization),
-        )
-        words = None if tokenizer in (None, name) else files.resolve_tokenizer(tokenizer, trust_remote_code)
-        settings = Settings(source, quant, dtype, device, options, backend, fusion_names(disable), words)
-        self._engine = start.engine(settings, tensor_parallel_size)
+        quant, disabled = _either(quant=quant, quantization=quantization), fusion_names(disable)
+        words: Any = None if isinstance(tokenizer, str | os.PathLike) and tokenizer == name else tokenizer
+        if not isinstance(words, PreTrainedTokenizerBase | None):
+            words = files.resolve_tokenizer(words, trust_remote_code)
+        if isinstance(name, torch.nn.Module):
+            ranks = None if tensor_parallel_size == 1 else tensor_parallel_size
+            _refuse_loading(
+                name, quant=quant, dtype=dtype, device=device, revision=revision, tensor_parallel_size=ranks
+            )
+            text = Tokenizer(live.tokenizer_of(name, trust_remote_code) if words is None else words)
+            self._engine = Engine(live.runner_for(name, backend, disabled, options), text, options)
+        else:
+            source = files.resolve(name, revision, trust_remote_code)
+            settings = Settings(source, quant, dtype, device, options, backend, disabled, words)
+            self._engine = start.engine(settings, tensor_parallel_size)
         self._engine.executor.warm_up()
 
     @classmethod
@@ -131,6 +144,20 @@ class LLM:
         self._engine.reset_prefix_cache()
         return True
 
+    def update_weights(self, named_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Writes unquantized weights, named as by `named_parameters()`, and quantizes those of quantized layers.
+
+        Any that are left out stay as they are. If a name, shape or value is wrong, nothing changes.
+        """
+        self._engine.update_weights(named_tensors)
+
+    def sleep(self) -> None:
+        """Gives the GPU's memory back. Weights that it loaded move to the host; a live model's stay where they are."""
+        self._engine.sleep()
+
+    def wake_up(self) -> None:
+        self._engine.wake_up()
+
     @property
     def stats(self) -> Stats:
         """The running totals, as they stand now."""
@@ -157,7 +184,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> Generator[RequestOutput, None, None]:
         """As `generate`, but yields each prompt's whole output so far whenever it grows. Closing it cancels."""
-        return self._outputs(self._requests(inputs.as_prompts(prompts), sampling_params), use_tqdm=False, grows=True)
+        return self._outputs(*self._requests(inputs.as_prompts(prompts), sampling_params), use_tqdm=False, grows=True)
 
     @naming_vllm_keywords(CHAT_KEYWORDS)
     def chat(
@@ -182,20 +209,25 @@ class LLM:
         return self._complete(chats, sampling_params, use_tqdm)
 
     def _complete(self, unparsed: Sequence[Any], params: Params, use_tqdm: bool) -> list[RequestOutput]:
-        with contextlib.closing(self._outputs(self._requests(unparsed, params), use_tqdm, grows=False)) as outputs:
+        with contextlib.closing(self._outputs(*self._requests(unparsed, params), use_tqdm, grows=False)) as outputs:
             return sorted(outputs, key=lambda output: output.index)
 
-    def _requests(self, unparsed: Sequence[Any], params: Params) -> dict[Request, int]:
-        """With their indices. All are checked first, so that a bad one costs no finished work."""
+    def _requests(self, unparsed: Sequence[Any], params: Params) -> tuple[dict[Request, int], InputProcessor]:
+        """With their indices, and what checked them. All are checked first, so a bad one costs no finished work."""
+        self._engine.check_awake()
+        live.catch_up(self._engine)
         processor, all_params, requests = self._engine.processor, _one_for_each(params, len(unparsed)), {}
         for index, (prompt, own_params) in enumerate(zip(processor.parser.parse(unparsed), all_params, strict=True)):
             with inputs.naming(f"prompt {index}"):
                 requests[processor.request(prompt, own_params)] = index
-        return requests
+        return requests, processor
 
     def _outputs(
-        self, indices: dict[Request, int], use_tqdm: bool, grows: bool
+        self, indices: dict[Request, int], processor: InputProcessor, use_tqdm: bool, grows: bool
     ) -> Generator[RequestOutput, None, None]:
+        live.catch_up(self._engine, is_new_call=True)
+        if self._engine.processor is not processor:
+            raise RuntimeError("the model's layers, dtype, device or config have changed since this call was made")
         with contextlib.closing(self._engine.run(list(indices), use_tqdm)) as steps:
             for advanced in steps:
                 for request in advanced:
@@ -207,6 +239,20 @@ class LLM:
                         if output.finished:
                             del indices[request]
                         yield output
+                if grows and indices:  # its reader may have trained meanwhile
+                    live.catch_up(self._engine)
+
+
+def _refuse_loading(model: torch.nn.Module, **arguments: Any) -> None:
+    """A live model is taken as it is, so these may only say what is so already."""
+    own = live.source_of(model, "LLM")
+    if arguments["dtype"] is not None and loader.resolve_dtype(arguments["dtype"]) in (None, own.dtype):
+        del arguments["dtype"]
+    if arguments["device"] is not None and torch.empty(0, device=arguments["device"]).device == own.device:
+        del arguments["device"]
+    for name in (name for name, value in arguments.items() if value is not None):
+        advice = {"quant": "; call torchweld.quantize_ on it first"}.get(name, "")
+        raise ValueError(f"{name}= is for a model that LLM loads, but a live model is used as it is{advice}")
 
 
 def _either(**spellings: Any) -> Any:

@@ -43,7 +43,7 @@ def before_profiling(
     is_ample = model.device.type == "cuda" and _room(model.device, options, tp) >= _AMPLE_MEMORY
     tokens = options.max_num_batched_tokens or max(_STEP_TOKENS[is_ample], options.max_num_seqs or 0)
     sequences = min(options.max_num_seqs or _SEQUENCES[is_ample], tokens) if shared_length else 1
-    vocabulary, rows = model.get_input_embeddings().num_embeddings, min(max(sequences, _FEWEST_ROWS), tokens)
+    vocabulary, rows = len(model.get_input_embeddings().weight), min(max(sequences, _FEWEST_ROWS), tokens)
     return Limits(vocabulary, length, shared_length, sequences, tokens, rows, cache.windows)
 
 

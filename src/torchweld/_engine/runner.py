@@ -17,6 +17,7 @@ from torchweld._compiler.report import Report
 from torchweld._engine import memory
 from torchweld._engine.forward import Forward
 from torchweld._engine.limits import Limits, Options
+from torchweld._engine.offload import Offload
 from torchweld._engine.packed import PackedSteps, dummy_chunk
 from torchweld._engine.padded import PaddedSteps
 from torchweld._engine.sampler import Draw, Sampled, Sampler
@@ -27,6 +28,7 @@ from torchweld._hf import architectures, decoder
 from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
+from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
@@ -50,7 +52,7 @@ class Facts(NamedTuple):
     report: Report
 
 
-def _choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
+def choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) -> Backend | None:
     if backend is None:
         return None
     if backend != "torchweld":
@@ -91,7 +93,7 @@ class Runner:
         """With a `tp`, `model` is this rank's part, and all ranks must make the same calls."""
         architectures.check_causal_lm(model)
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
-        backend = _choose_backend(backend, disabled, self.device)
+        backend = choose_backend(backend, disabled, self.device)
         support = _set_up_attention(model, disabled, options)
         self._remarks = [] if support.windows else list(support.remarks)
         parts = decoder.inspect_decoder(model)
@@ -102,7 +104,8 @@ class Runner:
         self._windows = support.windows if packs else (None,) * len(parts.layers)
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self.cache = PagedCache(PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows)
-        self._limits = limits = memory.before_profiling(model, parts, self.cache, options, tp)
+        self._offload = Offload()
+        self.limits = limits = memory.before_profiling(model, parts, self.cache, options, tp)
         self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
         # Any thread may run a step, whatever stream it is on.
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
@@ -121,18 +124,25 @@ class Runner:
             self._steps.trace()
         gc.collect()  # tracing leaves cycles that hold tensors
 
+    def retrace(self) -> None:
+        """For when the model's tensors are elsewhere. It compiles only if a graph does not fit them."""
+        with self._running():
+            if self._staging.graphs:
+                self._staging.graphs.forget()
+            self._steps.trace()
+
     def start(self) -> Facts:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
         self.trace()
         with self._running():
             largest = self._steps.run_largest
-            self._limits = memory.plan(self._limits, largest, self.cache, self._options, self.device, self.tp)
-            self.cache.reserve(self._limits.first_pages + 1)
+            self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
+            self.cache.reserve(self.limits.first_pages + 1)
         config = self.model.generation_config
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         stated = config.to_diff_dict()
         defaults = {ours: stated[name] for name, ours in _GENERATION_FIELDS.items() if stated.get(name) is not None}
-        return Facts(self._limits, frozenset(ends) - {None}, defaults, self.report)
+        return Facts(self.limits, frozenset(ends) - {None}, defaults, self.report)
 
     def warm_up(self) -> None:
         """Records the CUDA graphs of common steps and builds their kernels, so that no request waits for that."""
@@ -140,9 +150,9 @@ class Runner:
             return
         with self._running():
             self._steps.record()
-            logits = self._steps([dummy_chunk(1, len(self._limits.windows))])
+            logits = self._steps([dummy_chunk(1, len(self.limits.windows))])
             for params in (SamplingParams(temperature=0), SamplingParams(top_p=0.5)):
-                for rows in (1, self._limits.sequences):
+                for rows in (1, self.limits.sequences):
                     self._sampler(logits.repeat(rows, 1), [Draw(params)] * rows)()
 
     @property
@@ -171,6 +181,65 @@ class Runner:
             self.synchronize()
         return logits
 
+    def logits_for_caller(self, step: Step, pending: Tensor | None) -> Tensor:
+        """Starts `step` in order with the caller's stream. Its pending ids stand for the tokens in `pending`."""
+        self._wait_for_caller()
+        with self._running():
+            if pending is not None:
+                self._sampler.table[self.limits.vocabulary :][: len(pending)] = pending
+            logits = self._logits(step)
+        if self._stream is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        return logits
+
+    def reserve(self, pages: int) -> None:
+        """Grows the cache to `pages`, if it has fewer."""
+        with self._running():
+            self._reserve(pages)
+
+    def weight_specs(self) -> dict[str, Spec]:
+        return self._weights().specs()
+
+    def write_weights(self, update: dict[str, Tensor]) -> None:
+        """`update` has passed `weights.checked`."""
+        self.synchronize()  # a step may still read the old ones
+        try:
+            for name, value in (own := self._weights()).detach_from(update).items():
+                with self._offload.visiting(own.tensors(name)):
+                    own.write(name, value)
+        finally:
+            self.note_new_weights()
+
+    def note_new_weights(self) -> None:
+        self._wait_for_caller()
+        with self._running():
+            self.cache.clear_null_page()  # the old ones may have left a NaN there
+
+    def sleep(self) -> None:
+        """Frees the cache and the CUDA graphs, and moves the weights that are the runner's own to the host."""
+        self.synchronize()
+        self.drop_graphs()
+        self.cache.release()
+        if self.device.type == "cuda":
+            self._offload.move_out(self._own_tensors())
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def wake_up(self) -> None:
+        self._offload.move_back()
+        self._wait_for_caller()
+        self.reserve(self.limits.first_pages)
+
+    def _weights(self) -> Weights:
+        return Weights(self.model, self.tp)
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [each for each in (*self.model.parameters(), *self.model.buffers()) if each.device == self.device]
+
+    def _wait_for_caller(self) -> None:
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
     def synchronize(self) -> None:
         if self._stream is not None:
             self._stream.synchronize()
@@ -180,10 +249,13 @@ class Runner:
             self._staging.drop_graphs()
 
     def _logits(self, step: Step) -> Tensor:
-        if step.pages >= self.cache.page_count:
-            self._staging.drop_graphs()
-            self.cache.reserve(step.pages + 1)
+        self._reserve(step.pages)
         return self._steps(step.chunks)
+
+    def _reserve(self, pages: int) -> None:
+        if pages >= self.cache.page_count:
+            self._staging.drop_graphs()
+            self.cache.reserve(pages + 1)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from torchweld._checkpoint.files import Source
 from torchweld._engine.limits import Options
@@ -23,7 +24,7 @@ class Settings:
     options: Options = field(default_factory=Options)
     backend: Any = "torchweld"
     disabled: frozenset[str] = frozenset()
-    tokenizer: Source | None = None  # if not the model's
+    tokenizer: Source | PreTrainedTokenizerBase | None = None  # if not the model's
 
     def runner(self, tp: TensorParallelGroup | None = None) -> Runner:
         model = loader.read(self.source, self.quant, self.dtype, self.device, tp)

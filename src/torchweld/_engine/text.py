@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 import tokenizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils import is_mistral_common_available
 
 from torchweld._checkpoint.files import Source
@@ -27,15 +27,18 @@ _PROBE = "torchweld probe"
 class Tokenizer:
     """A model's tokenizer, which may be absent. Any number of threads may use it at once."""
 
-    def __init__(self, source: Source | None) -> None:
-        self._name = source.name if source else "the model"
-        # Without any of these, transformers would make up an empty tokenizer.
-        found = next((file for file in _TOKENIZER_FILES if source and source.find(file)), None)
-        # Mistral's own format is the last resort, so that installing mistral-common changes no other model's prompts.
-        # transformers can read it without that package, but then loses the start and end tokens.
-        self._is_mistral = found == _MISTRAL_FILE
-        is_readable = found and (not self._is_mistral or is_mistral_common_available())
-        self._tokenizer = _read_tokenizer(source, self._is_mistral) if source and is_readable else None
+    def __init__(self, source: Source | PreTrainedTokenizerBase | None) -> None:
+        self._name = source.name if isinstance(source, Source) else "the model"
+        self._tokenizer: Any = source
+        self._is_mistral = type(source).__name__ == "MistralCommonBackend"
+        if isinstance(source, Source):
+            # Without any of these, transformers would make up an empty tokenizer.
+            found = next((file for file in _TOKENIZER_FILES if source.find(file)), None)
+            # Mistral's own format is the last resort, so that installing mistral-common changes no other model's
+            # prompts. transformers can read it without that package, but then loses the start and end tokens.
+            self._is_mistral = found == _MISTRAL_FILE
+            is_readable = found and (not self._is_mistral or is_mistral_common_available())
+            self._tokenizer = _read_tokenizer(source, self._is_mistral) if is_readable else None
         backend = getattr(self._tokenizer, "backend_tokenizer", None)
         self.backend = backend if isinstance(backend, tokenizers.Tokenizer) else None
         self._size = len(self._tokenizer) if self._tokenizer is not None else 0

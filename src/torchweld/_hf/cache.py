@@ -1,6 +1,6 @@
 """The paged KV cache, and the faces that it shows a transformers model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,6 +80,20 @@ class PaddedLayerCache(LayerCache):
         return self.read_pages.shape[1]
 
 
+class WholeLayerCache(LayerCache):
+    """For one forward from an empty cache, which leaves its keys and values in tensors that were made for them."""
+
+    is_compileable = False  # or transformers would build a mask where none is needed
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self.keys.copy_(keys)
+        self.values.copy_(values)
+        return keys, values
+
+    def get_max_length(self) -> int:
+        return self.keys.shape[2]
+
+
 def _group_layers(samples: Samples, windows: Sequence[int | None]) -> list[list[int]]:
     """Layers with one window, in groups of about one size. All groups draw on one pool, so layers must be alike."""
     kinds: dict[int | None, list[int]] = {}
@@ -120,6 +134,22 @@ class PagedCache(Cache):
             if pages.is_cuda and self.page_count * self.page_bytes > 1 << 30:
                 torch.cuda.empty_cache()  # the allocator could not reuse the smaller tensors
         self.page_count = count
+
+    def release(self) -> None:
+        for layer in self.layers:
+            layer.keys = layer.values = None
+        self.page_count = 0
+
+    def clear_null_page(self) -> None:
+        for layer in self._groups[0] if self.page_count else ():
+            layer.keys[NULL_PAGE], layer.values[NULL_PAGE] = 0, 0
+
+    def read(self, block_tables: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values as [rows, heads, slots, size]. `block_tables` is [rows, blocks, groups]."""
+        groups = {id(layer): index for index, group in enumerate(self._groups) for layer in group}
+        for layer in self.layers:
+            pages = block_tables[:, :, groups[id(layer)]]
+            yield layer.keys[pages].transpose(1, 2).flatten(2, 3), layer.values[pages].transpose(1, 2).flatten(2, 3)
 
     def direct(self, group: int, **fields: Tensor | int) -> None:
         """Tells the layers of `group` where the next forward writes and reads."""

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,16 +18,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Module
+from transformers import Cache
 
 from torchweld._compat import tree_leaves
 from torchweld._compat.compiler import maybe_mark_dynamic
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import isolation
-from torchweld._hf.cache import PagedCache
 from torchweld._hf.decoder import Decoder, LayerOutput, rerouted
 from torchweld.distributed import all_reduce
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+Axes = Callable[[Tensor], list[int]]
 
 _GRAPHS_PER_LAYER = 8  # room for models whose layers all differ
 _ALL_REDUCE = ["_c10d_functional.all_reduce", "_c10d_functional.wait_tensor"]
@@ -56,19 +57,19 @@ class CompiledLayers:
         self._compiled = torch.compile(isolation.fresh_copy(_run_layer), backend=layer_backend, fullgraph=True)
 
     @contextlib.contextmanager
-    def in_use(self, cache: PagedCache, varying_sizes: Sequence[int] = ()) -> Iterator[None]:
-        """Inside the block the model runs compiled layers. Axes of `varying_sizes` compile as dynamic."""
+    def in_use(self, cache: Cache | None, varying: Axes | None = None) -> Iterator[None]:
+        """Inside the block the model runs compiled layers. The `varying` axes of their inputs compile as dynamic."""
         layers = self._decoder.layers
         with (
-            rerouted(layers, functools.partial(self._forward, cache, varying_sizes)),
+            rerouted(layers, functools.partial(self._forward, cache, varying)),
             isolation.allowing_graphs(_GRAPHS_PER_LAYER * len(layers)),
         ):
             yield
 
     def _forward(
         self,
-        cache: PagedCache,
-        varying_sizes: Sequence[int],
+        cache: Cache | None,
+        varying: Axes | None,
         index: int,
         /,
         hidden_states: Tensor | LayerOutput,
@@ -82,11 +83,11 @@ class CompiledLayers:
             terms, is_partial = (hidden_states, torch.full_like(hidden_states, -0.0)), self._passes_partial
         else:
             terms, is_partial = (hidden_states,), False
-        own = cache.layers[index]
+        own = None if cache is None else cache.layers[index]
         layer_args = [own if argument is cache else argument for argument in args]
         layer_kwargs = {name: own if argument is cache else argument for name, argument in kwargs.items()}
-        if varying_sizes:
-            _mark_dynamic([terms, layer_args, layer_kwargs, vars(own)], varying_sizes)
+        if varying is not None:
+            _mark_dynamic([terms, layer_args, layer_kwargs, own and vars(own)], varying)
 
         group = self._group if is_partial else None
         output = self._compiled(self._decoder.layers[index], terms, group, layer_args, layer_kwargs)
@@ -113,12 +114,11 @@ def _in_layer(name: str, graphs: list[list[_report.Remark]]) -> list[_report.Rem
     return [dataclasses.replace(each, module=f"{name}.{each.module}".rstrip(".")) for each in union.elements()]
 
 
-def _mark_dynamic(arguments: object, sizes: Sequence[int]) -> None:
+def _mark_dynamic(arguments: object, varying: Axes) -> None:
     for tensor in tree_leaves(arguments):
         if isinstance(tensor, Tensor):
-            for axis, size in enumerate(tensor.shape):
-                if size in sizes:
-                    maybe_mark_dynamic(tensor, axis)
+            for axis in varying(tensor):
+                maybe_mark_dynamic(tensor, axis)
 
 
 def _compile(

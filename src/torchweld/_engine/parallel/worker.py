@@ -17,6 +17,7 @@ from torchweld._engine.parallel import groups
 from torchweld._engine.runner import Facts, Step
 from torchweld._engine.sampler import Sampled
 from torchweld._engine.settings import Settings
+from torchweld._hf.live.weights import Spec
 
 
 class _Commands:
@@ -38,6 +39,18 @@ class _Commands:
     def launch(self, serial: int, step: Step) -> None:
         self._launched.pop(serial - 2, None)  # an interrupted caller never collects its steps
         self._launched[serial] = self._runner.launch(step)
+
+    def weight_specs(self) -> dict[str, Spec]:
+        return self._runner.weight_specs()
+
+    def write_weights(self, update: dict[str, torch.Tensor]) -> None:
+        self._runner.write_weights(update)
+
+    def sleep(self) -> None:
+        self._runner.sleep()
+
+    def wake_up(self) -> None:
+        self._runner.wake_up()
 
     def collect(self, serial: int) -> Sampled:
         return self._launched.pop(serial)()

@@ -20,8 +20,10 @@ import torch
 from torchweld._engine.runner import Facts, Step
 from torchweld._engine.sampler import Sampled
 from torchweld._engine.settings import Settings
+from torchweld._hf.live.weights import Spec
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
+_MESSAGE_BYTES = 256 << 20
 _DYING_SECONDS = 1  # a rank's peers may notice its end before the system reports it
 
 
@@ -56,6 +58,23 @@ class Workers:
     def launch(self, step: Step) -> Callable[[], Sampled]:
         self._ask("launch", serial := next(self._serials), step)
         return functools.partial(self._ask, "collect", serial)
+
+    def weight_specs(self) -> dict[str, Spec]:
+        return self._ask("weight_specs")
+
+    def write_weights(self, update: dict[str, torch.Tensor]) -> None:
+        part: dict[str, torch.Tensor] = {}
+        for count, (name, value) in enumerate(update.items(), 1):
+            part[name] = value.to("cpu", copy=True)  # a view's pickle would hold all of its storage
+            if count == len(update) or sum(each.nbytes for each in part.values()) > _MESSAGE_BYTES:
+                self._ask("write_weights", part)
+                part = {}
+
+    def sleep(self) -> None:
+        self._ask("sleep")
+
+    def wake_up(self) -> None:
+        self._ask("wake_up")
 
     def _set_up(self, *command: Any) -> Any:
         """It may take minutes, so an interrupt ends the ranks and does not wait for them."""

@@ -20,7 +20,7 @@ from torchweld._compiler.report import Remark
 from torchweld._hf.attention import interface
 from torchweld._ops.attention import HEAD_SIZES
 
-_ATTRIBUTE = "_torchweld_attention"  # of a model, and so of those that users have pickled
+ATTRIBUTE = "_torchweld_attention"  # of a model, and so of those that users have pickled
 _PROBING = "torchweld_probe"
 _UNUSED_TENSORS = ("position_ids", "cache_position")
 _FAR = 1 << 20  # a position past any window
@@ -131,7 +131,7 @@ def _windows(model: PreTrainedModel) -> tuple[int | None, ...]:
 def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
     """Gives `model` our attention if it can take it. `weightless` is its twin on the meta device."""
     own = hf.attention_name(model.config.get_text_config())
-    vars(model)[_ATTRIBUTE] = AttentionSupport(own)
+    vars(model)[ATTRIBUTE] = AttentionSupport(own)
     try:
         try:
             windows = _windows(weightless.eval())
@@ -143,13 +143,13 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
         if own == "eager":
             keep_own(model, "that is eager, and returns weights where ours would not; LLM uses ours", windows)
         else:
-            vars(model)[_ATTRIBUTE] = AttentionSupport(own, windows)
+            vars(model)[ATTRIBUTE] = AttentionSupport(own, windows)
             hf.set_attention(model, interface.WITH_MASKS)
 
 
 def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...] = ()) -> None:
     own, message = support_of(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
-    vars(model)[_ATTRIBUTE] = AttentionSupport(own, windows, (Remark("attention", *_first_attention(model), message),))
+    vars(model)[ATTRIBUTE] = AttentionSupport(own, windows, (Remark("attention", *_first_attention(model), message),))
     hf.set_attention(model, own)
     if any(getattr(module, "attn_logit_softcapping", None) for module in model.modules()):
         model.set_attn_implementation("eager")  # transformers' SDPA function drops the cap
@@ -165,4 +165,4 @@ def _first_attention(model: PreTrainedModel) -> tuple[str, str]:
 
 
 def support_of(model: PreTrainedModel) -> AttentionSupport:
-    return vars(model)[_ATTRIBUTE]
+    return vars(model)[ATTRIBUTE]

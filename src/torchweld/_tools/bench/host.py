@@ -7,12 +7,13 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import cast
 
 import torch
 import typer
 
 from torchweld._compiler.report import Report
-from torchweld._engine.engine import Engine
+from torchweld._engine.engine import Engine, Executor
 from torchweld._engine.limits import Limits, Options
 from torchweld._engine.llm import LLM
 from torchweld._engine.runner import Facts, Step
@@ -65,7 +66,7 @@ def _feed(llm: LLM, count: int) -> None:
 
 def _fresh_llm() -> LLM:
     llm = LLM.__new__(LLM)
-    llm._engine = Engine(_NoModel(), Tokenizer(None), Options())
+    llm._engine = Engine(cast(Executor, _NoModel()), Tokenizer(None), Options())
     gc.collect()
     return llm
 

@@ -1,0 +1,110 @@
+"""A runner on a live model's twin, and how an engine keeps up with that model."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torchweld._checkpoint import files
+from torchweld._checkpoint.files import Source
+from torchweld._compat import live
+from torchweld._engine.engine import Engine
+from torchweld._engine.limits import Options
+from torchweld._engine.runner import Runner
+from torchweld._hf import architectures
+from torchweld._hf.live import adapters, twin
+from torchweld._hf.live.twin import Twin, Unsupported
+from torchweld._hf.live.weights import Weights
+
+
+class LiveRunner(Runner):
+    def __init__(self, model: PreTrainedModel, backend: Any, disabled: frozenset[str], options: Options) -> None:
+        architectures.check_causal_lm(model)
+        self.twin = Twin(model)
+        self.successor = functools.partial(LiveRunner, model, backend, disabled, options)
+        self._caches_prefixes = options.enable_prefix_caching is not False
+        self._versions, self._checksums = self.twin.versions(), list[int]()
+        super().__init__(self.twin.model, backend, disabled, options)
+        self._must_retrace = False
+
+    def follow(self) -> bool:
+        """Catches up with tensors that have moved, and adapters that were switched. True if there were any."""
+        self._must_retrace |= self.twin.follow()  # it stays set if tracing fails
+        self._wait_for_caller()
+        if not self._must_retrace:
+            return False
+        self.retrace()
+        self.note_new_weights()
+        self._must_retrace = False
+        return True
+
+    def has_new_values(self, is_new_call: bool) -> bool:
+        """Before a new call, it reads every weight, since a cached prefix could otherwise outlive them."""
+        before = self._versions, self._checksums
+        self._versions = self.twin.versions()
+        if is_new_call and self._caches_prefixes:
+            self._checksums = self.twin.checksums()
+        return before != (self._versions, self._checksums)
+
+    def _weights(self) -> Weights:
+        return Weights(self.twin.source)
+
+    def _own_tensors(self) -> list[Tensor]:
+        return []
+
+
+def source_of(model: Any, caller: str) -> PreTrainedModel:
+    """The transformers model that `model` is, or that PEFT has wrapped in it."""
+    if not isinstance(inner := adapters.unwrapped(model), PreTrainedModel):
+        raise TypeError(f"{caller} takes a transformers model or a PEFT model, but got a {type(model).__name__}")
+    return inner
+
+
+def runner_for(model: Any, backend: Any, disabled: frozenset[str], options: Options) -> LiveRunner:
+    source = source_of(model, "LLM")
+    _check(source, adapters.problem_with(model))
+    return LiveRunner(source, backend, disabled, options)
+
+
+def tokenizer_of(model: Any, trust_remote_code: bool) -> Source | None:
+    """The one beside the files that `model` came from, if they are still there."""
+    source = source_of(model, "LLM")
+    with contextlib.suppress(OSError):
+        if source.name_or_path:
+            return files.resolve_tokenizer(source.name_or_path, trust_remote_code, live.commit_of(source.config))
+    return None
+
+
+def catch_up(engine: Engine, is_new_call: bool = False) -> None:
+    """Has the steps from now on see the model as it is. It does nothing for a model that the engine loaded."""
+    if not isinstance(engine.executor, LiveRunner):
+        return
+    with engine.paused():
+        engine.check_awake()
+        runner: Any = engine.executor
+        _check(runner.twin.source)
+        if runner.twin.is_outdated():
+            engine.check_idle("the model's layers, dtype, device or config cannot change")
+            engine.recompute()
+            runner.sleep()
+            try:
+                engine.start(runner := runner.successor())
+            except BaseException:
+                engine.executor.wake_up()  # the owner may undo the change
+                raise
+            runner.warm_up()
+        has_moved = runner.follow()
+        if runner.has_new_values(is_new_call) or has_moved:
+            engine.recompute()
+            runner.note_new_weights()
+
+
+def _check(model: PreTrainedModel, problem: str | None = None) -> None:
+    try:
+        twin.check(model)
+    except Unsupported as error:
+        problem = str(error)
+    if problem:
+        raise ValueError(f"LLM cannot run this {type(model).__name__}: {problem}. Use the model's own generate()")
