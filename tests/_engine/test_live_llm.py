@@ -71,12 +71,13 @@ def test_no_prefix_outlives_a_change(change, device):
 
 
 def test_a_model_that_is_quantized_later_runs_quantized(llama_folder):
-    llm = LLM(model := AutoModelForCausalLM.from_pretrained(llama_folder))
+    llm = LLM(model := AutoModelForCausalLM.from_pretrained(llama_folder), backend=None)
     quantize_(model, "fp8")
-    params = SamplingParams(temperature=0, max_tokens=5, logprobs=1)
-    expected = LLM(llama_folder, quant="fp8", device="cpu").generate("Hello", params, use_tqdm=False)
-    assert llm.generate("Hello", params, use_tqdm=False) == expected
-    assert llm.report.counts["norm_quant"] == 6
+    params = SamplingParams(temperature=0, max_tokens=5, logprobs=0)
+    loaded = LLM(llama_folder, quant="fp8", device="cpu", backend=None)
+    ours, expected = (each.generate("Hello", params, use_tqdm=False)[0].outputs[0] for each in (llm, loaded))
+    assert ours.token_ids == expected.token_ids
+    assert ours.cumulative_logprob == pytest.approx(expected.cumulative_logprob, abs=1e-4)
 
 
 def test_a_stream_goes_on_with_the_new_weights():

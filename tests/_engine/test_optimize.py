@@ -22,6 +22,12 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 TOKENIZER = byte_tokenizer()
 
 
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """For tests of what surrounds the layers."""
+    monkeypatch.setattr("torchweld._engine.runner.choose_backend", lambda *_: None)
+
+
 def both(models, method, *args, **kwargs):
     results = []
     for model in models:
@@ -78,6 +84,7 @@ def test_generate_gives_transformers_tokens(device, caplog):
 
 
 @pytest.mark.parametrize(("kind", "config"), [("gemma2", MIXED), ("gpt2", {}), ("phi", {})])
+@pytest.mark.usefixtures("uncompiled")
 def test_generate_returns_its_scores_and_a_cache_that_can_go_on(kind, config, device, caplog):
     models, inputs = pair(kind, device, attn_implementation="eager", **config), padded([37, 5], device)
     asked = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "max_new_tokens": 15}
@@ -97,6 +104,7 @@ def test_generate_returns_its_scores_and_a_cache_that_can_go_on(kind, config, de
     assert torch.equal(ours, theirs)
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_a_batch_may_outgrow_a_step_and_the_cache(monkeypatch, device, caplog):
     monkeypatch.setattr(memory, "_SEQUENCES", {True: 2, False: 2})
     monkeypatch.setattr(memory, "_STEP_TOKENS", {True: 24, False: 24})
@@ -112,6 +120,7 @@ def test_a_batch_may_outgrow_a_step_and_the_cache(monkeypatch, device, caplog):
     assert not slow_paths(caplog)
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_streamers_and_pipelines(caplog):
     texts = []
     for model in pair():
@@ -126,6 +135,7 @@ def test_streamers_and_pipelines(caplog):
     assert not slow_paths(caplog)
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_other_calls_take_transformers_path_and_say_so_once(caplog):
     models, inputs = pair(), padded([9, 4])
     embeddings = models[1].get_input_embeddings()(inputs["input_ids"]).detach()
@@ -177,6 +187,7 @@ def test_forward_gives_transformers_outputs(kind, config, device, caplog):
     assert not slow_paths(caplog)
 
 
+@pytest.mark.usefixtures("uncompiled")
 def test_training_is_transformers_own(caplog):
     models, inputs = pair(attention_dropout=0.5), padded([9, 9])
     for model in models:
@@ -246,6 +257,7 @@ def test_adapters_switch_and_prompts_are_learned(caplog):
     assert "PROMPT_TUNING" in slow_paths(caplog)[-1]
 
 
+@pytest.mark.usefixtures("uncompiled")
 @torch.no_grad()
 def test_restore_leaves_no_trace():
     model, inputs = live(), padded([9, 4])
@@ -261,7 +273,8 @@ def test_restore_leaves_no_trace():
     assert torch.equal(model(**inputs).logits, logits)
 
 
-def test_copies_run_on_their_own_weights(caplog):
+@pytest.mark.usefixtures("uncompiled")
+def test_copies_run_on_their_own_weights():
     (model, plain), inputs = pair(), padded([9, 4])
     model.generate(**inputs, max_new_tokens=2)
     torch.save(model, file := io.BytesIO())
@@ -277,7 +290,7 @@ def test_copies_run_on_their_own_weights(caplog):
 
 
 @torch.no_grad()
-def test_the_users_own_compile_sees_through_it(caplog):
+def test_the_users_own_compile_sees_through_it():
     (model, plain), inputs = pair(), padded([9, 9])
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(**inputs).logits, plain(**inputs).logits, **CLOSE)

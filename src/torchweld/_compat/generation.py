@@ -1,12 +1,14 @@
 """The private parts of transformers' `generate`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation.continuous_batching import ContinuousBatchingManager
 
 SAMPLE = "_sample"  # the method that decodes greedily or by sampling
 # Those that `SAMPLE` goes by. A class that overrides one may feed the model something other than the tokens.
@@ -31,3 +33,23 @@ def is_given_by_caller(cache: object) -> bool:
 def output(cache: object, **fields: Any) -> GenerateDecoderOnlyOutput:
     (name,) = (each.name for each in dataclasses.fields(GenerateDecoderOnlyOutput) if each.name in CACHE_NAMES)
     return GenerateDecoderOnlyOutput(**fields, **{name: cache})
+
+
+@functools.cache
+def batch_with(choose: Callable[[PreTrainedModel], str | None]) -> None:
+    """Has `generate_batch` run a model on the attention that `choose` names, if any, until it is done.
+
+    It has no hook for that, and fails on any attention that is not transformers' own.
+    """
+    original = ContinuousBatchingManager.switch_to_cb_friendly_attn
+
+    @functools.wraps(original)
+    def switch(self: ContinuousBatchingManager, model: Any, *args: Any, **kwargs: Any) -> None:
+        before = model.config._attn_implementation
+        if (name := choose(model)) is None:
+            return original(self, model, *args, **kwargs)
+        model.set_attn_implementation(name)
+        original(self, model, *args, **kwargs)
+        self._original_attn_impl = before
+
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch  # type: ignore[method-assign]

@@ -89,10 +89,11 @@ class LayeredForward:
 
 def _varying_axes(rows: int, count: int, tensor: Tensor) -> list[int]:
     """By their places, since a width may happen to equal a count. Dynamo finds any others by compiling once more."""
+    sizes: tuple[int | None, ...]
     if tensor.dim() == 4:  # a mask, or keys or values
         sizes = (rows, None, count, count if tensor.dtype == torch.bool or tensor.shape[1] == 1 else None)
     else:
-        sizes = (count, None, None, None) if tensor.dim() == 1 else (rows, count, None, None)
+        sizes = (count,) if tensor.dim() == 1 else (rows, count)
     return [axis for axis, (size, wanted) in enumerate(zip(tensor.shape, sizes, strict=False)) if size == wanted]
 
 

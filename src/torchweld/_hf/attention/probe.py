@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
-from torchweld._compat import hf
+from torchweld._compat import generation, hf
 from torchweld._compiler.report import Remark
 from torchweld._hf.attention import interface
 from torchweld._ops.attention import HEAD_SIZES
@@ -35,6 +35,10 @@ class AttentionSupport:
     own: str | None  # the attention that transformers chose
     windows: tuple[int | None, ...] = ()  # of each layer, if our op can do its attention
     remarks: tuple[Remark, ...] = ()  # why the model keeps its own attention
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        generation.batch_with(_for_generate_batch)
 
 
 class _Lacking(Exception):
@@ -145,13 +149,24 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
         else:
             vars(model)[ATTRIBUTE] = AttentionSupport(own, windows)
             hf.set_attention(model, interface.WITH_MASKS)
+            generation.batch_with(_for_generate_batch)
+
+
+def _for_generate_batch(model: PreTrainedModel) -> str | None:
+    if hf.attention_name(model.config) not in interface.NAMES:
+        return None
+    return "eager" if _caps_scores(model) or not hf.has_sdpa(model) else "sdpa"
+
+
+def _caps_scores(model: PreTrainedModel) -> bool:
+    return any(getattr(module, "attn_logit_softcapping", None) for module in model.modules())
 
 
 def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...] = ()) -> None:
     own, message = support_of(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
     vars(model)[ATTRIBUTE] = AttentionSupport(own, windows, (Remark("attention", *_first_attention(model), message),))
     hf.set_attention(model, own)
-    if any(getattr(module, "attn_logit_softcapping", None) for module in model.modules()):
+    if _caps_scores(model):
         model.set_attn_implementation("eager")  # transformers' SDPA function drops the cap
     _log.info(message)
 

@@ -12,7 +12,9 @@ from torchweld._checkpoint import rounding
 from torchweld._compat import hf, modules
 from torchweld._hf.loading import linears
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
+from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld._ops.fixed_buffers import FixedBuffers
+from torchweld._ops.weight_only import WeightOnlyLinear
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -28,7 +30,7 @@ class Spec(NamedTuple):
 def checksum(tensor: Tensor) -> Tensor:
     """Of its bits, so that the least change shows."""
     flat = tensor.detach().reshape(-1)
-    is_aligned = not (flat.nbytes | flat.storage_offset() * flat.itemsize) % torch.int64.itemsize
+    is_aligned = not (flat.nbytes | int(flat.storage_offset()) * flat.itemsize) % torch.int64.itemsize
     return flat.contiguous().view(torch.int64 if is_aligned and len(flat) else _INTEGERS[flat.itemsize]).sum()
 
 
@@ -83,8 +85,11 @@ class Weights:
         with torch.inference_mode(self.tensors(name)[0].is_inference()), torch.no_grad():
             if isinstance(target, Tensor):
                 target.copy_(value)
-            else:  # through the model's dtype, as on load
-                rounding.requantize_(target, (value.t() if linears.was_transposed(target) else value).to(self._dtype))
+                return
+            if isinstance(target, WeightOnlyLinear):  # as on load, where its scales get the model's dtype
+                value = value.to(self._dtype)
+            value = value if value.dtype in ACTIVATION_DTYPES else value.float()
+            rounding.requantize_(target, value.t() if linears.was_transposed(target) else value)
 
     def _shape(self, name: str) -> torch.Size:
         if isinstance(target := self._targets[name], Tensor):
