@@ -6,17 +6,21 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from transformers import AutoTokenizer
 
 from torchweld._checkpoint import limits
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS = ("model.safetensors.index.json", "model.safetensors")
+_TOKENIZER = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tokenizer_config.json")
 
 _log = logging.getLogger("torchweld")
 
@@ -49,13 +53,10 @@ class Source:
             return cached if isinstance(cached, str) else None
         try:
             return hf_hub_download(self.name, file, revision=self.commit)
-        except RemoteEntryNotFoundError:
-            return None
-        except LocalEntryNotFoundError as error:
-            cause = error.__cause__
-            if isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND:
-                return None  # a mirror's 404 may lack the Hub's error code
-            raise OSError(f"{file} of {self.name} cannot be fetched: {cause or error}") from error
+        except (RemoteEntryNotFoundError, LocalEntryNotFoundError) as error:
+            if _means_absent(error):
+                return None
+            raise OSError(f"{file} of {self.name} cannot be fetched: {error.__cause__ or error}") from error
 
     def read_json(self, file: str) -> dict[str, Any] | None:
         """The JSON object in `file`, or None if there is no such file."""
@@ -100,6 +101,23 @@ class Source:
             yield str(view / self.config_file.name if is_file else view)
 
 
+@dataclass(frozen=True)
+class AdapterSource(Source):
+    """An adapter's name and commit. Its files are those of its base model, but for a tokenizer of its own."""
+
+    own: Source = field(kw_only=True)
+    base: Source = field(kw_only=True)
+
+    def find(self, file: str) -> str | None:
+        return (self._tokenizer() if file in (*_TOKENIZER, "chat_template.json") else self.base).find(file)
+
+    def from_pretrained(self, kind: Any, **arguments: Any) -> Any:
+        return (self._tokenizer() if kind is AutoTokenizer else self.base).from_pretrained(kind, **arguments)
+
+    def _tokenizer(self) -> Source:
+        return self.own if any(self.own.find(file) for file in _TOKENIZER) else self.base
+
+
 def resolve(
     folder_or_hub_id: str | os.PathLike[str],
     revision: str | None = None,
@@ -107,15 +125,46 @@ def resolve(
     *,
     may_be_config: bool = False,
 ) -> Source:
-    """Finds a model's folder, or the commit that `revision` names on the Hub. `may_be_config` admits a JSON file."""
-    name = os.fspath(folder_or_hub_id)
+    """Finds a model's folder, or the commit that `revision` names on the Hub. `may_be_config` admits a JSON file.
+
+    For an adapter, it finds the base model too.
+    """
+    source = _locate(os.fspath(folder_or_hub_id), revision, trust_remote_code, may_be_config)
+    if not _is_adapter(source):
+        return source
+    fields = source.read_json(ADAPTER_CONFIG) or {}
+    name, revision = fields.get("base_model_name_or_path"), fields.get("revision")
+    if not (name and isinstance(name, str) and isinstance(revision, str | None)):
+        raise ValueError(f"{ADAPTER_CONFIG} of {source.name} needs a base_model_name_or_path, and a revision or null")
+    if may_be_config:  # such a caller reads no weights, and would leave the adapter out
+        raise ValueError(f"{source.name} is an adapter, which this command does not take; give its base model, {name}")
+    try:
+        base = _locate(name, None if _is_path(name) else revision, trust_remote_code, False)
+    except OSError as error:
+        raise type(error)(f"the base model of the adapter {source.name} cannot be found: {error}") from error
+    if _is_adapter(base):
+        raise ValueError(f"the base model of the adapter {source.name} is {name}, which is an adapter too")
+    return AdapterSource(**vars(source), own=source, base=base)
+
+
+def _is_adapter(source: Source) -> bool:
+    return bool(source.find(ADAPTER_CONFIG)) and not any(source.find(file) for file in _WEIGHTS)
+
+
+def _locate(name: str, revision: str | None, trust_remote_code: bool, may_be_config: bool) -> Source:
     if not _is_path(name):
-        return _on_hub(name, revision, trust_remote_code)
+        if not isinstance(try_to_load_from_cache(name, ADAPTER_CONFIG, revision=revision), str):
+            try:
+                return _on_hub(name, revision, trust_remote_code)
+            except OSError as error:
+                if not _means_absent(error.__cause__):
+                    raise
+        return _on_hub(name, revision, trust_remote_code, ADAPTER_CONFIG)
     if may_be_config and os.path.isfile(name):
         config_file = Path(name)
     elif not os.path.isdir(name):
         raise FileNotFoundError(f"{name} is not a folder; give a model's folder or its name on the Hub")
-    elif not (config_file := Path(name, CONFIG)).is_file():
+    elif not (config_file := Path(name, CONFIG)).is_file() and not Path(name, ADAPTER_CONFIG).is_file():
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model folder")
     if revision is not None:
         raise ValueError(f"revision={revision!r} is for a model on the Hub, but {name} is on this machine")
@@ -142,8 +191,16 @@ def _on_hub(name: str, revision: str | None, trust_remote_code: bool, file: str 
     try:
         folder = Path(hf_hub_download(name, file, revision=revision, local_files_only=is_offline)).parent
     except (OSError, ValueError) as error:
-        raise OSError(f"{name} is not a folder, and the Hub gives no {file} for it: {error}") from error
+        wanted = f"{CONFIG} or {file}" if file == ADAPTER_CONFIG else file
+        raise OSError(f"{name} is not a folder, and the Hub gives no {wanted} for it: {error}") from error
     return Source(name, folder / CONFIG, trust_remote_code, folder.name, is_offline)
+
+
+def _means_absent(error: BaseException | None) -> bool:
+    """A mirror's 404 may lack the Hub's error code."""
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+    is_404 = isinstance(cause, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND
+    return is_404 or isinstance(error, RemoteEntryNotFoundError)
 
 
 def _hub_answers(name: str, revision: str | None, file: str) -> bool:

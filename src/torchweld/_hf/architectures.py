@@ -4,7 +4,7 @@ import transformers
 from torch.nn import Module
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from torchweld._checkpoint.files import Source
+from torchweld._checkpoint.files import AdapterSource, Source
 from torchweld._compat import hf
 
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
@@ -21,7 +21,8 @@ def model_class(source: Source, config: PreTrainedConfig) -> type[PreTrainedMode
     autos = [auto for auto, path in own_code.items() if path.endswith(f".{name}")]
     autos += [_CAUSAL_AUTO_CLASS] if is_causal and _CAUSAL_AUTO_CLASS in own_code else []
     if autos and source.trust_remote_code:
-        return hf.remote_class(own_code[autos[0]], autos[0], source.name, **source.hub_arguments)
+        base = source.base if isinstance(source, AdapterSource) else source
+        return hf.remote_class(own_code[autos[0]], autos[0], base.name, **base.hub_arguments)
     named = getattr(transformers, name, None)
     fits = isinstance(named, type) and isinstance(config, getattr(named, "config_class", None) or ())
     # For some wrappers, transformers has a class that reads only the text side of the checkpoint.

@@ -1,5 +1,6 @@
 """`quantize_`: quantizes the linear layers of a module that is in memory."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
 from torchweld._checkpoint.rounding import Quantized
-from torchweld._checkpoint.schemes import ON_LOAD, Scheme
+from torchweld._checkpoint.schemes import ON_LOAD, AnyScheme
 from torchweld._compat import modules
 from torchweld._hf import saving, selection
 from torchweld._hf.loading import linears
@@ -88,7 +89,7 @@ def _by_weight(root: Module, chosen: dict[Module, str]) -> list[list[Module]]:
 
 @torch.inference_mode(False)  # or else no later step could train through the codes, or write to them
 @torch.no_grad()
-def _quantized(name: str, tied: list[Any], scheme: Scheme) -> dict[Module, Quantized]:
+def _quantized(name: str, tied: list[Any], scheme: AnyScheme) -> dict[Module, Quantized]:
     weight = tied[0].weight.detach()
     if not weight.isfinite().all():
         raise ValueError(f"{name}.weight holds NaN or infinity, so it cannot be quantized")
@@ -115,6 +116,10 @@ def _swap(root: Module, layers: dict[Module, Quantized]) -> None:
     with modules.restored_on_error(root):
         for name, linear in places:
             linears.replace(root, name, layers[linear])
+        if "peft" in sys.modules:
+            from torchweld._hf import lora
+
+            lora.adopt(root)
         for model in holders:
             saving.attach(model)
         for each in {root, *holders}:

@@ -1,24 +1,34 @@
 """Bases of the quantized linear layers."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from torchweld._compat import modules
+from torchweld import _compat
+from torchweld._compat import modules, peft
 from torchweld._ops.fixed_buffers import FixedBuffers, _once
 from torchweld._ops.read_only import ReadOnly, refuse_write
 from torchweld._reference import weights
 
 
 class QuantizedLayer(FixedBuffers):
-    """Knows the dtype that its weight would have if it were not quantized."""
+    """Knows the dtype that its weight would have if it were not quantized. Once one exists, PEFT takes such layers."""
 
     in_features: int
     out_features: int
     _dtype = torch.float32
     _is_tied = False  # another layer holds the same codes
+
+    def __init__(self) -> None:
+        super().__init__()
+        _join_peft()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _join_peft()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = modules.buffers_of(self)
@@ -62,8 +72,23 @@ def note_dtype(layer: QuantizedLayer, dtype: torch.dtype) -> None:
     vars(layer)["_dtype"] = dtype
 
 
+def is_tied(layer: QuantizedLayer) -> bool:
+    return vars(layer).get("_is_tied", False)
+
+
 def tie(first: QuantizedLayer, other: QuantizedLayer) -> None:
     """Has `other` hold the codes and scales of `first`."""
     modules.buffers_of(other).update(modules.buffers_of(first))
     for layer in (first, other):
         vars(layer)["_is_tied"] = True
+
+
+@_compat.constant_while_tracing
+def _join_peft() -> None:
+    peft.before_injection(_prepare_adapter)
+
+
+def _prepare_adapter(config: Any, model: torch.nn.Module, wants_all_linear: bool) -> None:
+    if any(isinstance(layer, QuantizedLayer) for layer in model.modules()):
+        # By name, since it needs transformers and PEFT, which are loaded by now.
+        importlib.import_module("torchweld._hf.lora").prepare(config, model, wants_all_linear)

@@ -7,16 +7,16 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from torchweld._checkpoint import files
-from torchweld._checkpoint.files import Source
+from torchweld._checkpoint.files import ADAPTER_CONFIG, AdapterSource, Source
 from torchweld._checkpoint.scales import is_scale
 from torchweld._checkpoint.schemes import ON_LOAD
 from torchweld._checkpoint.shards import Shards
 from torchweld._hf.attention import kv_rounding, probe
-from torchweld._hf.loading import configs, quantized, skeleton
+from torchweld._hf.loading import adapters, configs, quantized, skeleton
 from torchweld._hf.tensor_parallel import splitting
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld._ir.specs import ACTIVATION_DTYPES
-from torchweld._ops import fixed_buffers
+from torchweld._ops import fixed_buffers, quantized_layer
 
 
 def load(
@@ -36,6 +36,8 @@ def load(
     checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
     codes by the checkpoint's KV-cache scales, and only this model can read them. `revision` is a branch,
     tag or commit on the Hub.
+
+    For a LoRA adapter, it loads the base model that the adapter names, with the adapter in it and active.
     """
     model = read(source := files.resolve(folder_or_hub_id, revision, trust_remote_code), quant, dtype, device)
     if fp8_cache:
@@ -54,6 +56,12 @@ def read(
     tp: TensorParallelGroup | None = None,
 ) -> PreTrainedModel:
     """The model in `source`, or with a `tp` this rank's part of it."""
+    if isinstance(source, AdapterSource):
+        if tp is not None:
+            raise ValueError(f"{source.name} is an adapter, which tensor parallelism does not split; merge it first")
+        adapter = adapters.read(source)  # first, since it is small
+        adapters.install(model := read(source.base, quant, dtype, device), adapter)
+        return model
     name, dtype, device = source.name, resolve_dtype(dtype), resolve_device(device)
     if tp is not None and len(commits := set(tp.all_gather(source.commit))) > 1:
         raise ValueError(f"the ranks found different commits of {name}; give one of {commits} as the revision")
@@ -77,6 +85,9 @@ def read(
     model.name_or_path = model.config.name_or_path = name
     if generation is not None:
         model.generation_config = generation
+    for layer in model.modules():
+        if isinstance(layer, quantized_layer.QuantizedLayer):
+            quantized_layer.note_dtype(layer, dtype)
     fixed_buffers.check_first(model)
     model.requires_grad_(False).to(device)
     if tp is not None:
@@ -112,8 +123,11 @@ def _check_weight_files(source: Source, config: PreTrainedConfig) -> None:
     # With either, transformers would read files that were not checked, and that may be pickles.
     if (other := getattr(config, "transformers_weights", None)) is not None:
         raise ValueError(f"transformers_weights is {other!r} in config.json, but only model.safetensors is read")
-    if source.find("adapter_config.json"):
-        raise ValueError(f"{source.name} has an adapter_config.json; merge the adapter into the weights first")
+    if source.find(ADAPTER_CONFIG):
+        raise ValueError(
+            f"{source.name} has both a model's weights and an {ADAPTER_CONFIG}; "
+            "merge the adapter into the weights, or give it a folder of its own"
+        )
 
 
 def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:

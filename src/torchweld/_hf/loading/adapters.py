@@ -1,0 +1,86 @@
+"""Reads a LoRA adapter that PEFT has saved."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from torchweld._checkpoint.files import ADAPTER_CONFIG, AdapterSource, Source
+from torchweld._ir.specs import ACTIVATION_DTYPES
+from torchweld._ops.quantized_layer import QuantizedLayer
+
+_WEIGHTS = "adapter_model.safetensors"
+# These need a PeftModel around the model, other layers than its config has, or code that the file names.
+_REFUSED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
+
+
+class Adapter(NamedTuple):
+    name: str
+    config: Any
+    tensors: dict[str, Tensor]
+
+
+def read(source: AdapterSource) -> Adapter:
+    return Adapter(source.name, _read_config(source), _read_tensors(source.own))
+
+
+def _read_config(source: AdapterSource) -> Any:
+    try:
+        from peft import LoraConfig
+    except ImportError as error:
+        raise ImportError(f"{source.name} is an adapter, which needs PEFT: pip install 'torchweld[lora]'") from error
+    what, fields = f"{ADAPTER_CONFIG} of {source.name}", source.own.read_json(ADAPTER_CONFIG) or {}
+    if (kind := fields.get("peft_type")) != "LORA":
+        raise ValueError(f"peft_type is {kind!r} in {what}, but only LORA is read")
+    known = {field.name for field in dataclasses.fields(LoraConfig)}
+    for key in (key for key, value in fields.items() if value and (key in _REFUSED or key not in known)):
+        raise ValueError(
+            f"{what} sets {key}, which {'is not supported' if key in known else 'this PEFT does not know'}"
+        )
+    try:
+        return LoraConfig(**{key: value for key, value in fields.items() if key in known})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{what} is not valid: {error}") from error
+
+
+def _read_tensors(source: Source) -> dict[str, Tensor]:
+    if (path := source.find(_WEIGHTS)) is None:
+        raise FileNotFoundError(f"{source.name} has no {_WEIGHTS}; pickled weights are never read")
+    try:
+        tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}  # the file may change afterwards
+    except SafetensorError as error:
+        raise ValueError(f"{_WEIGHTS} of {source.name} is damaged or cut short: {error}") from error
+    for key, tensor in tensors.items():
+        if tensor.dtype not in ACTIVATION_DTYPES or not tensor.isfinite().all():
+            raise ValueError(f"{key} of {source.name} must hold finite floats of 16 or 32 bits")
+    return tensors
+
+
+def install(model: PreTrainedModel, adapter: Adapter) -> None:
+    """transformers would only warn of a tensor that does not fit, and would cast a weight into a layer's codes."""
+    quantized = {name for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)}
+    for key in adapter.tensors:
+        owner, _, kind = key.removeprefix("base_model.model.").rpartition(".")
+        if kind != "bias" and owner.removesuffix(".base_layer") in quantized:
+            raise ValueError(f"{key} of {adapter.name} would replace a weight that is quantized")
+    try:
+        info = model.load_adapter(
+            peft_config=adapter.config, adapter_state_dict=adapter.tensors, ignore_mismatched_sizes=True
+        )
+    except TypeError as error:
+        raise ValueError(f"{ADAPTER_CONFIG} of {adapter.name} is not valid: {error}") from error
+    for key in sorted(info.unexpected_keys):
+        raise ValueError(f"{_stored(key)} of {adapter.name} is unused: {type(model).__name__} has no place for it")
+    for key in sorted(info.missing_keys):
+        raise ValueError(f"{adapter.name} lacks {_stored(key)}")
+    for key, stored, needed in sorted(info.mismatched_keys):
+        raise ValueError(f"{_stored(key)} of {adapter.name} has shape {list(stored)}, but needs {list(needed)}")
+    model.requires_grad_(False).eval()
+
+
+def _stored(key: str) -> str:
+    """A file leaves out the adapter's name."""
+    return key.replace(".modules_to_save", "").replace(".default", "")
