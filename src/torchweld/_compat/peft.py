@@ -1,5 +1,6 @@
 """PEFT. This module does not import it."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -61,6 +62,12 @@ class _PatchingFinder:
 
 def register_layer(config: Any, base: type[Module], layer: type[Module]) -> None:
     config._register_custom_module({base: layer})
+
+
+def variant_options(config: Any) -> list[str]:
+    """The options set in a LoRA config that change what a layer computes, as `use_dora` does."""
+    options = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]
+    return [option for option in options if getattr(config, option)]
 
 
 class KnowsQuantizedBase:

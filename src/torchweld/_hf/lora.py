@@ -1,6 +1,7 @@
 """PEFT's LoRA on quantized layers. Only a use of PEFT imports this."""
 
 import warnings
+import zlib
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from torchweld._ops.quantized_layer import QuantizedLayer, WeightAsValues, is_ti
 # Values of init_lora_weights. Any other, such as PiSSA's, is taken to rewrite the base's weight.
 _INITS = (True, False, "gaussian", "eva", "nora")
 _INITS_THAT_READ = ("orthogonal", "mica")
+# PEFT would pass over these, since they are for other kinds of layers.
+_FOREIGN_OPTIONS = ("use_qalora", "megatron_config")
+_LEAST_KEPT = 0.9  # of an update, or a merge warns
 
 
 class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold this name
@@ -28,18 +32,8 @@ class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold t
     _unmerged: tuple[list[Tensor], list[int]] | None = None
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
-        base, init = self.get_base_layer(), config.init_lora_weights
-        name = kwargs.get("target_name") or "the layer"
-        option = "kasa_config" if config.kasa_config else f"init_lora_weights={init!r}"
-        if config.kasa_config or (init.lower() if isinstance(init, str) else init) not in (*_INITS, *_INITS_THAT_READ):
-            raise ValueError(f"{option} rewrites the weight of {name}, which is quantized; apply it before quantize_")
-        if not isinstance(base, WeightAsValues) and (
-            (variant := self.resolve_lora_variant(config=config)) or init in _INITS_THAT_READ
-        ):
-            raise ValueError(
-                f"{type(variant).__name__ if variant else option} would take the codes of {name} for its weight; "
-                "load the model unquantized and call quantize_ on it, or use plain LoRA"
-            )
+        base = self.get_base_layer()
+        _check_options(config, base, kwargs.get("target_name") or "the layer")
         self.fan_in_fan_out = linears.was_transposed(base)
         super().update_layer(adapter_name, r, lora_alpha, config, **kwargs)
 
@@ -51,7 +45,8 @@ class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold t
             return
         if is_tied(base):
             raise RuntimeError("an adapter cannot be merged into a quantized weight that several layers share")
-        weight, bias = self._merged_weight(names), base.bias
+        before, bias = rounding.dequantized(base), base.bias
+        weight = self._with_updates(before.clone(), names)
         for name in (name for name in names if self.lora_bias[name]):
             if bias is None:
                 raise RuntimeError(
@@ -60,12 +55,19 @@ class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold t
             bias = bias + self.lora_B[name].bias * self.scaling[name]
         if not all(each.isfinite().all() for each in (weight, bias) if each is not None):
             raise ValueError(f"merging {', '.join(names)} gives NaN or infinity, so an adapter is broken")
-        old = self._restorable() if self.merged else [each.to("cpu", copy=True) for each in base.state_dict().values()]
+        old = self._restorable() if self.merged else [each.to("cpu", copy=True) for each in _tensors(base)]
         rounding.requantize_(base, weight)
         if bias is not base.bias:
             base.bias.copy_(bias)
         self._unmerged = None if old is None else (old, _checksums(base))
         self.merged_adapters.extend(names)
+        wanted, made = weight - before, rounding.dequantized(base) - before
+        if (made * wanted).sum() < _LEAST_KEPT * wanted.square().sum():
+            warnings.warn(
+                "merging lost over a tenth of the adapter's update, which is finer than the steps of the quantized "
+                "weights; leave the adapter unmerged, or merge it before the model is quantized",
+                stacklevel=1,  # one place, so that it is shown once
+            )
 
     @torch.no_grad()
     def unmerge(self) -> None:
@@ -77,15 +79,13 @@ class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold t
                 f"{', '.join(self.merged_adapters)} cannot be unmerged: the layer was quantized or changed after the "
                 "merge, and subtracting the adapter would not give its codes back"
             )
-        for tensor, saved in zip(self.get_base_layer().state_dict().values(), old, strict=True):
+        for tensor, saved in zip(_tensors(self.get_base_layer()), old, strict=True):
             tensor.copy_(saved)
         self._unmerged = None
         self.merged_adapters.clear()
 
-    def _merged_weight(self, names: list[str]) -> Tensor:
-        """[out features, in features]."""
-        base = self.get_base_layer()
-        weight = rounding.dequantized(base)
+    def _with_updates(self, weight: Tensor, names: list[str]) -> Tensor:
+        """Writes to `weight` [out features, in features]."""
         as_stored = weight.t() if self.fan_in_fan_out else weight
         for name in names:
             if name not in self.lora_variant:
@@ -101,10 +101,29 @@ class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold t
         return old if checksums == _checksums(self.get_base_layer()) else None
 
 
+def _tensors(layer: Module) -> list[Tensor]:
+    return [*layer.buffers(), *layer.parameters()]
+
+
 def _checksums(layer: Module) -> list[int]:
-    """Of values for a bias, which `.to()` may widen, and else of bytes."""
-    tensors = {name: each.float() if name == "bias" else each for name, each in layer.state_dict().items()}
-    return [int(each.flatten().view(torch.uint8).sum()) for each in tensors.values()]
+    """A bias counts as fp32, since `.to()` may widen it."""
+    tensors = [*layer.buffers(), *(bias.float() for bias in layer.parameters())]
+    return [zlib.crc32(each.detach().cpu().flatten().view(torch.uint8).numpy().data) for each in tensors]
+
+
+def _check_options(config: LoraConfig, base: Module, name: str) -> None:
+    init = config.init_lora_weights
+    for option in (option for option in _FOREIGN_OPTIONS if getattr(config, option)):
+        raise ValueError(f"{option} is not supported on {name}, which is quantized")
+    if config.kasa_config or (init.lower() if isinstance(init, str) else init) not in (*_INITS, *_INITS_THAT_READ):
+        option = "kasa_config" if config.kasa_config else f"init_lora_weights={init!r}"
+        raise ValueError(f"{option} rewrites the weight of {name}, which is quantized; apply it before quantize_")
+    may_read = [*compat.variant_options(config), *([f"init_lora_weights={init!r}"] if init in _INITS_THAT_READ else [])]
+    if may_read and not isinstance(base, WeightAsValues):
+        raise ValueError(
+            f"{may_read[0]} is not supported on {name}, whose weight holds codes; "
+            "load the model unquantized and call quantize_ on it, or use plain LoRA"
+        )
 
 
 def prepare(config: Any, model: Module, wants_all_linear: bool) -> None:
@@ -112,12 +131,8 @@ def prepare(config: Any, model: Module, wants_all_linear: bool) -> None:
     names = [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)]
     for option in ("modules_to_save", "target_parameters"):
         for target in getattr(config, option, None) or ():
-            if held := [
-                name for name in names if any(f".{target}." in f".{name}.{end}." for end in ("weight", "bias"))
-            ]:
-                raise ValueError(
-                    f"{option} has {target!r}, but {held[0]} is quantized, so its weight cannot be trained"
-                )
+            for name in (name for name in names if f".{target}." in f".{name}.weight."):
+                raise ValueError(f"{option} has {target!r}, but {name} is quantized, so its weight cannot be trained")
     if wants_all_linear:
         head = model.get_output_embeddings() if isinstance(model, PreTrainedModel) else None
         wrapped = {part for each in model.modules() if isinstance(each, BaseTunerLayer) for part in each.modules()}

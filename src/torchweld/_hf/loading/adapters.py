@@ -1,6 +1,7 @@
 """Reads a LoRA adapter that PEFT has saved."""
 
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError
@@ -13,8 +14,8 @@ from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld._ops.quantized_layer import QuantizedLayer
 
 _WEIGHTS = "adapter_model.safetensors"
-# These need a PeftModel around the model, other layers than its config has, or code that the file names.
-_REFUSED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
+# These need a PeftModel around the model, other layers than it has, or code that the file names.
+_REFUSED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config", "use_qalora")
 
 
 class Adapter(NamedTuple):
@@ -50,7 +51,7 @@ def _read_tensors(source: Source) -> dict[str, Tensor]:
     if (path := source.find(_WEIGHTS)) is None:
         raise FileNotFoundError(f"{source.name} has no {_WEIGHTS}; pickled weights are never read")
     try:
-        tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}  # the file may change afterwards
+        tensors = {key.removeprefix("base_model.model."): tensor for key, tensor in load_file(path).items()}
     except SafetensorError as error:
         raise ValueError(f"{_WEIGHTS} of {source.name} is damaged or cut short: {error}") from error
     for key, tensor in tensors.items():
@@ -60,24 +61,31 @@ def _read_tensors(source: Source) -> dict[str, Tensor]:
 
 
 def install(model: PreTrainedModel, adapter: Adapter) -> None:
-    """transformers would only warn of a tensor that does not fit, and would cast a weight into a layer's codes."""
+    """Through PEFT, since transformers' `load_adapter` drops DoRA's magnitudes and the modules to save."""
+    from peft import set_peft_model_state_dict
+
     quantized = {name for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)}
     for key in adapter.tensors:
-        owner, _, kind = key.removeprefix("base_model.model.").rpartition(".")
-        if kind != "bias" and owner.removesuffix(".base_layer") in quantized:
+        owner, _, kind = key.rpartition(".")
+        if not kind.startswith(("bias", "lora_")) and owner.removesuffix(".base_layer") in quantized:
             raise ValueError(f"{key} of {adapter.name} would replace a weight that is quantized")
+    own = set(model.parameters())
     try:
-        info = model.load_adapter(
-            peft_config=adapter.config, adapter_state_dict=adapter.tensors, ignore_mismatched_sizes=True
-        )
-    except TypeError as error:
+        model.add_adapter(adapter.config)
+    except (TypeError, re.error) as error:
         raise ValueError(f"{ADAPTER_CONFIG} of {adapter.name} is not valid: {error}") from error
-    for key in sorted(info.unexpected_keys):
+    try:
+        missing, unused = set_peft_model_state_dict(model, adapter.tensors)
+    except KeyError as error:
+        raise ValueError(f"{adapter.name} lacks {error.args[0]}") from error
+    except RuntimeError as error:
+        raise ValueError(f"{_WEIGHTS} of {adapter.name} does not fit: {_stored(str(error))}") from error
+    for key in sorted(unused):
         raise ValueError(f"{_stored(key)} of {adapter.name} is unused: {type(model).__name__} has no place for it")
-    for key in sorted(info.missing_keys):
+    weights, absent = dict(model.named_parameters(remove_duplicate=False)), set(missing)
+    filled = own | {weight for key, weight in weights.items() if key not in absent}  # under any of its names
+    for key in (key for key, weight in weights.items() if weight not in filled):
         raise ValueError(f"{adapter.name} lacks {_stored(key)}")
-    for key, stored, needed in sorted(info.mismatched_keys):
-        raise ValueError(f"{_stored(key)} of {adapter.name} has shape {list(stored)}, but needs {list(needed)}")
     model.requires_grad_(False).eval()
 
 
