@@ -8,6 +8,11 @@ from torch import Tensor
 BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # e2m1; the fourth bit is the sign
 
+# The packed layout, which `_reference/packing.py` defines. Stored layers name it, so a new one needs a new name.
+LAYOUT = "v1"
+BLOCK = 128  # inputs that are packed together; a row is padded to a multiple
+SMALLEST_GROUP = 16  # that of a packed weight is a multiple
+
 
 @dataclass(frozen=True)
 class WeightFormat:

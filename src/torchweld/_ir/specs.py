@@ -276,6 +276,34 @@ class MatmulOp(Op, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Weight(Generic[T]):
+    """One layer of a `Linear`. The first four are those of `formats.Unpacked`, but with the codes packed."""
+
+    codes: T  # int32 [channels, words]; if it is not quantized, its values [channels, depth]
+    scales: T | None = None
+    zeros: T | None = None
+    global_scale: T | None = None
+    bias: T | None = None
+
+
+@dataclass(frozen=True)
+class Linear(Generic[T]):
+    """For each weight, x @ its values.T + bias, in the dtype of x. The values may first be rounded to that too."""
+
+    x: T  # [tokens, depth], not quantized
+    weights: Sequence[Weight[T]]
+    format: str | None = None  # of all their codes, one of `formats.BITS`; None if they are not quantized
+    group_size: int = 0  # 0 for a whole row
+
+
+@dataclass(frozen=True)
+class LinearOp(Op, Generic[T]):
+    producer: Linear[T]
+    activation: Activate | None = None
+    dependent_launch: bool = True
+
+
+@dataclass(frozen=True)
 class Rotation(Generic[T]):
     """rotated_dtype(x * cos + cat(-x[half:], x[:half]) * sin), with each op rounded to `inner_dtype`.
 

@@ -1,8 +1,8 @@
 """The ops under `torch.ops.torchweld`, by family. Importing this registers all of them."""
 
-from torchweld._ops import all_reduce, attention, matmul, registry, rope, rows
+from torchweld._ops import all_reduce, attention, linear_family, matmul, registry, rope, rows
 
-FAMILIES = (rows.ROWS, attention.ATTENTION, all_reduce.ALL_REDUCE, rope.ROPE, matmul.MATMUL)
+FAMILIES = (rows.ROWS, attention.ATTENTION, all_reduce.ALL_REDUCE, rope.ROPE, matmul.MATMUL, linear_family.LINEAR)
 
 for _family in FAMILIES:
     registry.register(_family)
