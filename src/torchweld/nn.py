@@ -70,7 +70,7 @@ class QuantLinear(_quantized_layer.QuantizedLayer):
         super().__init__()
         _products.check_weight(weight.t(), weight_scale, bias, block_size)
         self.out_features, self.in_features = weight.shape
-        self.block_size = None if block_size is None else tuple(block_size)
+        self.block_size = None if block_size is None else (block_size[0], block_size[1])
         group_size = None if block_size is None else block_size[1]
         if input_quant is not None:
             _check_input_quant(input_quant, weight.dtype, group_size, input_scale)
@@ -106,8 +106,8 @@ class QuantLinear(_quantized_layer.QuantizedLayer):
         )
 
 
-class _QuantLinear(_quantized_layer.WeightAsValues, QuantLinear):  # pickles hold this name
-    """What `quantize_` leaves in code that may read a layer's `weight`, and would take codes for values."""
+class _QuantLinear(_quantized_layer.WeightAsValues, QuantLinear):  # type: ignore[override]
+    """What `quantize_` makes, for code that would take the codes in `weight` for values. Pickles hold this name."""
 
     def _dequantized(self) -> Tensor:
         return _linear.dequantized(_compat.own_buffer(self, "weight").t(), self.weight_scale, self.block_size).t()

@@ -98,3 +98,16 @@ def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, folders):
     hub.after_download = lambda file: setattr(hub, "status", 403)
     with pytest.raises(OSError, match=r"(?s)cannot be fetched: .*403"):
         logits(NAME)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_an_adapter_on_the_hub_takes_the_revision_of_its_base_that_it_names(is_mirror, hub, folders, tmp_path):
+    from support.adapters import adapted
+
+    model = adapted(torchweld.load(folders["old"], "int8", device="cpu"))
+    model.peft_config["default"].base_model_name_or_path, model.peft_config["default"].revision = NAME, "v1"
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    hub.push(folders["old"], "v1"), hub.push(folders["new"]), hub.push(tmp_path / "adapter", "tuned")
+    hub.is_mirror = is_mirror
+    for hub.status in (None, 503):  # then from the cache
+        assert_same_bits(logits("an/adapter", "int8", revision="tuned"), model(TOKENS).logits.detach())

@@ -16,6 +16,7 @@ from support.saving import decoder, output
 
 import torchweld
 from torchweld._checkpoint import files
+from torchweld._hf.loading import loader
 
 WEIGHTS = "adapter_model.safetensors"
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -193,3 +194,8 @@ def test_without_peft_the_error_says_what_to_install(adapter, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(ImportError, match=r"torchweld\[lora\]"):
         torchweld.load(adapter, device="cpu")
+
+
+def test_tensor_parallelism_refuses_an_adapter(adapter):
+    with pytest.raises(ValueError, match="is an adapter, which tensor parallelism does not split"):
+        loader.read(files.resolve(adapter), None, None, "cpu", tp=object())

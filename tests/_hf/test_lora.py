@@ -200,6 +200,28 @@ def test_dora_scales_the_values_and_not_the_codes(quant):
     assert relative_error(rounding.dequantized(layer.base_layer), weight) < 0.01
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"init_lora_weights": "mica"},
+        {"init_lora_weights": "orthogonal"},
+        {"velora_config": peft.VeloraConfig()},
+        {"use_bdlora": peft.BdLoraConfig(target_modules_bd_a=["0"], nblocks=2)},
+    ],
+    ids=["mica", "orthogonal", "velora", "bdlora"],
+)
+def test_other_variants_act_as_on_a_layer_with_the_codes_values(options):
+    twin = Sequential(Linear(128, 64))
+    model = torchweld.quantize_(copy.deepcopy(twin), "int4")
+    twin[0].weight.data, x, results = model[0].weight.clone(), torch.randn(3, 128), []
+    for each in (model, twin):
+        adapted(each, **options)
+        each[0].lora_A.default.weight.data += 0.1
+        results.append(each(x))
+    torch.testing.assert_close(*results)
+    assert relative_error(results[0].detach(), model[0].base_layer(x).detach()) > 0.1
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("options", "message"),
@@ -315,6 +337,15 @@ def test_a_broken_adapter_is_not_merged():
     with pytest.raises(ValueError, match="merging default gives NaN or infinity"):
         model.merge_adapter()
     assert not layer.merged
+    assert_state(layer, before)
+
+
+def test_a_variant_merges_only_by_itself():
+    model, layer = one_layer("int8")
+    model.add_adapter("dora", config(use_dora=True))
+    before = state_of(layer)
+    with pytest.raises(RuntimeError, match="dora is no plain LoRA"):
+        model.merge_adapter(["default", "dora"])
     assert_state(layer, before)
 
 

@@ -15,7 +15,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 
 def wrapper_tensor(kind: type[_Tensor], like: torch.Tensor, device: torch.device) -> _Tensor:
     """A tensor with no memory of its own."""
-    return torch.Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+    return torch.Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
 
@@ -45,7 +45,9 @@ def buffers_of(module: Module) -> dict[str, Any]:
 def restored_on_error(root: Module) -> Iterator[None]:
     """If the block raises, each module gets back its class, attributes, children and hooks."""
     kinds = {module: type(module) for module in root.modules()}
-    tables = [each for module in kinds for each in (vars(module), module._modules, module._load_state_dict_pre_hooks)]
+    tables: list[Any] = [
+        each for module in kinds for each in (vars(module), module._modules, module._load_state_dict_pre_hooks)
+    ]
     copies = [dict(table) for table in tables]
     try:
         yield

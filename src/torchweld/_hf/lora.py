@@ -2,6 +2,7 @@
 
 import warnings
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ class QuantLoraLinear(compat.KnowsQuantizedBase, lora.Linear):  # pickles hold t
 
     # The base's tensors from before the first merge, on the CPU, and their checksums after the last.
     _unmerged: tuple[list[Tensor], list[int]] | None = None
+
+    get_base_layer: Callable[[], Any]  # one of rounding.Quantized
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: LoraConfig, **kwargs: Any) -> None:
         base = self.get_base_layer()

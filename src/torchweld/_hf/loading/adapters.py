@@ -75,14 +75,14 @@ def install(model: PreTrainedModel, adapter: Adapter) -> None:
     except (TypeError, re.error) as error:
         raise ValueError(f"{ADAPTER_CONFIG} of {adapter.name} is not valid: {error}") from error
     try:
-        missing, unused = set_peft_model_state_dict(model, adapter.tensors)
+        result: Any = set_peft_model_state_dict(model, adapter.tensors)
     except KeyError as error:
         raise ValueError(f"{adapter.name} lacks {error.args[0]}") from error
     except RuntimeError as error:
         raise ValueError(f"{_WEIGHTS} of {adapter.name} does not fit: {_stored(str(error))}") from error
-    for key in sorted(unused):
+    for key in sorted(result.unexpected_keys):
         raise ValueError(f"{_stored(key)} of {adapter.name} is unused: {type(model).__name__} has no place for it")
-    weights, absent = dict(model.named_parameters(remove_duplicate=False)), set(missing)
+    weights, absent = dict(model.named_parameters(remove_duplicate=False)), set(result.missing_keys)
     filled = own | {weight for key, weight in weights.items() if key not in absent}  # under any of its names
     for key in (key for key, weight in weights.items() if weight not in filled):
         raise ValueError(f"{adapter.name} lacks {_stored(key)}")

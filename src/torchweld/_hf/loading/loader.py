@@ -31,9 +31,9 @@ def load(
 ) -> PreTrainedModel:
     """Loads the transformers model that a checkpoint's config names, from safetensors, ready for inference.
 
-    An FP8 or INT8 checkpoint keeps its codes and scales. For an unquantized one, `quant` may be "fp8",
-    "fp8-block" or "int8", which quantizes the text side's linear layers. `dtype` defaults to the
-    checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
+    A quantized checkpoint keeps its codes and scales. For an unquantized one, `quant` may be "fp8", "fp8-block",
+    "int8", "fp8-weights", "int8-weights" or "int4", which quantizes the text side's linear layers. `dtype` defaults
+    to the checkpoint's, and `device` to the GPU if there is one. With `fp8_cache`, transformers' caches hold FP8
     codes by the checkpoint's KV-cache scales, and only this model can read them. `revision` is a branch,
     tag or commit on the Hub.
 
