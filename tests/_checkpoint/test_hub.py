@@ -10,6 +10,7 @@ from support.checkpoints import read_tensors, save_tensors
 from support.checks import assert_same_bits
 from support.hub import Hub
 from support.models import byte_tokenizer, save, tiny_decoder
+from support.processes import torchweld_command
 
 import torchweld
 
@@ -65,6 +66,18 @@ def test_the_tokenizer_is_of_the_weights_commit(hub, folders):
     hub.push(folders["old"])
     hub.after_download = lambda file: file == "model-1.safetensors" and hub.push(folders["new"])
     assert chat(NAME) == chat(folders["old"])
+
+
+@pytest.mark.sweep(command=["generate"])
+@pytest.mark.parametrize("command", ["generate", "explain", "verify"])
+def test_the_commands_take_a_revision(command, hub, folders):
+    hub.push(folders["old"], "v1")  # and there is no main
+    flags = ["--quant", "int4", *(["Hi", "--max-tokens", "2"] if command == "generate" else [])]
+    by_tag, by_folder = (
+        torchweld_command(command, *name, *flags) for name in ([NAME, "--revision=v1"], [folders["old"]])
+    )
+    assert (by_tag.exit_code, by_tag.stdout) == (0, by_folder.stdout)
+    assert torchweld_command(command, NAME, "--revision=v2", *flags).exit_code == 1
 
 
 def test_revision_takes_a_tag_or_a_commit(hub, folders):

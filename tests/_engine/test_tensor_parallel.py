@@ -7,19 +7,22 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-from support import checkpoints
+from support import checkpoints, packed
 from support.checks import relative_error, typical_error
 from support.graphs import in_layers, rewrites
 from support.models import byte_tokenizer, save, tiny_decoder
+from support.packed import PACKINGS
 from support.ranks import Ranks
 from torch._dynamo.utils import counters
 
 import torchweld
 from torchweld import LLM, SamplingParams
-from torchweld._checkpoint import files
+from torchweld._checkpoint import files, rounding
 from torchweld._checkpoint.shards import Shards
 from torchweld._engine.parallel import groups
-from torchweld._hf.loading import loader
+from torchweld._hf.loading import loader, quantized
+from torchweld._ir import gpus
+from torchweld._ops.weight_only import WeightOnlyLinear
 
 CPU = torch.device("cpu")
 PROMPTS = [[5], list(range(20, 57)), list(range(100, 109))]
@@ -140,6 +143,71 @@ def test_each_rank_reads_its_half_of_the_codes_and_their_scales(two, layout, ori
 def test_quantizing_on_load_is_as_close_as_on_one_rank(two, quant, original, tmp_path):
     results = two.run(_on_loading, save(tmp_path, original), quant)
     check_against_one_rank(results, torchweld.load(tmp_path, quant, "float32", "cpu"), original)
+
+
+def _on_loading_weights_only(folder, quant=None, gpu=None):
+    with quantized.as_if_on(gpu):
+        model = loader.read(files.resolve(folder), quant, "float32", CPU, groups.join(2, CPU))
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, WeightOnlyLinear)}
+    return model(TOKENS).logits.numpy(), {name: rounding.dequantized(each).numpy() for name, each in layers.items()}
+
+
+def check_parts(results, expected):
+    assert len(results[0][1]) == 7
+    for name in results[0][1]:
+        axis, layer = int(name.endswith(("o_proj", "down_proj"))), expected.get_submodule(name)
+        whole = rounding.dequantized(layer) if isinstance(layer, WeightOnlyLinear) else layer.weight
+        assert torch.equal(torch.cat([torch.from_numpy(parts[name]) for _, parts in results], axis), whole), name
+    for logits, _ in results:
+        assert relative_error(torch.from_numpy(logits), expected(TOKENS).logits) < 1e-5
+
+
+# Half of 192 ends inside a larger group, and half of 136 inside a word too.
+@pytest.mark.sweep(name=["ct_int4_zeros", "ct_int4_rows", "gptq_zeros", "awq", "ct_nvfp4", "ct_mxfp4"])
+@pytest.mark.parametrize("width", [192, 136, 256])
+@pytest.mark.parametrize("name", PACKINGS)
+def test_the_ranks_parts_make_up_the_checkpoints_weights(two, name, width, tmp_path):
+    expected = packed.write(tmp_path, tiny_decoder(num_hidden_layers=1, intermediate_size=width), PACKINGS[name])
+    check_parts(two.run(_on_loading_weights_only, tmp_path), expected)
+
+
+@pytest.mark.parametrize("tool", ["ct", "gptq"])
+def test_activation_order_across_ranks(two, tool, tmp_path):
+    packing, down = packed.Integers(tool, group=64, shuffled=True), "model.layers.0.mlp.down_proj"
+    expected = packed.write(tmp_path, tiny_decoder(num_hidden_layers=1, intermediate_size=256), packing)
+    codes, g_idx, scales = torch.randint(16, (64, 256)), torch.randperm(256) // 64, torch.tensor([1.0, 2, 4, 8])
+    packed.put(tmp_path, down, packing.pack(codes, scales.half().expand(64, 4), torch.full((64, 4), 8), g_idx))
+    expected.get_submodule(down).weight.data = (codes - 8) * scales[g_idx]
+    check_parts(two.run(_on_loading_weights_only, tmp_path), expected)
+
+
+def test_fp8_blocks_on_a_gpu_without_fp8_units(two, tmp_path):
+    config = PACKINGS["fp8_blocks"].config | {"activation_scheme": "dynamic"}
+    expected = packed.write(tmp_path, tiny_decoder(num_hidden_layers=1), PACKINGS["fp8_blocks"], config)
+    check_parts(two.run(_on_loading_weights_only, tmp_path, None, gpus.named("a100")), expected)
+
+
+def test_int4_on_load_gives_one_ranks_weights_if_no_group_is_cut(two, tmp_path):
+    save(tmp_path, tiny_decoder(num_hidden_layers=1, intermediate_size=256, head_dim=64))
+    check_parts(two.run(_on_loading_weights_only, tmp_path, "int4"), torchweld.load(tmp_path, "int4", device="cpu"))
+
+
+@pytest.mark.parametrize("quant", ["int4", "int8-weights", "fp8-weights"])
+def test_weights_alone_are_quantized_as_closely_as_on_one_rank(two, quant, tmp_path):
+    original = tiny_decoder(num_hidden_layers=1, initializer_range=0.04).requires_grad_(False)
+    (logits, parts), _ = two.run(_on_loading_weights_only, save(tmp_path, original), quant)
+    expected, whole = original(TOKENS).logits, torchweld.load(tmp_path, quant, device="cpu")(TOKENS).logits
+    assert len(parts) == 7
+    assert 0 < relative_error(torch.from_numpy(logits), expected) < 1.1 * relative_error(whole, expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gptq_shuffled", "awq", "ct_nvfp4"])
+def test_a_packed_checkpoint_gives_one_ranks_tokens(two, name, tmp_path):
+    expected = packed.write(tmp_path, tiny_decoder(num_hidden_layers=2, intermediate_size=256), PACKINGS[name])
+    plain = _on_generating(save(tmp_path / "plain", expected), 1, "cpu", None, None)[0]
+    for tokens, counts, _ in two.run(_on_generating, tmp_path, 2, "cpu"):
+        assert (tokens, counts["all_reduce_norm"]) == (plain, 4)
 
 
 def _on_a_refusal(folder, quant, size=2):

@@ -1,23 +1,34 @@
 """That the model benchmark measures the right models, and reports what it measured. No test asserts a time."""
 
+import copy
 import json
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from support.checks import relative_error
 from support.models import tiny_decoder
 from support.tables import cells
 from typer.testing import CliRunner
 
 import torchweld
+from torchweld._checkpoint import files, formats, rounding
+from torchweld._ir.formats import WeightFormat
+from torchweld._tools.bench import memory, models, vllm_peer
 from torchweld._tools.bench import model as benchmark
-from torchweld._tools.bench import models
 from torchweld._tools.bench.model import STOCK_8, STOCK_16
 from torchweld._tools.cli import app
 
 CPU = torch.device("cpu")
 TOKENS = torch.arange(24)[None]
+WEIGHT_ONLY = {
+    "fp8-weights": ("fp8", 0),
+    "int8-weights": ("int8", 0),
+    "int4": ("int4", 128),
+    "nvfp4": ("fp4", 16),
+    "mxfp4": ("fp4", 32),
+}
 
 
 @pytest.fixture
@@ -33,7 +44,7 @@ def distance(model, other, device=CPU):
 
 
 @pytest.mark.sweep(quant=["fp8-static", "fp8-block"])
-@pytest.mark.parametrize("quant", models.QUANTS)
+@pytest.mark.parametrize("quant", [quant for quant in models.QUANTS if quant not in WEIGHT_ONLY])
 def test_each_scheme_quantizes_the_same_random_model(config_file, quant):
     model, original = (models.load(config_file, True, 1, CPU) for _ in range(2))
     models.quantize(model, quant)
@@ -41,6 +52,29 @@ def test_each_scheme_quantizes_the_same_random_model(config_file, quant):
     assert static == [quant == "fp8-static"] * 7
     assert 0 < distance(model, original) < 0.15
     assert torchweld.explain(model, TOKENS).counts["matmul_group"] == 2
+
+
+@pytest.mark.parametrize("quant", WEIGHT_ONLY)
+def test_each_weight_only_scheme_is_the_one_that_vllm_is_given(config_file, quant):
+    model, original = (models.load(config_file, True, 1, CPU) for _ in range(2))
+    models.ensure_quantized(model, quant)
+    config = copy.deepcopy(model.config)
+    config.quantization_config = vllm_peer.QUANTIZATION_CONFIGS[quant]
+    scheme = formats.take_recipe(files.resolve(config_file, may_be_config=True), config).scheme_of(["Linear"])
+    assert scheme.format == WeightFormat(*WEIGHT_ONLY[quant])
+    assert [layer.format for layer in models.quant_linears(model).values()] == [scheme.format] * 7
+    for name, layer in models.quant_linears(model).items():
+        assert 0 < relative_error(rounding.dequantized(layer), original.get_submodule(name).weight) < 0.15
+    models.make_stock(widened := copy.deepcopy(model))
+    assert not models.quant_linears(widened)
+    assert distance(widened, model) < 0.02
+
+
+def test_a_random_int4_checkpoint_loads(config_file, tmp_path):
+    memory.write_int4(config_file, tmp_path / "int4")
+    model = torchweld.load(tmp_path / "int4", device="cpu")
+    assert [layer.format for layer in models.quant_linears(model).values()] == [WeightFormat("int4", 128)] * 21
+    assert model(TOKENS).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("static", [False, True])
@@ -119,6 +153,17 @@ def test_an_impossible_config_is_an_error(field, tmp_path):
 def test_a_mistyped_config_file_is_not_looked_up_on_the_hub(tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         models.load(str(tmp_path / "none.json"), True, None, CPU)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", ["int4", "nvfp4", "mxfp4"])
+def test_the_command_times_four_bits(config_file, tmp_path, quant):
+    sizes = ["--layers", "1", "--batch", "1", "--prompt-tokens", "20", "--prefill-tokens", "200"]
+    arguments = [*sizes, "--quant", quant, "--no-peers", "--no-fusions", "--output", str(tmp_path)]
+    CliRunner().invoke(app, ["bench", "model", config_file, *arguments], catch_exceptions=False)
+    measured = json.loads((tmp_path / "model.json").read_text())
+    assert quant in measured["model"]
+    assert [run["fusions"]["rope_cache"] for run in measured["runs"]] == [1]
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from support import packed
 from support.checkpoints import LAYOUTS, edit_config, write
 from support.graphs import in_layers
 from support.models import save, tiny_decoder
@@ -70,6 +71,29 @@ def test_a_config_alone_gives_the_report_of_its_checkpoint(layout, key, pattern,
     (tmp_path / "model.safetensors").unlink()
     assert explained(tmp_path) == with_weights
     assert (with_weights["counts"]["norm_quant"], with_weights["counts"]["act_quant"]) == (4, 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["ct_nvfp4", "awq", "gptq_shuffled", "ct_mxfp4"])
+def test_a_config_alone_gives_the_report_of_its_packed_checkpoint(name, tmp_path):
+    packed.write(tmp_path, tiny_decoder(num_hidden_layers=2, intermediate_size=128), packed.PACKINGS[name])
+    assert explained(tmp_path, "--gpu", "h100") == explained(tmp_path, "--gpu", "h100", "--weights")
+
+
+def test_nvfp4_activations_are_mentioned_once(tmp_path):
+    config = tiny_decoder(num_hidden_layers=2).config
+    config.quantization_config = packed.PACKINGS["modelopt_nvfp4"].config
+    config.save_pretrained(tmp_path)
+    assert json.dumps(explained(tmp_path)).count("NVFP4 activations in 14 layers, but runs with 16-bit") == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [[], ["--weights"]])
+def test_a_gpu_without_fp8_units_runs_an_fp8_checkpoint_as_weights_only(flags, tmp_path):
+    report = explained(write(tmp_path, tiny_decoder(num_hidden_layers=1), LAYOUTS["ct_token"]), "--gpu", "a100", *flags)
+    assert "norm_quant" not in report["counts"]
+    (reason,) = (miss["reason"] for miss in report["missed"] if "FP8" in miss["reason"])
+    assert "16-bit activations, since the GPU has no FP8 units" in reason
 
 
 def test_a_model_that_reads_values_needs_its_weights(tmp_path):

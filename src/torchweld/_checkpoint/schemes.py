@@ -1,12 +1,13 @@
 """How a checkpoint is quantized, whichever tool wrote it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from torchweld._ir.formats import WeightFormat
+from torchweld._ir.formats import Unpacked, WeightFormat
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.specs import FP8
 from torchweld.ops import Quant
@@ -14,6 +15,7 @@ from torchweld.ops import Quant
 # Three of them differ only in how they store zero points.
 Packing = Literal["compressed-tensors", "modelopt", "awq", "gptq", "gptq_v2", "gptqmodel"]
 NVFP4, MXFP4 = WeightFormat("fp4", 16), WeightFormat("fp4", 32)
+_SCALE_DTYPES = {NVFP4: FP8, MXFP4: torch.float8_e8m0fnu}
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class WeightOnly:
     has_g_idx: bool = False  # it must be stored; one that is counts in any case
     block_rows: int = 1  # output channels that share a scale
     skipped_inputs: str | None = None  # the format that the checkpoint wants for the input
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Unpacked:
+        """A weight with no values yet, and its groups in order. Its scales have `dtype`, unless the format has one."""
+        format, new = self.format, functools.partial(torch.empty, device=device)
+        codes = new(shape, dtype=FP8 if format.codes == "fp8" else torch.uint8)
+        scales = new(shape[0], format.groups(shape[1]), dtype=_SCALE_DTYPES.get(format, dtype))
+        zeros = None if self.is_symmetric else new(scales.shape, dtype=torch.uint8)
+        return Unpacked(format, codes, scales, zeros, new(1, dtype=torch.float32) if format == NVFP4 else None)
 
 
 AnyScheme = Scheme | WeightOnly

@@ -1,6 +1,7 @@
 """Tells the user of layers that run with 16-bit inputs, although their checkpoint quantizes those."""
 
 import logging
+from collections import Counter
 
 import torch.distributed as dist
 from torch.nn import Module
@@ -15,19 +16,20 @@ def note(layer: Module, format: str) -> None:
 
 
 def remarks(model: Module) -> list[Remark]:
-    return [Remark("matmul", name, "", _reason(format)) for name, format in _noted(model).items()]
+    """One for each format, however many layers have it."""
+    counts = Counter(format for layer in model.modules() if (format := vars(layer).get("_skipped_inputs")))
+    return [Remark("matmul", "", "", _reason(format, count)) for format, count in sorted(counts.items())]
 
 
 def log(model: Module) -> None:
-    """One line for a model, however many layers and ranks it has."""
-    if (formats := sorted(set(_noted(model).values()))) and not (dist.is_initialized() and dist.get_rank()):
-        _log.warning("%s", _reason(" and ".join(formats)))
+    if not (dist.is_initialized() and dist.get_rank()):
+        for remark in remarks(model):
+            _log.warning("%s", remark.reason)
 
 
-def _noted(model: Module) -> dict[str, str]:
-    return {name: format for name, layer in model.named_modules() if (format := vars(layer).get("_skipped_inputs"))}
-
-
-def _reason(format: str) -> str:
-    cause = "the GPU has no FP8 units" if format == "FP8" else "torchweld has no matmul for them here"
-    return f"the checkpoint asks for {format} activations, but runs with 16-bit activations, since {cause}"
+def _reason(format: str, layers: int) -> str:
+    cause = "the GPU has no FP8 units" if format == "FP8" else "torchweld has no FP4 matmul"
+    return (
+        f"the checkpoint asks for {format} activations in {layers} layer{'s' * (layers > 1)}, "
+        f"but runs with 16-bit activations, since {cause}"
+    )

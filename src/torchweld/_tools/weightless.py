@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from torchweld._checkpoint import files
-from torchweld._checkpoint.schemes import ON_LOAD, Recipe, Scheme
+from torchweld._checkpoint import skipped_inputs
+from torchweld._checkpoint.files import Source
+from torchweld._checkpoint.schemes import ON_LOAD, AnyScheme, Recipe, WeightOnly
 from torchweld._compat.compiler import FakeTensorMode
 from torchweld._compiler.report import Report
 from torchweld._engine.limits import Options
 from torchweld._engine.runner import Runner
 from torchweld._hf.attention import kv_rounding, probe
 from torchweld._hf.loading import configs, kv_scales, linears, loader, quantized, skeleton
+from torchweld._ir.gpus import Gpu
 from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld.nn import QuantLinear
 
@@ -24,16 +26,15 @@ class NeedsWeights(ValueError):
 
 
 def report(
-    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None, backend: Any
+    source: Source, quant: str | None, dtype: str | None, max_model_len: int | None, backend: Any, gpu: Gpu | None
 ) -> Report:
-    """`name` may be that of a JSON file."""
-    source = files.resolve(name, trust_remote_code=trust_remote_code, may_be_config=True)
     config, recipe = configs.read_config_and_recipe(source, quant)
     chosen = loader.resolve_dtype(dtype) or (config.dtype if config.dtype in ACTIVATION_DTYPES else torch.bfloat16)
     model, twin = (skeleton.empty_model(source, config).eval() for _ in range(2))
     if quant is not None:
-        recipe = Recipe(lambda names: ON_LOAD[quant], has_kv_scales=False)
-    schemes = {} if recipe is None else _schemes(model, recipe)
+        schemes = dict.fromkeys(quantized.linears_to_quantize(model), ON_LOAD[quant])
+    else:
+        schemes = {} if recipe is None else _schemes(model, recipe, gpu)
     with (fake := FakeTensorMode(allow_non_fake_inputs=True)):
         _fill(model, chosen)
         _quantize(model, schemes, recipe is not None and recipe.has_kv_scales)
@@ -44,14 +45,14 @@ def report(
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise NeedsWeights(f"{type(model).__name__} does not run without its weights ({cause})") from error
-    return runner.report
+    return Report(runner.report.fused, runner.report.missed + skipped_inputs.remarks(model))
 
 
-def _schemes(model: PreTrainedModel, recipe: Recipe) -> dict[str, Scheme]:
+def _schemes(model: PreTrainedModel, recipe: Recipe, gpu: Gpu | None) -> dict[str, AnyScheme]:
     names = [
         name for name in quantized.linears_to_quantize(model) if not any(_matches(name, p) for p in recipe.ignored)
     ]
-    return {name: scheme for name in names if (scheme := recipe.scheme_of([name])) is not None}
+    return {name: scheme for name in names if (scheme := recipe.scheme_on(gpu, [name])) is not None}
 
 
 def _matches(layer: str, pattern: str) -> bool:
@@ -72,12 +73,16 @@ def _fill(model: PreTrainedModel, dtype: torch.dtype) -> None:
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
-def _quantize(model: PreTrainedModel, schemes: dict[str, Scheme], has_kv_scales: bool) -> None:
+def _quantize(model: PreTrainedModel, schemes: dict[str, AnyScheme], has_kv_scales: bool) -> None:
     """Siblings get one static scale, since calibration gives those that read one input the same."""
     static_scales: dict[str, torch.Tensor] = {}
     for name, scheme in schemes.items():
         linear = model.get_submodule(name)
         shape = linear.weight.shape[:: -1 if linears.is_transposed_linear(linear) else 1]
+        if isinstance(scheme, WeightOnly):
+            weight = scheme.empty(shape, linear.weight.dtype, linear.weight.device)
+            model.set_submodule(name, linears.weight_only(weight, linear.bias, scheme))
+            continue
         blocks = [-(-size // step) for size, step in zip(shape, scheme.block or (1, shape[1]), strict=True)]
         scale = None if scheme.inputs else static_scales.setdefault(name.rpartition(".")[0], torch.empty(1))
         operands = torch.empty(shape, dtype=scheme.codes), torch.empty(blocks), scale, linear.bias

@@ -63,10 +63,7 @@ def from_codes(
     if scheme is None:
         raise ValueError(f"{packed.holding(key, shards)}, but the quantization config has no scheme for it")
     if isinstance(scheme, WeightOnly):
-        made = _weight_only(packed.read(key, scheme, shards, scales, device), bias)
-        if scheme.skipped_inputs:
-            skipped_inputs.note(made, scheme.skipped_inputs)
-        return made
+        return weight_only(packed.read(key, scheme, shards, scales, device), bias, scheme)
     if entry.dtype != scheme.codes or entry.packed_in:
         found = f"{entry.packed_in or key} is stored as {entry.stored_as}"
         raise ValueError(f"{found}, but the quantization config says {scheme.codes}")
@@ -118,7 +115,7 @@ def from_values(
 ) -> rounding.Quantized:
     """`pieces` are runs of the weight's rows, in order, that split no block. Weight-only scales get their dtype."""
     if isinstance(scheme, WeightOnly):
-        return _weight_only(nearest.round_symmetric(pieces, shape, scheme.format, device), bias)
+        return weight_only(nearest.round_symmetric(pieces, shape, scheme.format, device), bias, scheme)
     weight = torch.empty(shape, dtype=scheme.codes, device=device)
     scales = []
     for start, piece in pieces:
@@ -127,8 +124,11 @@ def from_values(
     return _layer(scheme, weight, torch.cat(scales), None, bias)
 
 
-def _weight_only(weight: Unpacked, bias: Tensor | None) -> WeightOnlyLinear:
-    return WeightOnlyLinear(weight, None if bias is None else bias.to(weight.codes.device)).eval()
+def weight_only(weight: Unpacked, bias: Tensor | None, scheme: WeightOnly) -> WeightOnlyLinear:
+    layer = WeightOnlyLinear(weight, None if bias is None else bias.to(weight.codes.device)).eval()
+    if scheme.skipped_inputs:
+        skipped_inputs.note(layer, scheme.skipped_inputs)
+    return layer
 
 
 def _layer(

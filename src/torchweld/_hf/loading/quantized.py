@@ -1,7 +1,9 @@
 """Fills a model's skeleton with quantized linear layers, one at a time."""
 
+import contextlib
+import contextvars
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from transformers import PreTrainedModel
@@ -18,6 +20,18 @@ from torchweld._ir import gpus
 
 Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
 
+_pretended_gpu: contextvars.ContextVar[gpus.Gpu | None] = contextvars.ContextVar("torchweld_gpu", default=None)
+
+
+@contextlib.contextmanager
+def as_if_on(gpu: gpus.Gpu | None) -> Iterator[None]:
+    """Checkpoints that are read inside the block get the layers that `gpu` would run, whatever their device."""
+    token = _pretended_gpu.set(gpu)
+    try:
+        yield
+    finally:
+        _pretended_gpu.reset(token)
+
 
 def read(
     empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device, narrow: Narrow
@@ -26,7 +40,7 @@ def read(
     _check_dense(empty, allows_convolutions=True)
     packed.present(shards, recipe)
     built, scales = skeleton.build(empty, shards, dtype), Scales(shards)
-    model = built.model
+    model, gpu = built.model, _pretended_gpu.get() or gpus.installed(device)
     for key in built.unexpected:
         # AutoGPTQ gave every layer a bias.
         if not (key.endswith(".bias") and key in shards.entries and not shards.read(key).any()):
@@ -41,7 +55,7 @@ def read(
         owner = name.removesuffix(".weight")
         if owner == name or not linears.is_linear(linear := model.get_submodule(owner)):
             raise ValueError(f"{packed.holding(key, shards)}, but only the weights of torch.nn.Linear layers may")
-        scheme = recipe.scheme_on(gpus.installed(device), (key.removesuffix(".weight"), owner))
+        scheme = recipe.scheme_on(gpu, (key.removesuffix(".weight"), owner))
         is_int8 = shards.entries[key].dtype == torch.int8 and not isinstance(scheme, WeightOnly)
         if hf.is_kept_in_fp32(model, owner) and not is_int8:  # as T5 does
             what = f"{key} holds FP8 codes" if isinstance(scheme, Scheme) else packed.holding(key, shards)

@@ -1,15 +1,19 @@
 """Memory: the peak while a model loads, and what an `LLM` leaves behind. For Linux."""
 
 import gc
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import typer
+from safetensors.torch import save_file
 
 import torchweld
-from torchweld._tools.bench import models
+from torchweld._checkpoint import files
+from torchweld._hf.loading import configs, quantized, skeleton
+from torchweld._tools.bench import models, vllm_peer
 
 _STEPS_PER_ANSWER = 500
 app = typer.Typer()
@@ -22,6 +26,30 @@ def write_8b(folder: Path) -> None:
     models.quantize_in_plain_pytorch(model := models.plain_llama(), static=True)  # for one scale a weight
     model.config.quantization_config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     model.save_pretrained(folder, state_dict={k: v for k, v in model.state_dict().items() if "input_scale" not in k})
+
+
+@app.command()
+def write_int4(config: str, folder: Path) -> None:
+    """Write random INT4 weights in a config's shape to a new folder. It holds one layer at a time, so any size fits."""
+    source = files.resolve(config, may_be_config=True)
+    model = skeleton.empty_model(source, models.for_random_weights(configs.read_config(source), None))
+    folder.mkdir(parents=True)
+    packed, places = {f"{name}.weight" for name in quantized.linears_to_quantize(model)}, {}
+    for name, weight in model.named_parameters():
+        tensors = _random_int4(name, *weight.shape) if name in packed else {name: torch.randn(weight.shape).bfloat16()}
+        save_file(tensors, folder / (file := f"model-{len(places)}.safetensors"))
+        places |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    model.config.quantization_config = vllm_peer.QUANTIZATION_CONFIGS["int4"]
+    model.config.save_pretrained(folder)
+
+
+def _random_int4(name: str, count: int, depth: int) -> dict[str, torch.Tensor]:
+    return {
+        f"{name}_packed": torch.empty(count, -(-depth // 8), dtype=torch.int32).random_(-(1 << 31), 1 << 31),
+        f"{name}_scale": torch.full((count, -(-depth // 128)), 0.2 * depth**-0.5, dtype=torch.bfloat16),
+        f"{name}_shape": torch.tensor([count, depth]),
+    }
 
 
 def _peak_bytes() -> int:

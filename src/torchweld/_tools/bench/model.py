@@ -27,7 +27,7 @@ def copy_bandwidth() -> float:
 
 def runs(load: Callable[[], Any], quant: str | None, workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
     models.ensure_quantized(model := load(), quant)
-    static = any(layer.input_scale is not None for layer in models.quant_linears(model).values())
+    static = any(getattr(layer, "input_scale", None) is not None for layer in models.quant_linears(model).values())
     yield (whole := _measure(OURS, model, workload))
     # The model is reused, and once it has gone back to its own attention, it keeps that.
     for fusion in sorted(whole["fusions"], key="attention".__eq__) if fusions else ():

@@ -9,16 +9,16 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 from torchweld import _compat, ops
-from torchweld._checkpoint import files
-from torchweld._checkpoint.schemes import ON_LOAD
+from torchweld._checkpoint import files, nearest, rounding
+from torchweld._checkpoint.schemes import MXFP4, NVFP4, ON_LOAD, WeightOnly
 from torchweld._hf.attention import probe
 from torchweld._hf.loading import configs, linears, loader, quantized, skeleton
 from torchweld._ir.gpus import native_fp8
-from torchweld._reference.matmul import scale_of_each_weight
 from torchweld._tools.bench.timing import DEVICE
 from torchweld.nn import QuantLinear
 
-QUANTS = (*ON_LOAD, "fp8-static")
+_FP4 = {"nvfp4": WeightOnly(NVFP4), "mxfp4": WeightOnly(MXFP4)}
+QUANTS = (*ON_LOAD, "fp8-static", *_FP4)
 # Where Llama-3.1-8B differs from the defaults of LlamaConfig.
 _LLAMA_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -64,14 +64,18 @@ def title(name: str, quant: str | None, layers: int | None) -> str:
     return ", ".join(filter(None, (Path(name).name.removesuffix(".json"), quant, depth)))
 
 
-def quant_linears(model: PreTrainedModel) -> dict[str, QuantLinear]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+def quant_linears(model: PreTrainedModel) -> dict[str, rounding.Quantized]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, rounding.Quantized)}
 
 
 def quantize(model: PreTrainedModel, quant: str) -> None:
-    """Quantizes as `load` would, or with one scale for each weight and static input scales from random tokens."""
-    for name, weight, bias, input_scale in _linears(model, static=quant not in ON_LOAD):
-        if input_scale is None:
+    """Quantizes as `load` would, or to FP4, or with a scale for each weight and input scales from random tokens."""
+    for name, weight, bias, input_scale in _linears(model, static=quant == "fp8-static"):
+        layer: rounding.Quantized
+        if scheme := _FP4.get(quant):
+            rounded = nearest.round_like(scheme.empty(weight.shape, weight.dtype, weight.device), weight)
+            layer = linears.weight_only(rounded, bias, scheme)
+        elif input_scale is None:
             layer = linears.from_values([(0, weight)], weight.shape, bias, ON_LOAD[quant], weight.device)
         else:
             per_tensor = ops.Quant(native_fp8(weight.device), per_tensor=True)
@@ -96,9 +100,8 @@ def quantize_in_plain_pytorch(model: PreTrainedModel, static: bool = False, buff
 def make_stock(model: PreTrainedModel) -> None:
     """Takes torchweld out of a model, which gets 16-bit linears. It keeps paged attention, the engine's fastest."""
     for name, layer in quant_linears(model).items():
-        scales = scale_of_each_weight(layer.weight.t(), layer.weight_scale, layer.block_size)
         linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-        linear.weight = torch.nn.Parameter((layer.weight.t().float() * scales).t().to(model.dtype), requires_grad=False)
+        linear.weight = torch.nn.Parameter(rounding.dequantized(layer).to(model.dtype), requires_grad=False)
         linear.register_parameter("bias", layer.bias)
         model.set_submodule(name, linear)
 

@@ -24,6 +24,8 @@ class Redraw:
                     weight.copy_(values.mul_(100).clamp_(-448, 448))
                 elif weight.dtype == torch.int8:
                     weight.random_(-127, 128)
+                elif weight.dtype == torch.int32 and name.endswith(("weight", "weight_packed")):
+                    weight.random_(-(1 << 31), 1 << 31)
                 elif not weight.is_floating_point() or weight.element_size() == 1:
                     continue
                 elif "weight_scale" in name:

@@ -33,32 +33,42 @@ _ENVIRONMENT = {
 _OPTIONS = {"load_format": "dummy", "skip_tokenizer_init": True, "gpu_memory_utilization": 0.1}
 
 
-def _compressed_tensors(kind: str, static: bool = False) -> Record:
-    codes = {"num_bits": 8, "type": kind, "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": codes | {"strategy": "tensor" if static else "channel"},
-        "input_activations": codes | {"dynamic": not static, "strategy": "tensor" if static else "token"},
-    }
+def _compressed_tensors(format: str, weights: Record, inputs: Record | None) -> Record:
     return {
         "quant_method": "compressed-tensors",
-        "format": f"{kind}-quantized",
+        "format": f"{format}-quantized",
         "quantization_status": "compressed",
         "ignore": ["lm_head"],
-        "config_groups": {"group_0": group},
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
     }
+
+
+def _with_inputs(kind: str, static: bool = False) -> Record:
+    codes = {"num_bits": 8, "type": kind, "symmetric": True}
+    inputs = codes | {"dynamic": not static, "strategy": "tensor" if static else "token"}
+    return _compressed_tensors(kind, codes | {"strategy": "tensor" if static else "channel"}, inputs)
+
+
+def _weight_only(format: str, kind: str, bits: int, strategy: str, **more: Any) -> Record:
+    weights = {"num_bits": bits, "type": kind, "symmetric": True, "strategy": strategy, **more}
+    return _compressed_tensors(format, weights, None)
 
 
 QUANTIZATION_CONFIGS = {
-    "fp8": _compressed_tensors("float"),
-    "fp8-static": _compressed_tensors("float", static=True),
+    "fp8": _with_inputs("float"),
+    "fp8-static": _with_inputs("float", static=True),
     "fp8-block": {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "fmt": "e4m3",
         "weight_block_size": [128, 128],
     },
-    "int8": _compressed_tensors("int"),
+    "int8": _with_inputs("int"),
+    "fp8-weights": _weight_only("float", "float", 8, "channel"),
+    "int8-weights": _weight_only("pack", "int", 8, "channel"),
+    "int4": _weight_only("pack", "int", 4, "group", group_size=128),
+    "nvfp4": _weight_only("nvfp4-pack", "float", 4, "tensor_group", group_size=16, scale_dtype="torch.float8_e4m3fn"),
+    "mxfp4": _weight_only("mxfp4-pack", "float", 4, "group", group_size=32, scale_dtype="torch.uint8"),
 }
 
 

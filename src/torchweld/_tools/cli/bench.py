@@ -79,7 +79,8 @@ def model(
         str, typer.Argument(metavar="MODEL", help="A model's folder or Hub name, or a config file for random weights.")
     ],
     quant: Annotated[
-        str | None, typer.Option(help="fp8, fp8-static, fp8-block or int8.", show_default="the checkpoint's, or fp8")
+        str | None,
+        typer.Option(help="As for generate, or fp8-static, nvfp4 or mxfp4.", show_default="the checkpoint's, or fp8"),
     ] = None,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
     layers: Annotated[int | None, typer.Option(min=1, help="With random weights, the number of layers.")] = None,

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from torchweld._engine.engine import Engine
 
 Model = Annotated[str, typer.Argument(help="A model's folder, or its name on the Hugging Face Hub.")]
-Quant = Annotated[str | None, typer.Option(help="Quantize the linear layers on load: fp8, fp8-block or int8.")]
+Quant = Annotated[
+    str | None,
+    typer.Option(help="Quantize the linear layers on load: fp8, fp8-block, int8, fp8-weights, int8-weights or int4."),
+]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.", show_default="main")]
 Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16 or float32.", show_default="the checkpoint's")]
 MaxModelLen = Annotated[
     int | None, typer.Option(help="The most tokens of a prompt with its answer.", show_default="the model's context")
@@ -67,6 +71,7 @@ def load_engine(
     quant: str | None,
     dtype: str | None,
     device: str | None,
+    revision: str | None,
     trust_remote_code: bool,
     max_model_len: int | None,
     ranks: int = 1,
@@ -81,7 +86,7 @@ def load_engine(
     from torchweld._engine.settings import Settings
     from torchweld._engine.text import Tokenizer
 
-    source = files.resolve(name, trust_remote_code=trust_remote_code)
+    source = files.resolve(name, revision, trust_remote_code)
     settings = Settings(source, quant, dtype, device, Options(max_model_len), backend)
     executor, tokenizer = start.executor(settings, ranks), Tokenizer(source)
     messages.print(f"Compiling for {executor.device}", style="dim")

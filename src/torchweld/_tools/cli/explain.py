@@ -14,6 +14,7 @@ from torchweld._tools.cli.common import (
     Dtype,
     MaxModelLen,
     Quant,
+    Revision,
     TrustRemoteCode,
     errors_as_messages,
     fail_check,
@@ -36,17 +37,34 @@ def explain(
     as_json: AsJson = False,
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
+    revision: Revision = None,
 ) -> None:
     """Show what fuses in a model's layers, what does not, and why. Needs no weights and no GPU."""
-    from torchweld._compiler.backend import entry  # here, so that --help does not wait for the compiler
+    # Imported here so that --help does not wait for the compiler and transformers.
+    from torchweld._checkpoint import files, skipped_inputs
+    from torchweld._compiler.backend import entry
+    from torchweld._hf.loading import quantized
+    from torchweld._tools import weightless
 
     with errors_as_messages():
         required = list(map(_requirement, require or ()))
-        backend = functools.partial(entry.uncompiled, gpu=None if gpu is None else gpus.named(gpu))
-        report = None if weights else _from_config(model, quant, dtype, trust_remote_code, max_model_len, backend)
+        target = None if gpu is None else gpus.named(gpu)
+        backend, report = functools.partial(entry.uncompiled, gpu=target), None
+        if not weights:
+            messages.print(printable(f"Tracing {model} from its config"), style="dim")
+            source = files.resolve(model, revision, trust_remote_code, may_be_config=True)
+            try:
+                report = weightless.report(source, quant, dtype, max_model_len, backend, target)
+            except weightless.NeedsWeights as error:
+                if os.path.isfile(model):
+                    raise
+                messages.print(printable(str(error)), style="dim")
         if report is None:
-            engine = load_engine(model, quant, dtype, "cpu", trust_remote_code, max_model_len, backend=backend)
-            report = engine.report
+            with quantized.as_if_on(target):
+                engine: Any = load_engine(
+                    model, quant, dtype, "cpu", revision, trust_remote_code, max_model_len, backend=backend
+                )
+            report = Report(engine.report.fused, engine.report.missed + skipped_inputs.remarks(engine.executor.model))
     show(report, as_table(report), as_json)
     counts = report.counts
     fail_check(
@@ -63,19 +81,3 @@ def _requirement(text: str) -> tuple[str, int]:
         raise ValueError(f"--require takes FUSION=COUNT, such as norm_quant=64, but got {text!r}")
     fusion_names([parts[1]])
     return parts[1], int(parts[2])
-
-
-def _from_config(
-    name: str, quant: str | None, dtype: str | None, trust_remote_code: bool, max_model_len: int | None, backend: Any
-) -> Report | None:
-    """None if it takes the weights."""
-    messages.print(printable(f"Tracing {name} from its config"), style="dim")
-    from torchweld._tools import weightless  # here, so that --help does not wait for transformers
-
-    try:
-        return weightless.report(name, quant, dtype, trust_remote_code, max_model_len, backend)
-    except weightless.NeedsWeights as error:
-        if os.path.isfile(name):
-            raise
-        messages.print(printable(str(error)), style="dim")
-        return None

@@ -20,6 +20,7 @@ from torchweld._tools.cli.common import (
     MaxModelLen,
     Model,
     Quant,
+    Revision,
     TrustRemoteCode,
     errors_as_messages,
     load_engine,
@@ -55,6 +56,7 @@ def generate(
     device: Device = None,
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
+    revision: Revision = None,
     tp: Annotated[int, typer.Option(help="Split the model among this many processes, one for each GPU.")] = 1,
     dp: Annotated[int, typer.Option(help="Under torchrun, share the prompts among this many replicas.")] = 1,
     output: Annotated[
@@ -82,7 +84,7 @@ def generate(
         if output is not None and replicas.is_first:
             if file is not None and output.exists() and file.exists() and output.samefile(file):
                 raise ValueError(f"--output {output} is the input file")
-            identity = model_identity(files.resolve(model))
+            identity = model_identity(files.resolve(model, revision))
             sink = OutputFile(output, [identity, quant, dtype, max_model_len, raw, explicit_flags])
             tasks = sink.pending(records)
         stack.callback(sink.close)
@@ -94,7 +96,8 @@ def generate(
         if not count:
             return
 
-        engine = load_engine(model, quant, dtype, replicas.own_device(device), trust_remote_code, max_model_len, tp)
+        device = replicas.own_device(device)
+        engine = load_engine(model, quant, dtype, device, revision, trust_remote_code, max_model_len, tp)
         if not (raw or engine.processor.tokenizer.has_chat_template):
             messages.print("The model has no chat template, so it continues the prompt as it is", style="dim")
         job = Job(engine, model, flags, explicit_flags, raw, as_json or output is not None)

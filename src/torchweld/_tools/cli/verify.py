@@ -13,6 +13,7 @@ from torchweld._tools.cli.common import (
     MaxModelLen,
     Model,
     Quant,
+    Revision,
     TrustRemoteCode,
     errors_as_messages,
     fail_check,
@@ -35,6 +36,7 @@ def verify(
     device: Device = None,
     max_model_len: MaxModelLen = None,
     trust_remote_code: TrustRemoteCode = False,
+    revision: Revision = None,
 ) -> None:
     """Check each fused op, and the logits, against unfused code. A mismatch exits with 3."""
     with errors_as_messages():
@@ -46,7 +48,7 @@ def verify(
         from torchweld._tools.verify import engine as verification
         from torchweld._tools.verify.results import as_tables
 
-        source = files.resolve(model, trust_remote_code=trust_remote_code)
+        source = files.resolve(model, revision, trust_remote_code)
         settings = Settings(source, quant, dtype, device, Options(max_model_len))
         result = verification.verify(settings, text, tokens, lambda step: messages.print(printable(step), style="dim"))
     show(result, as_tables(result), as_json)
