@@ -68,7 +68,14 @@ def test_the_tokenizer_is_of_the_weights_commit(hub, folders):
     assert chat(NAME) == chat(folders["old"])
 
 
-@pytest.mark.sweep(command=["generate"])
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["explain"], ["explain", "--weights"], ["verify"]])
+def test_the_commands_name_a_revision_that_is_not_there(command, hub, folders):
+    hub.push(folders["old"])
+    result = torchweld_command(command[0], NAME, *command[1:], "--revision", "v2")
+    assert (result.exit_code, "revision not found" in result.stderr.lower()) == (1, True)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("command", ["generate", "explain", "verify"])
 def test_the_commands_take_a_revision(command, hub, folders):
     hub.push(folders["old"], "v1")  # and there is no main
@@ -77,7 +84,6 @@ def test_the_commands_take_a_revision(command, hub, folders):
         torchweld_command(command, *name, *flags) for name in ([NAME, "--revision=v1"], [folders["old"]])
     )
     assert (by_tag.exit_code, by_tag.stdout) == (0, by_folder.stdout)
-    assert torchweld_command(command, NAME, "--revision=v2", *flags).exit_code == 1
 
 
 def test_revision_takes_a_tag_or_a_commit(hub, folders):
