@@ -10,6 +10,7 @@ from support.checkpoints import read_tensors, save_tensors
 from support.checks import assert_same_bits
 from support.hub import Hub
 from support.models import byte_tokenizer, save, tiny_decoder
+from support.processes import torchweld_command
 
 import torchweld
 
@@ -67,6 +68,24 @@ def test_the_tokenizer_is_of_the_weights_commit(hub, folders):
     assert chat(NAME) == chat(folders["old"])
 
 
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["explain"], ["explain", "--weights"], ["verify"]])
+def test_the_commands_name_a_revision_that_is_not_there(command, hub, folders):
+    hub.push(folders["old"])
+    result = torchweld_command(command[0], NAME, *command[1:], "--revision", "v2")
+    assert (result.exit_code, "revision not found" in result.stderr.lower()) == (1, True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("command", ["generate", "explain", "verify"])
+def test_the_commands_take_a_revision(command, hub, folders):
+    hub.push(folders["old"], "v1")  # and there is no main
+    flags = ["--quant", "int4", *(["Hi", "--max-tokens", "2"] if command == "generate" else [])]
+    by_tag, by_folder = (
+        torchweld_command(command, *name, *flags) for name in ([NAME, "--revision=v1"], [folders["old"]])
+    )
+    assert (by_tag.exit_code, by_tag.stdout) == (0, by_folder.stdout)
+
+
 def test_revision_takes_a_tag_or_a_commit(hub, folders):
     commit, _ = hub.push(folders["old"], "v1"), hub.push(folders["new"])
     assert_same_bits(logits(NAME, revision=commit), logits(folders["old"]))
@@ -98,3 +117,16 @@ def test_a_file_that_cannot_be_fetched_does_not_count_as_absent(hub, folders):
     hub.after_download = lambda file: setattr(hub, "status", 403)
     with pytest.raises(OSError, match=r"(?s)cannot be fetched: .*403"):
         logits(NAME)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_an_adapter_on_the_hub_takes_the_revision_of_its_base_that_it_names(is_mirror, hub, folders, tmp_path):
+    from support.adapters import adapted
+
+    model = adapted(torchweld.load(folders["old"], "int8", device="cpu"))
+    model.peft_config["default"].base_model_name_or_path, model.peft_config["default"].revision = NAME, "v1"
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    hub.push(folders["old"], "v1"), hub.push(folders["new"]), hub.push(tmp_path / "adapter", "tuned")
+    hub.is_mirror = is_mirror
+    for hub.status in (None, 503):  # then from the cache
+        assert_same_bits(logits("an/adapter", "int8", revision="tuned"), model(TOKENS).logits.detach())
