@@ -25,7 +25,14 @@ if TYPE_CHECKING:
 
 _ID = re.compile(r"torchweld-(\d{1,7})-([0-9a-f]{8})-([0-9a-f]{16})")
 _LINE_START = b'{"id": "torchweld-'
-_MODEL_FILES = ("*.safetensors", "config.json", "generation_config.json", "tokenizer*", "chat_template.*")
+_MODEL_FILES = (
+    "*.safetensors",
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "chat_template.*",
+    "adapter_config.json",
+)
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _ADVICE = "the file is unchanged, so undo that or choose another --output"
 
@@ -146,6 +153,10 @@ class OutputFile:
 
 def model_identity(source: "Source") -> str:
     """A Hub commit, or a hash of samples of a folder's files: a copy is the same model, and a retrained one is not."""
+    from torchweld._checkpoint.files import AdapterSource
+
+    if isinstance(source, AdapterSource):
+        return f"{model_identity(source.base)}+{model_identity(source.own)}"
     folder = source.config_file.parent
     if source.commit is not None or (folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)):
         return folder.name  # so that the Hub's cache can finish a job after the model has had a new commit
