@@ -1,10 +1,12 @@
 """The private parts of transformers' `generate`."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
@@ -53,3 +55,37 @@ def batch_with(choose: Callable[[PreTrainedModel], str | None]) -> None:
         self._original_attn_impl = before
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch  # type: ignore[method-assign]
+
+
+class Decoding:
+    """One sequence, with the cache and the other inputs that `generate` would give the model."""
+
+    def __init__(self, model: Any, length: int) -> None:
+        """It will not grow past `length` tokens."""
+        self._model, self._length = model, length
+        self._inputs: dict[str, Any] = {}
+
+    def prefill(self, tokens: Tensor, rows: int) -> Tensor:
+        """Starts anew from [1, count] `tokens`, and returns the logits of the last `rows`."""
+        model = self._model
+        plain = copy.copy(model)  # the model's own generation config may ask for beams, or for another cache
+        plain.generation_config = GenerationConfig(max_length=self._length, pad_token_id=0)
+        inputs = {"attention_mask": torch.ones_like(tokens), "custom_generate": _prepared}
+        inputs |= {"logits_to_keep": rows} if model._supports_logits_to_keep() else {}
+        config, self._inputs = type(model).generate(plain, tokens, **inputs)
+        return self._note(model._prefill(tokens, config, self._inputs))[-rows:]
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        """The logits of the last of `tokens`, which is the only new one."""
+        inputs = self._model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **self._inputs)
+        return self._note(self._model(**inputs, return_dict=True))[-1:]
+
+    def _note(self, output: Any) -> Tensor:
+        self._inputs = self._model._update_model_kwargs_for_generation(output, self._inputs, is_encoder_decoder=False)
+        return output.logits[0]
+
+
+def _prepared(
+    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **inputs: Any
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    return generation_config, inputs

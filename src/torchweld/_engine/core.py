@@ -26,7 +26,7 @@ class Core:
         """`pages` is the size that the cache has now. `caches` turns the prefix cache on."""
         self.pool = PagePool(limits.windows, pages, limits.pages)
         self._scheduler = Scheduler(limits, self.pool, stats)
-        self._launch, self._caches = launch, caches
+        self._launch, self._caches, self._shares = launch, caches, not limits.has_own_caches
         self._sequences: dict[Request, list[Sequence]] = {}
         self._under_way: Launched | None = None
 
@@ -35,6 +35,7 @@ class Core:
         for request in sorted(requests, key=lambda request: -request.most_tokens):
             # Without the prefix cache, the samples of one prompt still share its pages.
             root = _ALL_REQUESTS if self._caches else object() if len(request.answers) > 1 else None
+            root = root if self._shares else None
             limit, scores = len(request.prompt) + request.most_tokens, request.prompt_logprobs
             sequences: list[Sequence] = []
             for answer in (each for each in request.answers if not each.finish_reason):
@@ -62,7 +63,10 @@ class Core:
                 draws.append(
                     Draw(request.params, target=request.prompt[position]) if is_prompt else answer.draw(sequence.tokens)
                 )
-        step = Step([chunk for _, chunk in scheduled], draws, self.pool.size)
+        running = (
+            None if self._shares else {each.block_table[0] for each in self._scheduler.running if each.block_table}
+        )
+        step = Step([chunk for _, chunk in scheduled], draws, self.pool.size, running)
         before, self._under_way = self._under_way, Launched(rows, self._launch(step)) if scheduled else None
         return before
 

@@ -12,7 +12,7 @@ from torchweld._hf.cache import PagedCache
 from torchweld._hf.context import context_length
 from torchweld._hf.decoder import Decoder
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
-from torchweld._ir.paging import PAGE_SIZE
+from torchweld._ir.paging import PAGE_SIZE, pages_for
 from torchweld.nn import QuantLinear
 
 _CPU_MEMORY = 2 << 30  # for the cache; one sequence may take more
@@ -21,18 +21,14 @@ _SEQUENCES, _STEP_TOKENS = {True: 512, False: 256}, {True: 16384, False: 2048}  
 _FEWEST_ROWS = 256  # of logits, or prompts that ask for log-probabilities would crawl
 _GRAPH_TOKENS = 2048  # the largest step that CUDA graphs hold memory for
 _FRAGMENTATION = 1.25
+_ENDLESS = 1 << 17  # tokens, for a model with no positions
 
 
 def before_profiling(
     model: PreTrainedModel, parts: Decoder, cache: PagedCache, options: Options, tp: TensorParallelGroup | None
 ) -> Limits:
     """All but the size of the cache."""
-    config, asked = model.config.get_text_config(), options.max_model_len
-    context = context_length(config)
-    if asked and context and asked > context:
-        raise ValueError(f"max_model_len={asked} is more than the model's {context} positions")
-    if not (length := asked or context):
-        raise ValueError("the model's config gives no max_position_embeddings, so set max_model_len (--max-model-len)")
+    config, length = model.config.get_text_config(), _length(model, options)
     rope = getattr(config, "rope_parameters", None) or {}
     # LongRoPE chooses its frequencies by the last position in a batch.
     shared_length = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
@@ -45,6 +41,26 @@ def before_profiling(
     sequences = min(options.max_num_seqs or _SEQUENCES[is_ample], tokens) if shared_length else 1
     vocabulary, rows = len(model.get_input_embeddings().weight), min(max(sequences, _FEWEST_ROWS), tokens)
     return Limits(vocabulary, length, shared_length, sequences, tokens, rows, cache.windows)
+
+
+def for_own_caches(model: PreTrainedModel, options: Options, reason: str) -> Limits:
+    """Sequences take turns, so more of them would take more memory and be no faster."""
+    if options.enable_prefix_caching:
+        raise ValueError(f"enable_prefix_caching=True needs torchweld's cache, which this model cannot use: {reason}")
+    length, sequences = _length(model, options, _ENDLESS), options.max_num_seqs or 1
+    tokens = options.max_num_batched_tokens or max(length, sequences)
+    vocabulary, pages = len(model.get_input_embeddings().weight), (pages_for(length) + 2) * sequences
+    rows = min(max(sequences, _STEP_TOKENS[False]), tokens)
+    return Limits(vocabulary, length, length, min(sequences, tokens), tokens, rows, (None,), 1, pages, True)
+
+
+def _length(model: PreTrainedModel, options: Options, default: int | None = None) -> int:
+    context, asked = context_length(model.config), options.max_model_len
+    if asked and context and asked > context:
+        raise ValueError(f"max_model_len={asked} is more than the model's {context} positions")
+    if not (length := asked or context or default):
+        raise ValueError("the model's config gives no max_position_embeddings, so set max_model_len (--max-model-len)")
+    return length
 
 
 def most_rows(limits: Limits) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from transformers import PreTrainedModel
 from torchweld._compat import hf
 from torchweld._compat.compiler import lookup_backend
 from torchweld._compiler.backend import entry
-from torchweld._compiler.report import Report
+from torchweld._compiler.report import Remark, Report
 from torchweld._engine import memory
 from torchweld._engine.forward import Forward
+from torchweld._engine.general import GeneralSteps, OwnCaches
 from torchweld._engine.limits import Limits, Options
 from torchweld._engine.offload import Offload
 from torchweld._engine.packed import PackedSteps, dummy_chunk
@@ -41,6 +42,7 @@ class Step(NamedTuple):
     chunks: Sequence[Chunk]
     draws: Sequence[Draw]  # for each row of logits
     pages: int  # that the pool has now
+    running: Collection[int] | None = None  # the first page of each sequence that goes on, if they have own caches
 
 
 class Facts(NamedTuple):
@@ -94,29 +96,62 @@ class Runner:
         architectures.check_causal_lm(model)
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
         backend = choose_backend(backend, disabled, self.device)
+        self._offload = Offload()
+        self._compiled: CompiledLayers | None = None
+        # Any thread may run a step, whatever stream it is on.
+        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         support = _set_up_attention(model, disabled, options)
+        try:
+            parts = decoder.inspect_decoder(model)
+        except decoder.NotPlain as reason:
+            self._set_up_own_caches(str(reason))
+        else:
+            self._set_up_pages(parts, support, backend)
+
+    def _set_up_pages(self, parts: decoder.Decoder, support: probe.AttentionSupport, backend: Backend | None) -> None:
+        model, options, tp = self.model, self._options, self.tp
         self._remarks = [] if support.windows else list(support.remarks)
-        parts = decoder.inspect_decoder(model)
         self.layers = dict(zip(parts.names, parts.layers, strict=True))
         packs = bool(support.windows) and not parts.counts_slots
         if packs:
             hf.set_attention(model, interface.PAGED)
         self._windows = support.windows if packs else (None,) * len(parts.layers)
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
-        self.cache = PagedCache(PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows)
-        self._offload = Offload()
+        self.cache: Any = PagedCache(
+            PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows
+        )
         self.limits = limits = memory.before_profiling(model, parts, self.cache, options, tp)
         self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
-        # Any thread may run a step, whatever stream it is on.
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        with self._setting_up(options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
+            self.cache.reserve(2)
+            forward = Forward(model, self.cache, self._compiled)
+            self._steps: Any = (PackedSteps if packs else PaddedSteps)(
+                forward, limits, self._sampler.table, self._staging
+            )
+
+    def _set_up_own_caches(self, reason: str) -> None:
+        model, kind = self.model, type(self.model).__name__
+        if self.tp is not None or self._options.kv_cache_dtype != "auto":
+            asked = "kv_cache_dtype" if self.tp is None else "tensor_parallel_size"
+            raise ValueError(f"{asked} needs torchweld's cache, which {kind} cannot use: {reason}")
+        self.layers = {name: model.get_submodule(name) for name in decoder.layer_names(model)}
+        message = f"{kind} takes the general path, where nothing is compiled: {reason}"
+        self._remarks = [
+            Remark("attention", name, probe.source_of(each), message) for name, each in self.layers.items()
+        ]
+        self._windows, self._slot_bytes = (), []
+        self.cache, self.limits = OwnCaches(), memory.for_own_caches(model, self._options, reason)
+        with self._setting_up(records=False):
+            self._steps = GeneralSteps(model, self.cache, self.limits.length, self._sampler.table)
+
+    @contextlib.contextmanager
+    def _setting_up(self, records: bool) -> Iterator[None]:
         if self._stream is not None:
             torch.cuda.synchronize(self.device)
         with self._running():
-            self.cache.reserve(2)
-            self._sampler = Sampler(limits.vocabulary, memory.most_rows(limits), self.device)
-            records = options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)
-            self._staging, forward = Staging(self.device, records), Forward(model, self.cache, self._compiled)
-            self._steps = (PackedSteps if packs else PaddedSteps)(forward, limits, self._sampler.table, self._staging)
+            self._sampler = Sampler(self.limits.vocabulary, memory.most_rows(self.limits), self.device)
+            self._staging = Staging(self.device, records)
+            yield
 
     def trace(self) -> None:
         """Compiles every graph that any step will need."""
@@ -135,8 +170,11 @@ class Runner:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
         self.trace()
         with self._running():
-            largest = self._steps.run_largest
-            self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
+            if self.limits.has_own_caches:
+                self._steps.try_out()
+            else:
+                largest = self._steps.run_largest
+                self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
             self.cache.reserve(self.limits.first_pages + 1)
         config = self.model.generation_config
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
@@ -250,7 +288,10 @@ class Runner:
 
     def _logits(self, step: Step) -> Tensor:
         self._reserve(step.pages)
-        return self._steps(step.chunks)
+        logits = self._steps(step.chunks)
+        if step.running is not None:
+            self.cache.keep_only(step.running)
+        return logits
 
     def _reserve(self, pages: int) -> None:
         if pages >= self.cache.page_count:

@@ -26,6 +26,10 @@ class Decoder:
     counts_slots: bool  # it takes positions from the cache's length, which padding would add to
 
 
+class NotPlain(ValueError):
+    """The model is no stack of layers that each cache their own keys and values. The message says how."""
+
+
 class LayerOutput:
     """A layer's output on its way to the next layer. It is of no use as a tensor, so a model that peeks fails."""
 
@@ -57,21 +61,26 @@ class _WatchedCache(DynamicCache):
 
 
 def inspect_decoder(model: PreTrainedModel) -> Decoder:
-    """Raises if the model does not keep plain keys and values, once for each layer."""
-    depth = model.config.get_text_config().num_hidden_layers
+    """Raises `NotPlain` if the model does not keep plain keys and values, once for each layer."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    if depth is None:
+        raise NotPlain("its config does not count its layers")
     if depth < 1:
         raise ValueError(f"num_hidden_layers must be 1 or more, but is {depth}")
     (text,) = architectures.text_stacks(model)  # a vision tower may be as deep
     lists = {module for module in text.modules() if isinstance(module, torch.nn.ModuleList)}
     stacks = [(n, m) for n, m in model.named_modules() if m in lists and len(m) == depth]
     if not stacks or not hf.compiles_whole(model):
-        raise _unsupported(model, "transformers cannot compile it with a cache of fixed size")
-    name, stack = max(stacks, key=lambda named: sum(t.numel() for t in named[1].state_dict().values()))
+        raise NotPlain("transformers cannot compile it with a cache of fixed size")
+    name, stack = max(stacks, key=lambda named: _size(named[1]))
     layers = list(stack)
     try:
         cache, chained = _watch(model, layers, opaque=True), True
     except (AttributeError, TypeError):
-        cache, chained = _watch(model, layers, opaque=False), False
+        try:
+            cache, chained = _watch(model, layers, opaque=False), False
+        except (AttributeError, TypeError) as error:
+            raise NotPlain(f"it does not run on a plain cache ({error})") from error
     samples = [(layer.keys, layer.values) for layer in cache.layers]
     counts_slots = cache.asked_by_layer or not accepts(model, "position_ids")
     return Decoder([f"{name}.{index}" for index in range(depth)], layers, samples, chained, counts_slots)
@@ -80,7 +89,7 @@ def inspect_decoder(model: PreTrainedModel) -> Decoder:
 def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _WatchedCache:
     cache = _WatchedCache(config=model.config)
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
-        raise _unsupported(model, "it keeps state other than attention's keys and values")
+        raise NotPlain("it keeps state other than attention's keys and values")
     calls: list[int] = []
     passed_on = LayerOutput()
 
@@ -97,7 +106,7 @@ def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _Watch
         written = [cache.get_seq_length(other) for other in range(len(layers))]
         given_cache = any(argument is cache for argument in (*args, *kwargs.values()))
         if not given_cache or written != [int(other <= index) for other in range(len(layers))]:
-            raise _unsupported(model, "its layers do not each write their own keys and values once")
+            raise NotPlain("its layers do not each write their own keys and values once")
         if opaque and not isinstance(output, Tensor):
             raise TypeError("a layer returns more than its hidden states")
         passed_on = LayerOutput(output)
@@ -107,7 +116,7 @@ def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _Watch
         token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         model(input_ids=token, use_cache=True, **{hf.cache_keyword(model): cache})
     if calls != list(range(len(layers))):
-        raise _unsupported(model, "its layers do not run once each, in order")
+        raise NotPlain("its layers do not run once each, in order")
     return cache
 
 
@@ -115,7 +124,12 @@ def accepts(model: PreTrainedModel, keyword: str) -> bool:
     return keyword in inspect.signature(model.forward).parameters
 
 
-def _unsupported(model: PreTrainedModel, reason: str) -> ValueError:
-    return ValueError(
-        f"LLM cannot run {type(model).__name__}: {reason}. Use torchweld.load() and the model's own generate()"
-    )
+def layer_names(model: PreTrainedModel) -> list[str]:
+    """Of the largest stack of layers in any model."""
+    stacks = [(name, each) for name, each in model.named_modules() if isinstance(each, torch.nn.ModuleList)]
+    name, stack = max(stacks, key=lambda named: _size(named[1]), default=("", []))
+    return [f"{name}.{index}" for index in range(len(stack))]
+
+
+def _size(module: Module) -> int:
+    return sum(each.numel() for each in module.state_dict().values())

@@ -118,6 +118,8 @@ class FastPaths:
                 runner = LiveRunner(self._model, "torchweld", frozenset(), Options(enable_prefix_caching=False))
             except (ValueError, AttributeError, TypeError) as error:  # the last two come from a trial forward
                 raise _Lasting(str(error).partition(". Use ")[0]) from error
+            if runner.limits.has_own_caches:  # that path is transformers' own, one row at a time
+                raise _Lasting(runner.report.missed[0].reason)
             runner.trace()
             self._runner, self._is_warm = runner, False
         self._runner.follow()

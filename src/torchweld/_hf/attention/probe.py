@@ -70,7 +70,7 @@ class _Cache(DynamicCache):
 
 def _mask(
     mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> _Mask:
+) -> object:
     """Tries the rule on both sides of every edge that a causal mask or a window has."""
     window = local_size or _FAR
     edges = torch.tensor([0, window, 2 * window, _FAR], device="cpu")
@@ -78,7 +78,7 @@ def _mask(
     behind, zero = slots[:, None] - slots, slots[0]
     expected = (behind >= 0) & (behind < local_size) if local_size else behind >= 0
     if use_vmap or not torch.equal(mask_function(zero, zero, slots[:, None], slots[None]).expand_as(behind), expected):
-        raise _Lacking("its mask is neither causal nor a sliding window")
+        return object()  # a model may build a mask that none of its layers takes
     return _Mask(local_size)
 
 
@@ -175,8 +175,12 @@ def _first_attention(model: PreTrainedModel) -> tuple[str, str]:
     """Its path and its source line, or else the model's."""
     modules = (each for each in model.named_modules() if type(each[1]).__name__.endswith("Attention"))
     name, module = next(modules, ("", model))
+    return name, source_of(module)
+
+
+def source_of(module: torch.nn.Module) -> str:
     code = inspect.unwrap(type(module).forward).__code__
-    return name, f"{code.co_filename}:{code.co_firstlineno}"
+    return f"{code.co_filename}:{code.co_firstlineno}"
 
 
 def support_of(model: PreTrainedModel) -> AttentionSupport:
