@@ -79,12 +79,6 @@ def test_the_whole_model_compiles_in_one_graph(tmp_path, device):
     assert typical_error(logits, model(tokens, use_cache=False).logits) < 1e-3
 
 
-def test_a_quantized_model_refuses_to_be_saved_as_garbage(llama_folder, tmp_path):
-    with pytest.raises(NotImplementedError, match="cannot be saved"):
-        torchweld.load(llama_folder, "fp8", device="cpu").save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-
-
 def keep_only_a_pickle(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()

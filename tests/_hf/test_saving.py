@@ -1,13 +1,13 @@
 """`save_pretrained` writes compressed-tensors that `load` and transformers read as the model that was saved."""
 
 import copy
-import gc
+import inspect
 import io
 import json
 import logging
 import os
+import re
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
@@ -120,7 +120,9 @@ def test_a_model_in_bf16_is_saved_over_its_own_folder(quant, device, tmp_path):
     assert contents(saved(again, tmp_path)) == first
     # transformers rounds each scale to bf16, and then each weight.
     theirs = in_transformers(tmp_path, type(model)).get_submodule(DOWN).weight
-    torch.testing.assert_close(theirs.float(), rounding.dequantized(model.get_submodule(DOWN)).cpu(), rtol=2**-7, atol=0)
+    torch.testing.assert_close(
+        theirs.float(), rounding.dequantized(model.get_submodule(DOWN)).cpu(), rtol=2**-7, atol=0
+    )
 
 
 @pytest.mark.sweep(name=["ct_static_kv", "ct_int8_static", "ct_dynamic_tensor", "quark_token"])
@@ -136,16 +138,35 @@ def test_each_tools_checkpoint_becomes_compressed_tensors(name, tmp_path):
     assert "lm_head.weight" not in read_tensors(tmp_path)
 
 
-@pytest.mark.full
+FOUR_BITS = ["w4a16", "w4a16_asym", "w4a16_actorder", "w8a16", "gptq", "awq", "nvfp4", "nvfp4a16", "mxfp4a16"]
+
+
 @pytest.mark.skipif(not SAMPLES, reason="needs TORCHWELD_SAMPLE_CHECKPOINTS")
-@pytest.mark.parametrize("name", ["fp8_block", "fp8_dynamic", "fp8_static_kv", "int8_w8a8", "modelopt", "quark"])
+@pytest.mark.sweep(name=["llama_awq", "llama_gptq"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fp8_block",
+        "fp8_dynamic",
+        "fp8_static_kv",
+        "int8_w8a8",
+        "modelopt",
+        "quark",
+        *(f"llama_{each}" for each in FOUR_BITS),
+    ],
+)
 def test_the_real_writers_samples(name, tmp_path):
-    model = torchweld.load(Path(SAMPLES, name), dtype="float32", device="cpu")
-    model.get_input_embeddings().register_forward_pre_hook(lambda layer, tokens: tokens[0] % layer.num_embeddings)
-    again = torchweld.load(saved(model, tmp_path), device="cpu")
+    source = Path(SAMPLES).with_name("more-checkpoints") / name if "llama" in name else Path(SAMPLES, name)
+    if not source.exists():
+        pytest.skip(f"needs {source}")
+    model = torchweld.load(source, dtype="bfloat16" if "fp4" in name else "float32", device="cpu")
+    again = check_torchweld_reads(saved(model, tmp_path), model)
     assert again.state_dict().keys() == model.state_dict().keys()
     for key, tensor in again.state_dict().items():
         assert_same_bits(tensor.flatten(), model.state_dict()[key].flatten())
+    if "actorder" not in name:
+        theirs = output(in_transformers(tmp_path, type(model)))
+        assert typical_error(theirs, output(model)) < (0.03 if "fp4" in name else 1e-5)  # it has FP4 only in bf16
 
 
 LAYERS = {
@@ -156,7 +177,7 @@ LAYERS = {
     "int4 rows with zero points": weight_only("int4", 0, zeros=True),
     "int4 with a partial group": weight_only("int4", 192, zeros=True),
     "int8 with zero points": weight_only("int8", 64, zeros=True),
-    "int8 with a global scale": weight_only("int8", 64, FP8, global_scale=3.0),
+    "int8 with FP8 scales": weight_only("int8", 64, FP8),
     "fp8 weights in groups": weight_only("fp8", 128),
 }
 
@@ -199,6 +220,18 @@ def test_what_transformers_cannot_run_is_saved_with_a_warning(make, width, messa
         output(in_transformers(tmp_path, type(model)))
 
 
+def test_fp8_blocks_with_16_bit_inputs_stay_blocks(tmp_path):
+    """A layer has a scale for each group, and vLLM reads FP8 only by blocks."""
+
+    def make(linear):
+        codes, scales = rounding.to_codes(linear.weight.detach(), FP8, (128, 128))
+        return WeightOnlyLinear(Unpacked(WeightFormat("fp8", 128), codes, scales.repeat_interleave(128, 0)))
+
+    model = with_layers(make, decoder(hidden_size=256))
+    check_readers(saved(model, tmp_path), model)
+    assert quantization_config(tmp_path)["config_groups"]["group_0"]["weights"]["block_structure"] == [128, 128]
+
+
 def test_e4m3fnuz_becomes_e4m3fn(tmp_path):
     def make(linear):
         codes, scales = ops.quantize(linear.weight, ops.Quant(torch.float8_e4m3fnuz))
@@ -210,26 +243,50 @@ def test_e4m3fnuz_becomes_e4m3fn(tmp_path):
     assert_same_bits(rounding.dequantized(layer), rounding.dequantized(model.get_submodule(DOWN)))
 
 
-def test_mixed_schemes_name_each_exception_in_full(tmp_path):
-    """vLLM looks up q_proj, k_proj and v_proj for its qkv_proj, and all three must be found."""
-    model = torchweld.quantize_(decoder(num_hidden_layers=2), "fp8", ignore=["*.mlp", "*.1.self_attn.o_proj"])
+def schemes_by_name(folder, model):
+    """The format that each module gets by its name alone."""
+    return {
+        name: group["format"]
+        for group in quantization_config(folder)["config_groups"].values()
+        for target in group["targets"]
+        for name, module in model.named_modules()
+        if re.match(target.removeprefix("re:"), name)
+    }
+
+
+def test_mixed_schemes_name_every_layer(tmp_path, caplog):
+    """vLLM would give its gate_up_proj the scheme of "Linear", before it looked up gate_proj and up_proj."""
+    model = decoder(num_hidden_layers=3, tie_word_embeddings=True)
+    torchweld.quantize_(model, "fp8", ignore=["*.mlp", "*.1.self_attn.o_proj"])
     torchweld.quantize_(model, "int4", ignore=["*.0.mlp", "*.o_proj"])
     check_readers(saved(model, tmp_path), model)
+    assert "Could not match" not in caplog.text
+    formats = {QuantLinear: "float-quantized", WeightOnlyLinear: "pack-quantized"}
+    assert schemes_by_name(tmp_path, model) == {
+        name: formats[kind] for name, layer in model.named_modules() for kind in formats if isinstance(layer, kind)
+    }
     config = quantization_config(tmp_path)
-    common, other = (set(group["targets"]) for group in config["config_groups"].values())
-    mlps = [{f"model.layers.{index}.mlp.{name}_proj" for name in ("gate", "up", "down")} for index in (0, 1)]
-    assert (config["format"], common) == ("mixed-precision", {"Linear"})
-    assert other >= mlps[1]
-    assert set(config["ignore"]) >= {"lm_head", "model.layers.1.self_attn.o_proj", *mlps[0]}
+    assert config["format"] == "mixed-precision"
+    assert all("Linear" not in group["targets"] for group in config["config_groups"].values())
+    assert set(config["ignore"]) >= {"lm_head", "model.layers.1.self_attn.o_proj", "model.layers.0.mlp.up_proj"}
     assert_same_bits(
         output(in_transformers(tmp_path, transformers.AutoModel)), output(in_transformers(tmp_path, type(model)).model)
     )
 
 
+@pytest.mark.sweep(quant=["int4"])
+@pytest.mark.parametrize("quant", ["fp8", "fp8-weights", "int4"])
+def test_experts_stay_unquantized(quant, tmp_path):
+    """In vLLM, "Linear" would cover them."""
+    model = quantized(quant, kind="mixtral", num_local_experts=2)
+    assert typical_error(output(in_transformers(saved(model, tmp_path), type(model))), output(model)) < 1e-5
+    assert sorted(schemes_by_name(tmp_path, model)) == [f"model.layers.0.self_attn.{each}_proj" for each in "koqv"]
+
+
 def test_a_quantized_head_is_tied_no_longer(tmp_path):
     model = with_layers(QuantLinear.from_linear, decoder(tie_word_embeddings=True), ["lm_head"])
     check_readers(saved(model, tmp_path), model)
-    assert "lm_head" in quantization_config(tmp_path)["config_groups"]["group_0"]["targets"]
+    assert list(schemes_by_name(tmp_path, model)) == ["lm_head"]  # "Linear" is no head in vLLM
     assert model.config.tie_word_embeddings
 
 
@@ -251,6 +308,9 @@ def test_kv_cache_scales_without_quantized_layers(tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_other_architectures(name, quant, tmp_path):
     model = torchweld.quantize_(built(name), quant)
+    if name.startswith("T5") and quant == "int4":  # transformers reads T5's `weight` before it unpacks any checkpoint
+        check_torchweld_reads(saved(model, tmp_path), model)
+        return
     check_readers(saved(model, tmp_path), model)
     if model.can_generate():
         theirs, arguments = in_transformers(tmp_path, type(model)), {"input_ids": TOKENS, "max_new_tokens": 2}
@@ -278,6 +338,30 @@ def test_the_base_of_a_model_is_saved_alone(llama_folder, tmp_path):
     check_readers(saved(base, tmp_path), base)
 
 
+def test_a_model_of_which_only_a_part_was_given_to_quantize(tmp_path):
+    model = decoder()
+    torchweld.quantize_(model.model.layers[0].mlp, "fp8")
+    check_readers(saved(model, tmp_path), model)
+
+
+def test_a_subclass_that_saves_more(tmp_path):
+    class LlamaForCausalLM(transformers.LlamaForCausalLM):
+        def save_pretrained(self, folder):
+            super().save_pretrained(save_directory=folder)
+            (folder / "notes").touch()
+
+    model = torchweld.quantize_(LlamaForCausalLM(decoder().config).eval(), "int4")
+    check_torchweld_reads(saved(model, tmp_path), model)
+    assert (tmp_path / "notes").exists()
+
+
+def test_a_model_with_no_codes_is_saved_as_ever(tmp_path):
+    quantized()
+    model = decoder()
+    inspect.unwrap(transformers.PreTrainedModel.save_pretrained)(model, tmp_path / "theirs")
+    assert contents(saved(model, tmp_path / "ours")) == contents(tmp_path / "theirs")
+
+
 def test_shards_replace_one_file_and_the_other_way(tmp_path):
     model = quantized()
     single = contents(saved(model, tmp_path))
@@ -296,7 +380,7 @@ def test_a_given_state_dict_is_saved_in_place_of_the_models(quant, tmp_path):
     check_torchweld_reads(saved(model, tmp_path, state_dict=state), other)
     assert_same_bits(output(model), before)
     assert state.keys() == other.state_dict().keys()
-    with pytest.raises(RuntimeError, match="does not fit"):
+    with pytest.raises(ValueError, match="q_proj cannot be saved: the state dict does not fit"):
         model.save_pretrained(tmp_path, state_dict=decoder().state_dict())
 
 
@@ -312,6 +396,21 @@ def test_a_variant_shares_its_folder_with_no_other(tmp_path):
 def test_only_the_main_process_writes(tmp_path):
     before = contents(saved(quantized(), tmp_path))
     assert contents(saved(quantized("int4"), tmp_path, is_main_process=False)) == before
+
+
+def test_a_save_that_fails_between_shards_leaves_the_old_model(tmp_path, monkeypatch):
+    save(tmp_path, decoder(), byte_tokenizer())
+    before, write_shard = contents(tmp_path), transformers.modeling_utils.safe_save_file
+
+    def fail_on_the_second(tensors, file, metadata):
+        if "00002-of" in file:
+            raise OSError("No space left on device")
+        write_shard(tensors, file, metadata)
+
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", fail_on_the_second)
+    with pytest.raises(OSError, match="No space"):
+        quantized().save_pretrained(tmp_path, max_shard_size="100KB")
+    assert contents(tmp_path) == before
 
 
 def test_a_file_is_no_folder(tmp_path):
@@ -339,8 +438,10 @@ REFUSED = {
     "NaN or ±240": lambda _: with_layers(filled(240.0, torch.float8_e4m3fnuz, 1.0)),
     "weight_scale is not positive": lambda _: with_layers(filled(1.0, FP8, 0.0)),
     "only as NVFP4 or MXFP4": lambda _: with_layers(weight_only("fp4", 64)),
+    "global scale only for NVFP4": lambda _: with_layers(weight_only("int8", 64, global_scale=3.0)),
+    "it has a bias": lambda _: with_layers(bare_codes(bias=torch.ones(128))),
     "not Conv1D": lambda _: quantized(kind="gpt2"),
-    "part of a split model": lambda _: with_layers(lambda _: QuantLinear.from_linear(torch.nn.Linear(128, 128))),
+    "part of a split model": lambda _: with_layers(lambda _: QuantLinear.from_linear(torch.nn.Linear(128, 128, False))),
     "always ties": lambda _: with_layers(QuantLinear.from_linear, built("T5ForConditionalGeneration"), ["lm_head"]),
     "vLLM reads both by one": lambda _: torchweld.quantize_(
         torchweld.quantize_(decoder(), "fp8", ignore=["*.k_proj"]), "int8"
@@ -374,29 +475,18 @@ def pickled(model):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_saves_its_own_weights(duplicate, tmp_path):
-    model = saving.attach(quantized())
+    model = quantized()
     other = duplicate(model)
     other.load_state_dict(quantized().state_dict())
     check_torchweld_reads(saved(other, tmp_path), other)
     check_torchweld_reads(saved(model, tmp_path), model)
 
 
-def test_a_model_with_no_name_is_saved_and_then_freed_at_once(llama_folder, tmp_path):
-    models = [torchweld.load(llama_folder, "fp8", device="cpu")]
-    models[0].generation_config = transformers.GenerationConfig(eos_token_id=7)
-    model = copy.deepcopy(models[0])
-    models, codes = [model], weakref.ref(model.get_submodule(DOWN).weight)
-    del model
-    gc.disable()
-    try:
-        method = models.pop().save_pretrained
-        assert codes() is not None
-        copy.deepcopy(method)(tmp_path)
-        del method
-        assert codes() is None
-    finally:
-        gc.enable()
-    assert torchweld.load(tmp_path, device="cpu").generation_config.eos_token_id == 7
+@pytest.mark.parametrize("name", ["model_kv.pt"])
+def test_a_model_that_the_first_release_pickled(name, tmp_path):
+    model = torch.load(Path(__file__).parents[1] / "format1" / name, weights_only=False)["model"]
+    check_torchweld_reads(saved(model, tmp_path), model)
+    check_torchweld_reads(saved(pickled(model), tmp_path), model)
 
 
 @pytest.mark.gpu
@@ -414,15 +504,21 @@ def test_an_adapter_is_saved_alone(tmp_path):
     model = decoder()
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["down_proj"]))
     torchweld.quantize_(model, "fp8", ignore=["*.down_proj"]).save_pretrained(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["adapter_config.json", "adapter_model.safetensors", "generation_config.json"]
+    assert sorted(os.listdir(tmp_path)) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "generation_config.json",
+    ]
 
 
-def test_a_model_inside_a_peft_wrapper_is_refused(tmp_path):
+@pytest.mark.parametrize("ignore", [[], ["*.down_proj"]])
+def test_a_model_inside_a_peft_wrapper_is_saved_once_it_is_merged(ignore, tmp_path):
     peft = pytest.importorskip("peft")
-    model = torchweld.quantize_(decoder(), "fp8", ignore=["*.down_proj"])
-    peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["down_proj"]))
-    with pytest.raises(ValueError, match="merge"):
+    model = torchweld.quantize_(decoder(), "fp8", ignore=ignore)
+    wrapper = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["down_proj"], init_lora_weights=False))
+    with pytest.raises(ValueError, match=r"down_proj.* cannot be saved: .* merge"):
         model.save_pretrained(tmp_path)
+    check_readers(saved(wrapper.merge_and_unload(), tmp_path), model)
 
 
 def test_a_sentence_transformer(tmp_path):

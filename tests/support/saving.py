@@ -21,7 +21,7 @@ def decoder(kind="llama", **overrides):
 
 @torch.no_grad()
 def output(model):
-    tokens = TOKENS.to(model.device)
+    tokens = TOKENS.to(model.device) % model.config.get_text_config().vocab_size
     more = {"decoder_input_ids": tokens[:, :3]} if model.config.is_encoder_decoder else {}
     return model(input_ids=tokens, **more)[0]
 

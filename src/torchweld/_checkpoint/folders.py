@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from torchweld._checkpoint.files import CONFIG
+from torchweld._checkpoint.files import ADAPTER_CONFIG, CONFIG
 
 _WORK = ".torchweld-saving-"
 _WEIGHTS = re.compile(r"model(?:\.(.+?))?(?:-\d+-of-\d+)?\.safetensors|model\.safetensors\.index(?:\.(.+))?\.json")
@@ -40,6 +40,8 @@ def replace(folder: Path, variant: str | None, write: Callable[[Path], None]) ->
 
 def _old_weights(folder: Path, variant: str | None) -> set[str]:
     names, stale = set(os.listdir(folder)), {_MODELOPT_FILE}
+    if ADAPTER_CONFIG in names:
+        raise ValueError(f"{folder} holds an {ADAPTER_CONFIG}, which readers would apply too; save to another folder")
     for match in filter(None, map(_WEIGHTS.fullmatch, sorted(names))):
         if (match[1] or match[2]) != variant:
             raise ValueError(
@@ -85,7 +87,7 @@ def _behind_a_stand_in(folder: Path, change: Callable[[Path], None]) -> None:
             ignore = shutil.ignore_patterns(f"{_WORK}*")
             shutil.copytree(folder, aside, symlinks=True, ignore=ignore, copy_function=os.link, dirs_exist_ok=True)
             _exchange(folder, aside)
-        except OSError as error:  # a mount point, or a file system such as NFS
+        except (OSError, AttributeError) as error:  # a mount point, a file system such as NFS, or no renameat2
             _log.info("the files of %s are replaced one by one, since it cannot be swapped: %.200s", folder, error)
             change(folder)
         else:

@@ -17,6 +17,7 @@ from torchweld.nn import QuantLinear
 Json = dict[str, Any]
 
 _NAN = 127  # the low bits of e4m3fn's
+_BLOCK = 128
 
 
 class Stored(NamedTuple):
@@ -97,9 +98,10 @@ def _weight_only(weight: Unpacked) -> Stored:
         return _fp4(weight)
     (count, depth), size, bits = weight.codes.shape, weight.format.group_size, BITS[weight.format.codes]
     scales, zeros, g_idx = weight.scales.cpu(), None if weight.zeros is None else weight.zeros.cpu(), weight.g_idx
-    if weight.global_scale is not None or scales.itemsize == 1:
-        scales = scales.float() * (1 if weight.global_scale is None else weight.global_scale.cpu())
-    if scales.shape[1] == 1:
+    if weight.global_scale is not None:
+        raise ValueError("compressed-tensors has a global scale only for NVFP4")
+    scales = scales.float() if scales.itemsize == 1 else scales
+    if scales.shape[1] == 1 and size != depth:
         size, g_idx = 0, None
     elif g_idx is None and min(GROUP_SIZES) <= (smaller := math.gcd(size, depth)) < size:
         # Other readers take no partial group, and smaller ones hold the same values.
@@ -111,6 +113,9 @@ def _weight_only(weight: Unpacked) -> Stored:
     if g_idx is not None:
         weights["actorder"], tensors["weight_g_idx"] = "group", g_idx.cpu()
         caveat = "its groups are in activation order, which compressed-tensors 0.20 and later refuse"
+    elif kind == "float" and size == _BLOCK and _are_blocks(scales):  # vLLM has FP8 blocks, but no FP8 groups
+        weights = _arguments(kind, bits, "block", block_structure=[_BLOCK, _BLOCK])
+        tensors["weight_scale"] = scales[::_BLOCK]
     if kind == "float":
         return Stored(_scheme("float", weights), tensors | {"weight": weight.codes.cpu()}, caveat)
     if zeros is not None:
@@ -122,19 +127,28 @@ def _weight_only(weight: Unpacked) -> Stored:
     return Stored(_scheme("pack", weights), tensors, caveat)
 
 
+def _are_blocks(scales: Tensor) -> bool:
+    return torch.equal(scales[::_BLOCK].repeat_interleave(_BLOCK, 0)[: len(scales)], scales)
+
+
 def _fp4(weight: Unpacked) -> Stored:
     size, scales, global_scale = weight.format.group_size, weight.scales.cpu(), weight.global_scale
     is_plain = weight.g_idx is None and size and weight.codes.shape[1] % size == 0
     if is_plain and (size, scales.dtype) == (16, FP8):
         format, strategy = "nvfp4-pack", "tensor_group"
-        divisor = torch.ones(1, dtype=torch.float32, device="cpu") if global_scale is None else 1 / global_scale.cpu()
-        tensors = {"weight_scale": scales, "weight_global_scale": divisor}
+        factor = torch.ones(1, dtype=torch.float32, device="cpu") if global_scale is None else global_scale.cpu()
+        tensors = {"weight_scale": scales, "weight_global_scale": _divisor(factor)}
     elif is_plain and (size, scales.dtype) == (32, torch.float8_e8m0fnu) and global_scale is None:
         format, strategy, tensors = "mxfp4-pack", "group", {"weight_scale": scales.view(torch.uint8)}
     else:
         raise ValueError("compressed-tensors holds FP4 only as NVFP4 or MXFP4, in whole groups that are in order")
     weights = _arguments("float", 4, strategy, group_size=size, scale_dtype=str(tensors["weight_scale"].dtype))
     return Stored(_scheme(format, weights), tensors | {"weight_packed": _words(weight.codes, 4).view(torch.uint8)})
+
+
+def _divisor(factor: Tensor) -> Tensor:
+    """In fp64 if need be, since not every fp32 number is the reciprocal of another."""
+    return divisor if torch.equal(1 / (divisor := 1 / factor), factor) else 1 / factor.double()
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:

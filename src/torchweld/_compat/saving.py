@@ -1,30 +1,56 @@
-"""How transformers' own `save_pretrained` shows itself to a layer. This does not import transformers."""
+"""Routes transformers' `save_pretrained` to torchweld. This module does not import transformers."""
 
-import inspect
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
 
+from torch.nn import Module
 
-import torch
-
-WRITES_SCALES = "_torchweld_writes_scales"  # marks a model whose config describes its codes
-REMEDY = """Call torchweld.quantize_(model, "fp8", ignore=["*"]), which changes no layer, and save again"""
-
-
-def saves_adapter(model: torch.nn.Module) -> bool:
-    """Whether `save_pretrained` writes a PEFT adapter alone."""
-    return getattr(model, "_hf_peft_config_loaded", False)
+_MODELS = "transformers.modeling_utils"
 
 
-class GuardsSaving:
-    """For a layer that holds codes. It stops transformers from writing them as if they were weights."""
+@functools.cache
+def intercept(holder: type[Module]) -> None:
+    """From now on, torchweld saves each model that has a `holder` in it, even if transformers is imported later.
 
-    @property
-    def _tied_weights_keys(self) -> None:
-        """`save_pretrained` asks each module for these before it writes a weight, even if it is given a state dict."""
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_qualname != "PreTrainedModel.save_pretrained":
-            frame = frame.f_back
-        if frame is not None and not (saves_adapter(model := frame.f_locals["self"]) or hasattr(model, WRITES_SCALES)):
-            raise RuntimeError(
-                f"no weights were saved: transformers would read the codes of {type(self).__name__} back without "
-                f"their scales. {REMEDY}"
-            )
+    A layer does not know the models that it is in, and transformers writes the config before it asks any layer.
+    """
+    if _MODELS in sys.modules:
+        _patch(sys.modules[_MODELS].PreTrainedModel, holder)
+    else:
+        sys.meta_path.insert(0, _PatchingFinder(holder))
+
+
+def _patch(models: Any, holder: type[Module]) -> None:
+    original = models.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Module, *args: Any, **kwargs: Any) -> Any:
+        saves_adapter = getattr(self, "_hf_peft_config_loaded", False)  # and none of the model's own tensors
+        if saves_adapter or not any(isinstance(each, holder) for each in self.modules()):
+            return original(self, *args, **kwargs)
+        # By name, since it needs transformers, which is loaded by now.
+        return importlib.import_module("torchweld._hf.saving").save(original, self, args, kwargs)
+
+    models.save_pretrained = save_pretrained
+
+
+class _PatchingFinder:
+    def __init__(self, holder: type[Module]) -> None:
+        self._holder = holder
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name != _MODELS or (spec := PathFinder.find_spec(name, path)) is None:
+            return None
+        loader: Any = spec.loader
+        run = loader.exec_module
+
+        def run_and_patch(module: Any) -> None:
+            run(module)
+            _patch(module.PreTrainedModel, self._holder)
+
+        loader.exec_module = run_and_patch
+        return spec

@@ -7,6 +7,7 @@ not land in it as it is in the live model is refused.
 import collections
 import copy
 import logging
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,6 +28,7 @@ State = dict[str, Tensor]
 
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("query", "key", "value"))  # by vLLM
 _KEY_PROJECTIONS = ("k_proj", "qkv_proj")  # compressed-tensors knows an attention module by them
+_INDEXED = re.compile(r"(.*?\.)(\d+)(\..*)")
 
 _log = logging.getLogger("torchweld")
 
@@ -48,7 +50,7 @@ def prepare(model: PreTrainedModel, given: State | None, original_names: bool) -
         state |= {f"{name}.{key}": tensor for key, tensor in each.tensors.items()}
     state = remove_tied_weights_from_state_dict(_without_aliases(state, rebuilt), model)
     on_disk = _names_on_disk(model, rebuilt)
-    if original_names and all(f"{name}.weight" in on_disk for name in layers):  # else codes would be rearranged
+    if original_names and _takes_names_on_disk(rebuilt, stored, on_disk):
         state = _renamed(model, state, stored)
     if stored or has_kv_scales:
         vars(model.config)["quantization_config"] = _config(rebuilt, stored, on_disk, has_kv_scales)
@@ -77,13 +79,19 @@ def _rebuilt(model: PreTrainedModel, layers: Iterable[str]) -> PreTrainedModel:
 def _check_fits(rebuilt: PreTrainedModel, layers: dict[str, Quantized], state: State) -> None:
     places, kind = dict(rebuilt.named_modules(remove_duplicate=False)), type(rebuilt).__name__
     shapes = {key: each.shape for key, each in state.items() if isinstance(each, Tensor)}
+    strays = sorted(shapes.keys() - rebuilt.state_dict().keys())
     for name, layer in layers.items():
         if name not in places:
             raise _refusal(name, f"{kind} has no such layer; if it belongs to an adapter, merge that first")
         if not linears.is_linear(places[name]):
             raise _refusal(name, f"compressed-tensors holds only torch.nn.Linear, not {type(places[name]).__name__}")
+        if (layer.bias is None) != (places[name].bias is None):
+            raise _refusal(name, f"it has {'no' if layer.bias is None else 'a'} bias, but the config says otherwise")
         shapes[f"{name}.weight"] = torch.Size([layer.out_features, layer.in_features])
     for key, needed in rebuilt.named_parameters(remove_duplicate=False):
+        owner = key.rpartition(".")[0]
+        if key not in shapes and (inner := next((each for each in strays if each.startswith(f"{owner}.")), None)):
+            raise _refusal(owner, f"{kind} has no place for {inner}; if it belongs to an adapter, merge that first")
         if shapes.get(key, needed.shape) != needed.shape:
             reason = f"it has shape {list(shapes[key])}, but the config needs {list(needed.shape)}"
             raise _refusal(key, f"{reason}. One rank's part of a split model is no model")
@@ -91,9 +99,12 @@ def _check_fits(rebuilt: PreTrainedModel, layers: dict[str, Quantized], state: S
 
 def _stored(name: str, layer: Quantized, state: State, is_given: bool) -> writer.Stored:
     """Takes the layer's entries out of `state`."""
-    own = {key: state.pop(f"{name}.{key}") for key in layer.state_dict() if f"{name}.{key}" in state}
+    own = {key.removeprefix(f"{name}."): state.pop(key) for key in list(state) if key.startswith(f"{name}.")}
     if is_given and own:
-        (layer := copy.deepcopy(layer)).load_state_dict(own)
+        try:
+            (layer := copy.deepcopy(layer)).load_state_dict(own)
+        except RuntimeError as error:
+            raise _refusal(name, error) from None
     try:
         stored = writer.stored(layer)
     except ValueError as error:
@@ -150,9 +161,16 @@ def _names_on_disk(model: PreTrainedModel, rebuilt: PreTrainedModel) -> dict[str
     return {names[id(each)]: key for key, each in revert_weight_conversion(model, state).items() if id(each) in names}
 
 
+def _takes_names_on_disk(rebuilt: PreTrainedModel, stored: dict[str, writer.Stored], on_disk: dict[str, str]) -> bool:
+    """Not if codes would be rearranged. And transformers takes experts that it must join for packed, except in FP8."""
+    has_joined_experts = any("experts" in key and key not in on_disk for key in rebuilt.state_dict())
+    is_fp8 = all(each.scheme["format"] == "float-quantized" for each in stored.values())
+    return all(f"{name}.weight" in on_disk for name in stored) and (is_fp8 or not has_joined_experts)
+
+
 def _renamed(model: PreTrainedModel, state: State, stored: dict[str, writer.Stored]) -> State:
     """transformers does not cast a tensor that it renames, so layers with scales of another dtype keep their names."""
-    uncast = {torch.float32, torch.bfloat16, torch.float16} - {model.dtype}
+    uncast = {torch.float64, torch.float32, torch.bfloat16, torch.float16} - {model.dtype}
     stays = {name for name, each in stored.items() if any(tensor.dtype in uncast for tensor in each.tensors.values())}
     kept = {key: each for key, each in state.items() if key.rpartition(".")[0] in stays}
     return revert_weight_conversion(model, {key: each for key, each in state.items() if key not in kept}) | kept
@@ -161,32 +179,44 @@ def _renamed(model: PreTrainedModel, state: State, stored: dict[str, writer.Stor
 def _config(
     rebuilt: PreTrainedModel, stored: dict[str, writer.Stored], on_disk: dict[str, str], has_kv_scales: bool
 ) -> writer.Json:
-    """The commonest scheme is that of every linear layer, and the exceptions are named."""
+    """A reader may know a layer by its live name, by that on disk, or by that in the model with or without a head."""
+    prefix, is_base = f"{rebuilt.base_model_prefix}.", rebuilt.base_model is rebuilt
+
+    def on_file(name: str) -> str:
+        return on_disk.get(f"{name}.weight", name).removesuffix(".weight")
 
     def spellings(names: Iterable[str]) -> set[str]:
-        """Live, on disk, and in the same model with or without a head."""
-        prefix, is_base = f"{rebuilt.base_model_prefix}.", rebuilt.base_model is rebuilt
-        return {
-            spelling
-            for name in names
-            for spelling in (
-                name,
-                on_disk.get(f"{name}.weight", name).removesuffix(".weight"),
-                prefix + name if is_base else name.removeprefix(prefix),
-            )
-        }
+        others = {name: prefix + name if is_base else name.removeprefix(prefix) for name in names}
+        return {*others, *others.values(), *map(on_file, others)}
+
+    def targets(names: list[str]) -> set[str]:
+        """Patterns, since transformers warns of each name that it does not find. vLLM renames only plain names."""
+        renamed = {each for name in names if on_file(name) != name for each in (name, on_file(name))}
+        return renamed | _patterns(prefix, names if is_base else [name.removeprefix(prefix) for name in names])
 
     modules = dict(rebuilt.named_modules(remove_duplicate=False))
+    plain = [name for name, module in modules.items() if name not in stored and _multiplies(module)]
     by_scheme = collections.defaultdict(list)
     for name, each in stored.items():
         by_scheme[repr(each.scheme)].append(name)
-    groups = []
-    for names in sorted(by_scheme.values(), key=len, reverse=True):
-        heads = [name for name in names if modules[name] is rebuilt.get_output_embeddings()]  # no Linear in vLLM
-        groups.append((stored[names[0]].scheme, spellings(names) if groups else {"Linear", *spellings(heads)}))
-    plain = [name for name, module in modules.items() if name not in stored and _multiplies(module)]
-    ignore = (spellings(plain) | {"lm_head"}) - stored.keys()
-    return writer.quantization_config(groups, ignore, has_kv_scales)
+    # In vLLM, "Linear" beats the names of the layers that it fuses, and covers experts, but no head.
+    is_uniform = (
+        len(by_scheme) == 1
+        and all(isinstance(modules[name], torch.nn.Linear) for name in plain)
+        and not any(modules[name] is rebuilt.get_output_embeddings() for name in stored)
+    )
+    groups = [(stored[names[0]].scheme, {"Linear"} if is_uniform else targets(names)) for names in by_scheme.values()]
+    return writer.quantization_config(groups, (spellings(plain) | {"lm_head"}) - stored.keys(), has_kv_scales)
+
+
+def _patterns(optional_prefix: str, names: Iterable[str]) -> set[str]:
+    """They match just these names. Those that differ only in their first index share one."""
+    indices = collections.defaultdict(list)
+    for name in names:
+        before, index, after = match.groups() if (match := _INDEXED.fullmatch(name)) else (name, "", "")
+        indices[re.escape(before), re.escape(after)].append(index)
+    start = f"re:({re.escape(optional_prefix)})?"
+    return {f"{start}{before}({'|'.join(each)}){after}$".replace("()", "") for (before, after), each in indices.items()}
 
 
 def _multiplies(module: Module) -> bool:

@@ -1,11 +1,11 @@
 """`save_pretrained` for a model with quantized layers: it writes compressed-tensors."""
 
 import copy
+import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -14,59 +14,53 @@ from torchweld._compat import saving
 from torchweld._hf import export
 from torchweld._ops.fixed_buffers import FixedBuffers
 
-_METHOD = "save_pretrained"
-
 
 def attach(model: PreTrainedModel) -> PreTrainedModel:
-    """Has `save_pretrained` deal with quantized layers, in `model` and in the transformers models that it is made of."""
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel) and any(isinstance(each, FixedBuffers) for each in part.modules()):
-            vars(part)[_METHOD] = _Save(part)
+    """Has `save_pretrained` deal with the quantized layers of `model`."""
+    saving.intercept(FixedBuffers)
     return model
 
 
-class _Save:
-    """Acts as a bound method, without the cycle that would keep a deleted model's memory. Pickles hold its name."""
-
-    def __init__(self, model: PreTrainedModel) -> None:
-        # The attributes outlive the model in `load(...).save_pretrained(...)`. When it dies, they let go of this.
-        self._kind, self._attributes = type(model), (attributes := vars(model))
-        self._model = weakref.ref(model, lambda _: attributes.pop(_METHOD, None))
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-        return _Save, (self._shallow_copy() if (model := self._model()) is None else model,)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        arguments = inspect.signature(PreTrainedModel.save_pretrained).bind(None, *args, **kwargs).arguments
-        arguments |= arguments.pop("kwargs", {})
-        del arguments["self"]
-        _save(self._shallow_copy(), Path(arguments.pop("save_directory")), arguments)
-
-    def _shallow_copy(self) -> PreTrainedModel:
-        model = object.__new__(self._kind)
-        vars(model).update((name, value) for name, value in self._attributes.items() if name != _METHOD)
-        return model
-
-
-def _save(model: PreTrainedModel, folder: Path, arguments: dict[str, Any]) -> None:
-    """`model` is a shallow copy. It gets a config of its own, since transformers writes to that."""
-    model.config = copy.deepcopy(model.config)
-    if saving.saves_adapter(model):
-        return model.save_pretrained(folder, **arguments)
+def save(original: Callable[..., None], live: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """`original` is transformers' own method, which writes the files."""
+    arguments = inspect.signature(original).bind(live, *args, **kwargs).arguments
+    arguments |= arguments.pop("kwargs", {})
+    del arguments["self"]
+    folder = Path(arguments.pop("save_directory"))
     if arguments.get("distributed_checkpoint"):
         raise ValueError("a quantized model cannot be saved with distributed_checkpoint=True")
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, but a model is saved to a folder")
-    vars(model)[saving.WRITES_SCALES] = True
+    model = copy.copy(live)
+    model.config = copy.deepcopy(live.config)  # both `export` and transformers write to it
     state = export.prepare(model, arguments.get("state_dict"), arguments.get("save_original_format", True))
     arguments |= {"state_dict": state, "save_original_format": False}  # the names are final
     if arguments.get("push_to_hub"):
-        arguments.setdefault("repo_id", folder.name)
-    if not model.should_save_on_this_rank(arguments.get("is_main_process", True)):
-        return model.save_pretrained(folder, **arguments)
-    folders.replace(folder.resolve(), arguments.get("variant"), lambda new: model.save_pretrained(new, **arguments))
+        arguments.setdefault("repo_id", folder.resolve().name)
+    write = functools.partial(original, model, **arguments)
+    if model.should_save_on_this_rank(arguments.get("is_main_process", True)):
+        folders.replace(folder.resolve(), arguments.get("variant"), write)
+    else:
+        write(folder)  # it writes nothing, but may meet the other ranks
 
 
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    """What models that an earlier release pickled hold. It has no way to reach them."""
-    raise NotImplementedError(f"this model was pickled by a release that could not save it. {saving.REMEDY}")
+def __getattr__(name: str) -> object:
+    """Earlier releases put `_refuse_to_save` on a model as its `save_pretrained`, so their pickles ask for it.
+
+    That happens before the model gets its attributes, so it can be made to leave this one out.
+    """
+    if name != "_refuse_to_save":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    saving.intercept(FixedBuffers)
+    return _dropped_when_unpickled()
+
+
+@functools.cache
+def _dropped_when_unpickled() -> object:
+    marker, original = object(), PreTrainedModel.__setstate__
+
+    def set_state(self: PreTrainedModel, state: dict[str, Any]) -> None:
+        original(self, {name: value for name, value in state.items() if value is not marker})
+
+    PreTrainedModel.__setstate__ = set_state  # type: ignore[method-assign]
+    return marker
