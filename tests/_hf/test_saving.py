@@ -439,6 +439,11 @@ REFUSED = {
     "weight_scale is not positive": lambda _: with_layers(filled(1.0, FP8, 0.0)),
     "only as NVFP4 or MXFP4": lambda _: with_layers(weight_only("fp4", 64)),
     "global scale only for NVFP4": lambda _: with_layers(weight_only("int8", 64, global_scale=3.0)),
+    "scales are not finite": lambda _: with_layers(
+        lambda _: WeightOnlyLinear(
+            Unpacked(WeightFormat("int8"), torch.ones(128, 256).byte(), torch.full((128, 1), torch.inf))
+        )
+    ),
     "it has a bias": lambda _: with_layers(bare_codes(bias=torch.ones(128))),
     "not Conv1D": lambda _: quantized(kind="gpt2"),
     "part of a split model": lambda _: with_layers(lambda _: QuantLinear.from_linear(torch.nn.Linear(128, 128, False))),

@@ -94,6 +94,8 @@ def _with_inputs(layer: QuantLinear) -> Stored:
 
 
 def _weight_only(weight: Unpacked) -> Stored:
+    if not weight.scales.float().isfinite().all():
+        raise ValueError("its scales are not finite")
     if weight.format.codes == "fp4":
         return _fp4(weight)
     (count, depth), size, bits = weight.codes.shape, weight.format.group_size, BITS[weight.format.codes]
