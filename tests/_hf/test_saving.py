@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.checkpoints import FP8, LAYOUTS, edit_tensors, read_tensors, write
+from support.checkpoints import FP8, LAYOUTS, read_tensors, write
 from support.checks import assert_same_bits, relative_error, typical_error
 from support.models import byte_tokenizer, save
 from support.saving import (

@@ -62,5 +62,5 @@ def _dropped_when_unpickled() -> object:
     def set_state(self: PreTrainedModel, state: dict[str, Any]) -> None:
         original(self, {name: value for name, value in state.items() if value is not marker})
 
-    PreTrainedModel.__setstate__ = set_state  # type: ignore[method-assign]
+    PreTrainedModel.__setstate__ = set_state
     return marker
