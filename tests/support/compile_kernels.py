@@ -1,5 +1,6 @@
 """Builds kernels for a GPU that need not be present, and yields facts about each. TRITON_INTERPRET must be off."""
 
+import dataclasses
 import re
 import subprocess
 import tempfile
@@ -16,8 +17,10 @@ from support.cases import EPILOGUES, activations, dtype_of, make_op
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
 from support.rope import make_rope
+from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
-from torchweld._ir.specs import Activate, AttentionOp, MatmulOp
+from torchweld._ir.operands import mapped
+from torchweld._ir.specs import Activate, AttentionOp, LinearOp, MatmulOp
 from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel, signal_peers
 from torchweld._kernels.common.launcher import Launcher
 
@@ -90,6 +93,34 @@ def build_matmuls(arch):
         facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
         facts["spilled_bytes"] = spilled_bytes(kernel) if arch == "sm_90" else 0
         yield {**facts, "shared_bytes": kernel.metadata.shared}
+
+
+def _loop(sass):
+    """The instructions of a kernel's longest loop."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    jumps = [(int(found[1], 16), at) for at, text in lines if (found := re.search(r"BRA.* 0x([0-9a-f]+)", text))]
+    first, last = max(jumps, key=lambda jump: jump[1] - jump[0])
+    return [text for at, text in lines if first <= at <= last]
+
+
+def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
+    """Two weights are gate and up."""
+    gpu, small = use_absent_gpu(arch), make_linear(name, tokens, [2] * len(widths), depth, dtype)
+    weights = [
+        mapped(weight, lambda x, width=width: x.new_empty(width, *x.shape[1:]) if len(x) == 2 else x)
+        for weight, width in zip(small.weights, widths, strict=True)
+    ]
+    silu = Activate("silu", torch.float32, dtype, dtype) if len(widths) == 2 else None
+    with mock.patch.object(torch, "mm"):
+        kernels = build_op(LinearOp(dataclasses.replace(small, weights=weights), silu), gpu)
+    for kernel in kernels:
+        facts = {"name": kernel.name.removeprefix("torchweld_"), "shared_bytes": kernel.metadata.shared}
+        if arch.startswith("sm"):
+            loop = _loop(dump(kernel, "-sass"))
+            facts["spilled_bytes"] = spilled_bytes(kernel)
+            facts["stores_in_loop"] = sum(bool(re.search(r"\bSTS", each)) for each in loop)
+            facts["instructions_in_loop"] = len(loop)
+        yield facts
 
 
 def build_rope(arch):

@@ -34,10 +34,33 @@ def _exact_cast(data, source, target, rounding_mode):
     return values.to(_TORCH_DTYPES[target]).view(_BITS[target.primitive_bitwidth]).numpy().reshape(data.shape)
 
 
+def _wide(handle):
+    """The interpreter holds bf16 as integers, and would compute with those."""
+    is_bf16 = handle.dtype.scalar == tl.bfloat16
+    return (handle.data.astype(np.uint32) << 16).view(np.float32) if is_bf16 else handle.data
+
+
+def _narrow(values, like):
+    if like.dtype.scalar == tl.bfloat16:
+        return interpreter.TensorHandle(
+            _exact_cast(values.astype(np.float32), tl.float32, tl.bfloat16, None), tl.bfloat16
+        )
+    return interpreter.TensorHandle(values.astype(like.data.dtype), like.dtype.scalar)
+
+
 def _exact_fma(self, a, b, c):
     """The interpreter's own rounds the product."""
-    result = a.data.astype(np.float64) * b.data + c.data
-    return interpreter.TensorHandle(result.astype(c.data.dtype), c.dtype.scalar)
+    return _narrow(_wide(a).astype(np.float64) * _wide(b) + _wide(c), c)
+
+
+def _exact_product(self, a, b):
+    return _narrow(_wide(a) * _wide(b), a)
+
+
+def _exact_dot(self, a, b, *rest, dot=interpreter.InterpreterBuilder.create_dot):
+    if a.dtype.scalar == tl.bfloat16:
+        a, b = (interpreter.TensorHandle(_wide(each), tl.float32) for each in (a, b))
+    return dot(self, a, b, *rest)
 
 
 @contextlib.contextmanager
@@ -45,6 +68,8 @@ def exact_arithmetic():
     with (
         mock.patch.object(interpreter, "_convert_float", _exact_cast),
         mock.patch.object(interpreter.InterpreterBuilder, "create_fma", _exact_fma),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_fmul", _exact_product),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _exact_dot),
         np.errstate(all="ignore"),
     ):
         yield
@@ -85,7 +110,7 @@ def on_this_gpu(gpu):
 
 @contextlib.contextmanager
 def kernels_on_the_cpu(gpu=INTERPRETED):
-    """Attention, matmul and RoPE ops pick and run their launches as on a GPU."""
+    """Attention, matmul, linear and RoPE ops pick and run their launches as on a GPU."""
     with (
         on_this_gpu(gpu),
         mock.patch.object(rows.RowFamily, "plan_kernels", return_value=None),

@@ -1,19 +1,31 @@
 """The linear family: an input that is not quantized, by several weights of any one format."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchweld import _reference
+from torchweld import _compat, _reference
 from torchweld._ir.formats import BITS, SMALLEST_GROUP, WeightFormat
+from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8, Linear, LinearOp, RowOp, Weight
 from torchweld._ops.checks import check_dtype, check_operand, check_shape
-from torchweld._ops.family import ALL_AXES, LAST_AXIS, Family, Plan
+from torchweld._ops.family import ALL_AXES, LAST_AXIS, Family, Plan, gpu_for
+from torchweld._ops.rows import ROWS
 from torchweld._reference import packing, weights
 
 _SCALE_DTYPES = (*ACTIVATION_DTYPES, FP8, torch.float8_e8m0fnu)
+
+# Whether compiled graphs give this family their 16-bit linear layers too. Off until it has been timed against cuBLAS.
+TAKES_UNQUANTIZED = False
+WORKSPACE_BYTES = 128 << 20  # for the values of a weight that cuBLAS multiplies
+
+
+def most_tokens(format: str | None, dtype: torch.dtype) -> int:
+    """That our kernel takes. Untimed: by count, unpacking a weight takes as long as multiplying it by 256 tokens."""
+    return 0 if dtype == torch.float32 else 256 if format else 64
 
 
 def check_scales(weight: Weight[Tensor], format: WeightFormat, depth: int) -> None:
@@ -59,6 +71,58 @@ def _check(spec: Linear[Tensor]) -> None:
             check_shape("bias", weight.bias, (channels,))
 
 
+def _through_cublas(spec: Linear[Operand], weight: Weight[Operand], gpu: Gpu) -> Callable[..., Tensor]:
+    """A quantized weight is unpacked first, as many channels at a time as fit in the workspace."""
+    from torchweld._kernels.linear.plan import UnpackKernel  # a CPU needs no Triton
+
+    channels, depth = weight.codes.shape[0], spec.x.shape[1]
+    step = min(max(WORKSPACE_BYTES // (depth * spec.x.dtype.itemsize) // 256 * 256, 256), channels)
+    unpack = UnpackKernel(spec, weight, gpu) if spec.format else None
+
+    def multiply(x: Tensor, values: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
+        return torch.mm(x, values.t(), out=out) if bias is None else torch.addmm(bias, x, values.t(), out=out)
+
+    def run(*tensors: Tensor) -> Tensor:
+        x, bias = tensors[spec.x.index], weight.bias and tensors[weight.bias.index]
+        product = x.new_empty((x.shape[0], channels))
+        if unpack is None:
+            return multiply(x, tensors[weight.codes.index], bias, product)
+        workspace = x.new_empty((step, depth))
+        for first in range(0, channels, step):
+            part = slice(first, first + (count := min(step, channels - first)))
+            unpack([*tensors, workspace], first, count)
+            multiply(x, workspace[:count], None if bias is None else bias[part], product[:, part])
+        return product
+
+    return run
+
+
+class _Plan:
+    def __init__(self, op: LinearOp[Operand], gpu: Gpu, device: torch.device) -> None:
+        from torchweld._kernels.linear.plan import LinearKernel  # a CPU needs no Triton
+
+        spec, act, widths = op.producer, op.activation, [weight.codes.shape[0] for weight in op.producer.weights]
+        self._op, self._first, self._empty = op, spec.x.index, _compat.allocator(device)
+        self._most_tokens = most_tokens(spec.format, spec.x.dtype)
+        self._kernel = LinearKernel(op, gpu)
+        self._outputs = [(widths[0], act.dtype)] if act else [(width, spec.x.dtype) for width in widths]
+        self._cublas = [_through_cublas(spec, weight, gpu) for weight in spec.weights]
+        self._activate = None
+        if act is not None:
+            products = [Operand(index, spec.x.dtype, (None, width)) for index, width in enumerate(widths)]
+            self._activate = ROWS.prepare(RowOp(act.of(*products), dependent_launch=op.dependent_launch), device)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        if not (tokens := tensors[self._first].shape[0]):
+            return LINEAR.run_reference(self._op, *tensors)
+        if tokens <= self._most_tokens:
+            results = [self._empty((tokens, width), (width, 1), dtype) for width, dtype in self._outputs]
+            self._kernel([*tensors, *results], tokens)
+            return results
+        results = [multiply(*tensors) for multiply in self._cublas]
+        return results if self._activate is None else self._activate(*results)
+
+
 class LinearFamily(Family):
     kind = LinearOp
     op_names = ("linear", "linear_act")
@@ -90,7 +154,9 @@ class LinearFamily(Family):
         return LAST_AXIS if field == "x" else ALL_AXES
 
     def plan_kernels(self, op: LinearOp[Operand], device: torch.device) -> Plan | None:
-        return None
+        gpu, spec = gpu_for(device, Needs.KERNELS), op.producer
+        has_values = all(all(weight.codes.shape) for weight in spec.weights)
+        return _Plan(op, gpu, device) if gpu and has_values else None
 
 
 LINEAR = LinearFamily()

@@ -105,7 +105,7 @@ class WeightOnlyLinear(WeightAsValues):
         parts = (self._codes, self.scales, self.zeros, self.global_scale)
         return _linear(rows, parts, bias, self.format.codes, self._group_size).view(*x.shape[:-1], self.out_features)
 
-    def _state_problems(self, state: State, prefix: str) -> Iterator[str]:
+    def state_problems(self, state: State, prefix: str) -> Iterator[str]:
         """The parts of a weight have a meaning only together, and in their own dtypes."""
         own = dict(self.named_buffers(prefix[:-1], recurse=False, remove_duplicate=False))
         given = [key for key in state if key.startswith(prefix) and key != f"{prefix}bias"]
@@ -113,7 +113,7 @@ class WeightOnlyLinear(WeightAsValues):
             yield f"it has {', '.join(given)}, but the layer's format and layout need {', '.join(own)}"
         for key in own.keys() & given:
             if isinstance(state[key], Tensor) and state[key].dtype != own[key].dtype:
-                yield f"{key} is {state[key].dtype}, but needs {own[key].dtype}, and a cast would not keep what codes mean"
+                yield f"{key} is {state[key].dtype}, but needs {own[key].dtype}, and a cast may change the weight"
 
     def extra_repr(self) -> str:
         groups = f"groups of {self.format.group_size}" if self.format.group_size else "a scale for each channel"

@@ -1,13 +1,14 @@
 """The pass that gives matmuls our kernel, joins those of one input, and moves an activation into them."""
 
 from collections.abc import Container
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from torch.fx import Graph, Node
 
 from torchweld._compiler.graph import calls, edit, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.passes import wording
+from torchweld._compiler.passes.launches import Launch, grouped, insert_launch
 from torchweld._compiler.passes.placement import late_operands
 from torchweld._compiler.passes.reporting import ReportingPass
 from torchweld._compiler.recognize import idioms, matmul
@@ -20,15 +21,6 @@ from torchweld._ops import matmul as ops
 from torchweld._ops.rows import ROWS
 
 _MOST_WEIGHTS = 4  # of one launch
-
-
-@dataclass
-class _Fusion:
-    op: MatmulOp[Node]
-    members: list[Multiplied]
-    before: Node
-    outputs: list[list[Node]]  # the old nodes for each result
-    recomputed: list[Node] = field(default_factory=list)
 
 
 class MatmulPass(ReportingPass):
@@ -55,7 +47,7 @@ class MatmulPass(ReportingPass):
         for each in found.values():
             siblings.setdefault(_input_of(each.spec), []).append(each)
         for members in siblings.values():
-            fusions += self._grouped(members, notes)
+            fusions += grouped(members, _together, _MOST_WEIGHTS, self._disabled, notes)
         for fusion in fusions:
             if (count := len(fusion.members)) > 1:
                 needs = _needs(fusion.op.producer)
@@ -63,7 +55,7 @@ class MatmulPass(ReportingPass):
         replacements = {old: new for each in fusions for old, new in _insert(each, notes.position).items()}
         edit.replace_all(graph, replacements, self._watcher)
 
-    def _with_activation(self, node: Node, found: dict[Node, Multiplied]) -> _Fusion | None:
+    def _with_activation(self, node: Node, found: dict[Node, Multiplied]) -> Launch | None:
         match calls.read(node, ROWS):
             case (op, outputs) if isinstance(op.producer, Activation) and isinstance(op.epilogue, Quantize):
                 act = op.producer
@@ -90,22 +82,7 @@ class MatmulPass(ReportingPass):
                 )
         activation = Activate(act.function, act.inner_dtype, act.activated_dtype, act.dtype)
         joined = MatmulOp(_joined(members), activation, op.epilogue, op.store_value)
-        return _Fusion(joined, members, node, list(outputs.values()))
-
-    def _grouped(self, members: list[Multiplied], notes: Notes) -> list[_Fusion]:
-        """Each joins the launch before it, if its own operands are to be had by then."""
-        position, most, fusions = notes.position, 1, list[_Fusion]()
-        if len(members) > 1:
-            with notes.attempt("matmul_group", members[0].root):
-                check_enabled("matmul_group", self._disabled)
-                most = _MOST_WEIGHTS
-        for each in sorted(members, key=lambda member: position[member.output]):
-            if fusions and len((last := fusions[-1]).members) < most:
-                with notes.attempt("matmul_group", each.root):
-                    fusions[-1] = _together([*last.members, each], position)
-                    continue
-            fusions.append(_together([each], position))
-        return fusions
+        return Launch(joined, members, node, list(outputs.values()))
 
 
 def _needs(spec: Matmul[Node]) -> Needs:
@@ -144,13 +121,13 @@ def _joined(members: list[Multiplied]) -> Matmul[Node]:
     )
 
 
-def _together(members: list[Multiplied], position: dict[Node, int]) -> _Fusion:
+def _together(members: list[Multiplied], position: dict[Node, int]) -> Launch:
     spec, before = _joined(members), members[0].output
     recomputed = late_operands([spec], position[before], position, None)
-    return _Fusion(MatmulOp(spec), members, before, [[each.output] for each in members], recomputed)
+    return Launch(MatmulOp(spec), members, before, [[each.output] for each in members], recomputed)
 
 
-def _insert(fusion: _Fusion, position: dict[Node, int]) -> dict[Node, Node]:
+def _insert(fusion: Launch, position: dict[Node, int]) -> dict[Node, Node]:
     before, spec = fusion.before, fusion.op.producer
     copies = edit.insert_copies(before, fusion.recomputed)
     scales = [copies.get(scale, scale) for scale in spec.weight_scales]
@@ -158,15 +135,4 @@ def _insert(fusion: _Fusion, position: dict[Node, int]) -> dict[Node, Node]:
         if member.is_pytorchs and spec.block:
             scales[index] = edit.insert(before, aten.permute.default, scales[index], [1, 0])
     op = replace(fusion.op, producer=replace(spec, weight_scales=scales))
-    _, results = calls.insert(before, op, copies, like=fusion.members[0].root)
-    replacements = {}
-    for old_nodes, new in zip(fusion.outputs, results, strict=True):
-        for old in old_nodes:
-            place = old.next if position[old] >= position[before] else before
-            replacements[old] = edit.insert_view(place, new, old, relative=_relative(fusion))
-    return replacements
-
-
-def _relative(fusion: _Fusion) -> Node:
-    """A tensor whose leading axes may be those of the old results."""
-    return walk.lineage(fusion.members[0].spec.codes)[0]
+    return insert_launch(replace(fusion, op=op), copies, spec.codes, position)

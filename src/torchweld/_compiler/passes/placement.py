@@ -91,6 +91,7 @@ _NAMES = {
     "up": "gated tensor",
     "x": "input",
     "weights": "weight",
+    "codes": "weight",
     "weight_scales": "weight's scale",
     "biases": "bias",
     "values": "value to cache",

@@ -12,6 +12,8 @@ from torchweld._ir.specs import (
     Activation,
     AttentionOp,
     Epilogue,
+    Linear,
+    LinearOp,
     Matmul,
     MatmulOp,
     Norm,
@@ -64,11 +66,16 @@ def describe_matmul(spec: Matmul[Node]) -> str:
     return f"{_FORMATS[facts.dtype(spec.codes)]} matmul{scales}"
 
 
-def describe_matmul_act(op: MatmulOp[Node]) -> str:
+def describe_linear(spec: Linear[Node]) -> str:
+    if spec.format is None:
+        return "16-bit matmul"
+    return f"weight-only {spec.format.upper()} matmul" + f" with groups of {spec.group_size}" * bool(spec.group_size)
+
+
+def describe_matmul_act(op: MatmulOp[Node] | LinearOp[Node]) -> str:
     assert op.activation is not None
-    assert op.epilogue is not None
-    activation = _activation(op.activation.function, len(op.producer.weights) > 1)
-    return f"matmul + {activation} + {_quantization(op.epilogue)}"
+    epilogue = [_quantization(op.epilogue)] if isinstance(op, MatmulOp) and op.epilogue else []
+    return " + ".join(["matmul", _activation(op.activation.function, len(op.producer.weights) > 1), *epilogue])
 
 
 def describe_rope(op: RopeOp[Node]) -> str:

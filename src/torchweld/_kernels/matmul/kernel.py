@@ -26,7 +26,7 @@ class _Weight(NamedTuple):
 
 
 @triton.jit
-def _pick(choices: tl.tuple, which: tl.tensor) -> tl.tensor:
+def pick(choices: tl.tuple, which: tl.tensor) -> tl.tensor:
     picked = choices[0]
     for index in tl.static_range(1, len(choices)):
         picked = tl.where(which == index, choices[index], picked)
@@ -34,22 +34,24 @@ def _pick(choices: tl.tuple, which: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _channels(weights: tl.tuple, which: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, shape: tl.tuple) -> tl.tensor:
+def tile_channels(
+    weights: tl.tuple, which: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, shape: tl.tuple
+) -> tl.tensor:
     """Past a weight's end, the last channel repeats, which needs no mask."""
     channels = start + tl.arange(0, COUNT) % shape.channels
-    return tl.minimum(channels, _pick(weights.widths, which) - 1) if shape.ragged else channels
+    return tl.minimum(channels, pick(weights.widths, which) - 1) if shape.ragged else channels
 
 
 @triton.jit
 def _own_weight(weights: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tuple:
-    channels = _channels(weights, which, start, shape.folds * shape.channels, shape)
+    channels = tile_channels(weights, which, start, shape.folds * shape.channels, shape)
     fold = tl.arange(0, shape.folds * shape.channels) // shape.channels
     scale, group_stride = 0, 0
     if shape.blocked:
-        group_stride = _pick(weights.group_strides, which)
-        offsets = channels // shape.block_channels * _pick(weights.row_strides, which) + fold * group_stride
-        scale = _pick(weights.scales, which) + offsets
-    codes = _pick(weights.codes, which) + channels.to(tl.int64) * shape.depth + fold * shape.step
+        group_stride = pick(weights.group_strides, which)
+        offsets = channels // shape.block_channels * pick(weights.row_strides, which) + fold * group_stride
+        scale = pick(weights.scales, which) + offsets
+    codes = pick(weights.codes, which) + channels.to(tl.int64) * shape.depth + fold * shape.step
     return _Weight(codes, scale, group_stride)
 
 
@@ -75,21 +77,27 @@ def _accumulate(
 
 @triton.jit
 def _fetch_scale_and_bias(weights: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tuple:
-    channels, scale, bias = _channels(weights, which, start, shape.channels, shape)[:, None], 1.0, 0.0
+    channels, scale, bias = tile_channels(weights, which, start, shape.channels, shape)[:, None], 1.0, 0.0
     if shape.scaled:
-        scale = tl.load(_pick(weights.scales, which) + channels * _pick(weights.row_strides, which))
+        scale = tl.load(pick(weights.scales, which) + channels * pick(weights.row_strides, which))
     if shape.biased:
-        bias = tl.load(_pick(weights.biases, which) + channels)
+        bias = tl.load(pick(weights.biases, which) + channels)
     return scale, bias
+
+
+@triton.jit
+def diagonal_sum(total: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    """[channels, tokens], from a folded tile."""
+    row_fold = tl.arange(0, total.shape[0])[:, None] // shape.channels
+    column_fold = tl.arange(0, total.shape[1])[None, :] // shape.tokens
+    diagonal = tl.where(row_fold == column_fold, total, 0)
+    return tl.sum(tl.sum(tl.reshape(diagonal, [shape.folds, shape.channels, shape.folds, shape.tokens]), 2), 0)
 
 
 @triton.jit
 def _product(total: tl.tensor, of_token: tl.tensor, fetched: tl.tuple, shape: tl.tuple) -> tl.tensor:
     if shape.folds > 1:
-        row_fold = tl.arange(0, total.shape[0])[:, None] // shape.channels
-        column_fold = tl.arange(0, total.shape[1])[None, :] // shape.tokens
-        diagonal = tl.where(row_fold == column_fold, total, 0)
-        total = tl.sum(tl.sum(tl.reshape(diagonal, [shape.folds, shape.channels, shape.folds, shape.tokens]), 2), 0)
+        total = diagonal_sum(total, shape)
     if shape.scaled:
         total = total.to(tl.float32) * of_token[None, :] * fetched[0]
     return total + fetched[1].to(tl.float32) if shape.biased else total
@@ -126,8 +134,8 @@ def matmul_kernel(
     if DEPENDENT_LAUNCH:
         if shape.early_bytes > 0:
             for index in tl.static_range(2 if shape.gated else 1):
-                rows = _channels(weights, which + index, start, shape.channels, shape).to(tl.int64)
-                prefetch_runs(_pick(weights.codes, which + index) + rows * shape.depth, shape.early_bytes)
+                rows = tile_channels(weights, which + index, start, shape.channels, shape).to(tl.int64)
+                prefetch_runs(pick(weights.codes, which + index) + rows * shape.depth, shape.early_bytes)
         gdc_wait()
         gdc_launch_dependents()
 
@@ -155,7 +163,7 @@ def matmul_kernel(
         if shape.gated:
             total_up = _accumulate(total_up, up, right, of_group, step, shape)
 
-    value, width = _product(total, of_token, fetched, shape), _pick(weights.widths, which)
+    value, width = _product(total, of_token, fetched, shape), pick(weights.widths, which)
     rows, columns = tokens.to(tl.int64)[:, None], start + tl.arange(0, shape.channels)[None, :]
     stored = is_token[:, None] & (columns < width) if shape.ragged else is_token[:, None]
     if shape.activated:
@@ -169,5 +177,5 @@ def matmul_kernel(
             store_rows(products[0], value, tile, WIDTH)
         finish(sink, scalar, value, None, tile, WIDTH)
     else:
-        product = _pick(products, which)
+        product = pick(products, which)
         tl.store(product + rows * width + columns, tl.trans(value.to(product.dtype.element_ty)), stored)
