@@ -1,19 +1,23 @@
 """Weight-only checkpoints in each tool's packing load with no change of value."""
 
+import itertools
 import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import checkpoints
 from support.checks import relative_error, typical_error
 from support.models import save, tiny_decoder
 from support.packed import PACKINGS, Bytes, Integers, put, words, write
+from transformers import PreTrainedConfig
 
 import torchweld
-from torchweld._checkpoint import rounding, shards
+from torchweld._checkpoint import files, formats, packed, rounding, shards
+from torchweld._checkpoint.scales import Scales
+from torchweld._hf.loading import linears
 from torchweld._ir import gpus
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld.nn import QuantLinear
@@ -72,6 +76,21 @@ def test_variations_of_a_checkpoint(name, kind, config, ignore, layers, tmp_path
     check(tmp_path, write(tmp_path, original, PACKINGS[name], ignore=ignore), layers)
 
 
+# A part of 384 ends inside a larger group, and a part of 136 inside a word too.
+@pytest.mark.parametrize("name", PACKINGS)
+def test_a_layer_can_be_cut_anywhere(name, tmp_path):
+    for size, axis, count in itertools.product([384, 136], [0, 1], [2, 4]):
+        tensors, whole = PACKINGS[name].draw(size, size)
+        save_file({f"a.{key}": each.contiguous() for key, each in tensors.items()}, tmp_path / "model.safetensors")
+        source = files.Source(str(tmp_path), tmp_path / "config.json")
+        recipe = formats.take_recipe(source, PreTrainedConfig(quantization_config=PACKINGS[name].config))
+        for rank, expected in enumerate(whole.chunk(count, axis)):
+            packed.present(stored := shards.Shards(source), recipe)
+            stored.narrow("a.weight", shards.Cut(axis, rank * size // count, size // count, size))
+            layer = linears.from_codes("a.weight", recipe.scheme_of(["a"]), None, stored, Scales(stored), whole.device)
+            assert torch.equal(rounding.dequantized(layer), expected), (size, axis, count, rank)
+
+
 @pytest.mark.parametrize(("tool", "word"), [("gptq", 0x77777777), ("gptq_v2", 0x88888888 - (1 << 32))])
 def test_both_conventions_for_zero_points(tool, word, tmp_path):
     write(tmp_path, decoder(), Integers(tool, symmetric=False))
@@ -111,6 +130,14 @@ def test_zero_points_that_are_not_packed(tmp_path):
     stored = {"weight_packed": words(codes + 8, 4, 1), "weight_scale": torch.ones(64, 3)}
     put(tmp_path, DOWN, stored | {"weight_zero_point": zeros.char()})
     assert torch.equal(down_proj(tmp_path), (codes - zeros[:, torch.arange(160) // 64]).float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float8_e8m0fnu])
+def test_scales_of_fp8_in_unusual_dtypes(dtype, tmp_path):
+    write(tmp_path, decoder(), PACKINGS["fp8_blocks"])
+    scales = torch.tensor([[0.5, 1, 4]]).to(dtype)
+    put(tmp_path, DOWN, {"weight": torch.ones(64, 160).to(checkpoints.FP8), "weight_scale_inv": scales})
+    assert down_proj(tmp_path).tolist() == [[0.5] * 64 + [1] * 64 + [4] * 32] * 64
 
 
 def test_autogptq_stores_biases_of_zero_that_the_model_lacks(tmp_path):

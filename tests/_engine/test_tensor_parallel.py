@@ -162,12 +162,9 @@ def check_parts(results, expected):
         assert relative_error(torch.from_numpy(logits), expected(TOKENS).logits) < 1e-5
 
 
-# Half of 192 ends inside a larger group, and half of 136 inside a word too.
-@pytest.mark.sweep(name=["ct_int4_zeros", "ct_int4_rows", "gptq_zeros", "awq", "ct_nvfp4", "ct_mxfp4"])
-@pytest.mark.parametrize("width", [192, 136, 256])
-@pytest.mark.parametrize("name", PACKINGS)
-def test_the_ranks_parts_make_up_the_checkpoints_weights(two, name, width, tmp_path):
-    expected = packed.write(tmp_path, tiny_decoder(num_hidden_layers=1, intermediate_size=width), PACKINGS[name])
+@pytest.mark.parametrize("name", ["ct_int4_zeros", "awq", "modelopt_nvfp4"])
+def test_the_ranks_parts_make_up_a_packed_checkpoints_weights(two, name, tmp_path):
+    expected = packed.write(tmp_path, tiny_decoder(num_hidden_layers=1, intermediate_size=136), PACKINGS[name])
     check_parts(two.run(_on_loading_weights_only, tmp_path), expected)
 
 

@@ -134,6 +134,7 @@ PACKINGS = {
     "ct_int8_zeros": Integers("ct", 8, symmetric=False),
     "gptq": Integers("gptq", group=128),
     "gptq_zeros": Integers("gptq", symmetric=False),
+    "gptq_odd_groups": Integers("gptq", group=24, symmetric=False),
     "gptq_rows": Integers("gptq", group=-1),
     "gptq_shuffled": Integers("gptq", group=64, symmetric=False, shuffled=True),
     "gptq_int8": Integers("gptq", 8, symmetric=False),

@@ -4,20 +4,21 @@ import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import MXFP4, NVFP4, Recipe, WeightOnly
 from torchweld._checkpoint.shards import Entry, Shards
-from torchweld._ir.formats import BITS, Unpacked, WeightFormat
+from torchweld._ir.formats import BITS, SMALLEST_GROUP, Unpacked, WeightFormat
 from torchweld._ir.specs import FP8
 
 _OUTPUTS, _INPUTS = 0, 1  # a weight's axes
 _FLOATS = ("BF16", "F16", "F32")
+_SCALES_OF_FP8 = (*_FLOATS, "F64", "F8_E4M3", "F8_E8M0")  # all that a GPU with FP8 units takes from the same file
 _WITH_QWEIGHT = ("awq", "gptq", "gptq_v2", "gptqmodel")  # they store each matrix transposed
 _INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of eight channels in a row
-_SMALLEST_GROUP = 16  # of those that a layer takes without g_idx
 
 
 def present(shards: Shards, recipe: Recipe) -> None:
@@ -145,9 +146,13 @@ class _Layer:
         shapes = [self._as_stored((count, groups), _OUTPUTS, block_rows)]
         if not (format.group_size or self._has_qweight):  # for each channel, or for the tensor
             shapes += [(count,), (1, count), (), (1,), (1, 1)]
-        _check(key, stored, {NVFP4: ("F8_E4M3",), MXFP4: ("U8", "F8_E8M0")}.get(format, _FLOATS), *shapes)
+        usual = _SCALES_OF_FP8 if format.codes == "fp8" else _FLOATS
+        _check(key, stored, {NVFP4: ("F8_E4M3",), MXFP4: ("U8", "F8_E8M0")}.get(format, usual), *shapes)
         scales = self.shards.read(key)
-        scales = scales.view(torch.float8_e8m0fnu) if format == MXFP4 else scales
+        if format == MXFP4:
+            scales = scales.view(torch.float8_e8m0fnu)
+        elif format != NVFP4 and stored.stored_as not in _FLOATS:
+            scales = scales.float()
         if not (finite := (values := scales.float()).isfinite()).all():
             raise ValueError(f"{key} holds {float(values[~finite][0])}, but a scale must be finite")
         if self._has_qweight:
@@ -217,15 +222,16 @@ def _groups_of_part(
 
     Where a cut would split groups, they become smaller ones. Only if those would be too small does it take a g_idx.
     """
-    columns, depth = entry.spans[1], entry.whole_shape[1]
-    if not (size := format.group_size):
-        return format, torch.zeros(1, dtype=torch.long, device="cpu"), None
-    own_size = size if len(columns) == depth else math.gcd(size, len(columns))
-    if g_idx is None and own_size % _SMALLEST_GROUP == 0:
-        return WeightFormat(format.codes, own_size), _in_order(columns[::own_size], size), None
-    own = _in_order(columns, size) if g_idx is None else g_idx[columns.start : columns.stop]
-    nominal = WeightFormat(format.codes, math.ceil(size / _SMALLEST_GROUP) * _SMALLEST_GROUP)
-    return nominal, torch.arange(format.groups(depth), device="cpu"), own.int()
+    columns, depth, size = entry.spans[1], entry.whole_shape[1], format.group_size
+    if len(columns) == depth or not size:
+        return format, torch.arange(format.groups(depth), device="cpu"), None if g_idx is None else g_idx.int()
+    if g_idx is None and (smaller := math.gcd(size, len(columns))) % SMALLEST_GROUP == 0:
+        return WeightFormat(format.codes, smaller), _in_order(columns[::smaller], size), None
+    in_whole = _in_order(columns, size) if g_idx is None else g_idx[columns.start : columns.stop]
+    used, own = in_whole.unique(return_inverse=True)
+    # These groups differ in size. The format states their mean, which may leave some more that are empty.
+    mean = WeightFormat(format.codes, len(columns) // len(used))
+    return mean, F.pad(used, (0, mean.groups(len(columns)) - len(used))), own.int()
 
 
 def _in_order(columns: range, size: int) -> Tensor:

@@ -20,7 +20,8 @@ _MIXED = "MIXED_PRECISION"
 def read(fields: Fields) -> Recipe:
     # An export of KV-cache scales alone may call itself mixed, with no quantized layer.
     is_mixed = fields.one_of("quant_algo", *_SCHEMES, _MIXED) == _MIXED
-    by_name = {name: _scheme(layer) for name, layer in fields.sections("quantized_layers").items() if is_mixed}
+    layers = fields.sections("quantized_layers") if is_mixed else {}
+    by_name = {name: _scheme(layer) for name, layer in layers.items()}
     usual = None if is_mixed else _scheme(fields)
 
     def scheme_of(names: Sequence[str]) -> AnyScheme | None:
