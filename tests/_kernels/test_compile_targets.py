@@ -64,6 +64,27 @@ def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch, built):
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
 
 
+@pytest.mark.sweep(name=["int4"])
+@pytest.mark.parametrize(("tokens", "widths"), [(1, [4096]), (16, [14336] * 2)], ids=str)
+@pytest.mark.parametrize("name", ["int4", "awq", "int8", "nvfp4", "mxfp4", "fp8"])
+def test_on_sm_90_a_weight_is_decoded_in_registers(name, tokens, widths, built):
+    (kernel,) = built(compile_kernels.build_linear, "sm_90", name, tokens, widths)
+    assert kernel["spilled_bytes"] == 0
+    # The layout is fitted to one compiler.
+    assert kernel["stores_in_loop"] == 0 or not triton.__version__.startswith("3.6."), kernel
+
+
+@pytest.mark.sweep(arch=["sm_80"], name=["nvfp4"], tokens=[1, 300])
+@pytest.mark.parametrize("tokens", [1, 64, 256, 300])
+@pytest.mark.parametrize("name", ["awq", "int4_g48", "int8_zeros", "nvfp4", "mxfp4", "fp8_blocks", None])
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
+    kernels = built(compile_kernels.build_linear, arch, name, tokens, [6144])
+    is_ours = tokens <= (256 if name else 64)
+    assert [kernel["name"] for kernel in kernels] == (["linear"] if is_ours else ["unpack"] if name else [])
+    assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
+
+
 @pytest.mark.sweep(arch=["sm_90", "sm_100"])
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_rope_builds(arch, built):

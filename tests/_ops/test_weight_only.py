@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support.checks import assert_same_bits, relative_error
 from support.weight_only import FORMATS, make_layer, make_weight
 
-from torchweld._ir.formats import WeightFormat
+from torchweld._ir.formats import FP4_VALUES, Unpacked, WeightFormat
 from torchweld._ir.specs import FP8
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld._reference import packing
@@ -44,6 +44,15 @@ def test_a_layer_keeps_its_weight_and_multiplies_by_its_values(name, order, devi
     assert_same_weight(layer.unpacked(), second)
     assert_same_bits(layer.weight.clone(), dequantized(second))
     assert relative_error(layer(x), x.double() @ dequantized(second).double().t()) < 1e-5
+
+
+def test_the_sixteen_codes_and_a_last_group_that_is_short():
+    codes, scales = torch.arange(16, dtype=torch.uint8)[None], torch.tensor([[1.0, -2.0]])
+    assert dequantized(Unpacked(WeightFormat("fp4", 8), codes, scales)).tolist() == [
+        [*FP4_VALUES, *(2 * value for value in FP4_VALUES)]
+    ]
+    weight = Unpacked(WeightFormat("int4", 12), codes, scales, torch.tensor([[3, 13]], dtype=torch.uint8))
+    assert dequantized(weight).tolist() == [[*range(-3, 9), 2, 0, -2, -4]]
 
 
 def test_the_layout_that_stored_layers_name_stays_as_it_is():

@@ -111,7 +111,7 @@ def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
         for weight, width in zip(small.weights, widths, strict=True)
     ]
     silu = Activate("silu", torch.float32, dtype, dtype) if len(widths) == 2 else None
-    with mock.patch.object(torch, "mm"):
+    with mock.patch.object(torch, "mm", lambda *_, out: out):
         kernels = build_op(LinearOp(dataclasses.replace(small, weights=weights), silu), gpu)
     for kernel in kernels:
         facts = {"name": kernel.name.removeprefix("torchweld_"), "shared_bytes": kernel.metadata.shared}

@@ -11,6 +11,7 @@ from torchweld._reference import weights
 FORMATS = {
     "int4": ("int4", 128, None, False),
     "int4_zeros": ("int4", 32, None, True),
+    "awq": ("int4", 128, None, True),
     "int4_g48": ("int4", 48, None, True),
     "int4_g256": ("int4", 256, torch.float32, False),
     "int4_row": ("int4", 0, None, True),

@@ -4,25 +4,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchweld._ir.formats import BITS, FP4_VALUES, Unpacked, WeightFormat
+from torchweld._ir.formats import BITS, Unpacked, WeightFormat
 from torchweld._ir.specs import FP8, Linear, Weight
 from torchweld._reference import packing
 
 
 def dequantized(weight: Unpacked) -> Tensor:
     """fp32 [N, K]."""
-    kind, codes, depth = weight.format.codes, weight.codes, weight.codes.shape[1]
-    in_order = torch.arange(depth, device=codes.device) // (weight.format.group_size or depth)
-    groups = in_order if weight.g_idx is None else weight.g_idx.long()
+    kind, codes, (count, depth) = weight.format.codes, weight.codes, weight.codes.shape
+    size = min(weight.format.group_size or depth, depth)
+
+    def of_inputs(of_groups: Tensor) -> Tensor:
+        if weight.g_idx is not None:
+            return of_groups[:, weight.g_idx.long()]
+        return of_groups[:, :, None].expand(-1, -1, size).reshape(count, -1)[:, :depth]
+
     if kind == "fp4":
-        table = torch.tensor([*FP4_VALUES, *(-value for value in FP4_VALUES)], device=codes.device)
-        values = table[codes.long()]
+        # Placed at the low end of fp16's exponent, as in the kernel. A table would be a copy from the host.
+        bits = codes.short()
+        values = ((bits & 8) << 12 | (bits & 7) << 9).view(torch.float16).float() * 2.0**14
     elif kind == "fp8":
         values = codes.float()
     else:
-        values = codes.float() - (1 << BITS[kind] - 1 if weight.zeros is None else weight.zeros.float()[:, groups])
+        values = codes.float() - (1 << BITS[kind] - 1 if weight.zeros is None else of_inputs(weight.zeros.float()))
     scales = weight.scales.float() if weight.global_scale is None else weight.scales.float() * weight.global_scale
-    return values * scales[:, groups]
+    return values * of_inputs(scales)
 
 
 def unpacked(weight: Weight[Tensor], format: WeightFormat, depth: int) -> Unpacked:

@@ -54,7 +54,8 @@ class LinearPass(ReportingPass):
     def _with_activation(self, node: Node, found: dict[Node, Projected]) -> Launch | None:
         """Takes in as much of the activation at `node` as reads products alone."""
         for stage in reversed(list(activation.plain_pytorch(node)) if "val" in node.meta else []):
-            assert isinstance(act := stage.spec, Activation)
+            act = stage.spec
+            assert isinstance(act, Activation)
             paths = [walk.lineage(each) for each in filter(None, (act.x, act.up))]
             members = [found[each] for path in paths for each in path if each in found]
             if len({member.output for member in members}) != len(paths):

@@ -128,7 +128,7 @@ def _floats(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.co
 def _integers(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """The unsigned codes at bit `AT` of each half: in fp16 plus 1024, and in bf16 times 2 ** -133."""
     codes = words >> AT & _mask(BITS, 0)
-    return _halves(codes | 0x64006400 if DTYPE == tl.float16 else codes, DTYPE)
+    return _halves(codes | 0x64006400 if tl.float16 == DTYPE else codes, DTYPE)
 
 
 @triton.jit
@@ -176,9 +176,13 @@ def _of_groups(
         first = starts // format.group_size
         rows = matrix.to(tl.pointer_type(tl.int32)) + channels[:, None] * (format.groups // PER_WORD)
         columns = (first // PER_WORD)[:, None] + tl.arange(0, (RUNS + PER_WORD - 1) // PER_WORD)[None, :]
-        entries = _load(rows, columns, format.groups // PER_WORD, format, WIDTH)
-        if RUNS < PER_WORD:
-            entries >>= (first % PER_WORD * BITS)[:, None]
+        if RUNS >= PER_WORD:
+            entries = _load(rows, columns, format.groups // PER_WORD, format, WIDTH)
+        else:  # a load for each part of the word, since a shift by a variable would keep the tile out of registers
+            part = (first % PER_WORD)[:, None]
+            entries = tl.load(rows + columns, part == 0, 0)
+            for index in tl.static_range(RUNS, PER_WORD, RUNS):
+                entries |= tl.load(rows + columns, part == index, 0) >> BITS * index
         if RUNS >= 4 and PER_WORD == 4:
             entries = tl.interleave(entries, entries >> 16)
         if RUNS >= 2 and PER_WORD >= 2:
@@ -192,14 +196,25 @@ def _of_groups(
 @triton.jit
 def _scales(bits: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     if KIND == "e4m3":
-        scales = tl.split(_floats(bits, 0, 8, tl.float16 if DTYPE == tl.float32 else DTYPE))[0]
+        scales = tl.split(_floats(bits, 0, 8, tl.float16 if tl.float32 == DTYPE else DTYPE))[0]
     elif KIND == "e8m0":  # its smallest is subnormal
         scales = tl.maximum((bits & 0xFF) << 7, 0x40).to(tl.int16).to(tl.bfloat16, bitcast=True)
-    elif KIND == tl.float32:
+    elif tl.float32 == KIND:
         scales = bits.to(tl.float32, bitcast=True)
     else:
         scales = bits.to(tl.int16).to(KIND, bitcast=True)
     return scales.to(DTYPE)
+
+
+@triton.jit
+def _nvfp4_scales(
+    weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, format: tl.tuple, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """They are so many that they are decoded in pairs too."""
+    rows = weight.scales.to(tl.pointer_type(tl.int32)) + channels[:, None] * (format.groups // 4)
+    words = _load(rows, (starts // 64)[:, None] + tl.arange(0, WIDTH // 64)[None, :], format.groups // 4, format, WIDTH)
+    scales = tl.join(_floats(words, 0, 8, format.code_dtype), _floats(words, 8, 8, format.code_dtype))
+    return tl.reshape(scales, [channels.shape[0], WIDTH // 16])
 
 
 @triton.jit
@@ -225,11 +240,11 @@ def _centered(
     WIDTH: tl.constexpr = codes.shape[1]
     if format.has_zeros:
         zeros = tl.split(_integers(_of_groups(weight.zeros, channels, starts, format, WIDTH), 0, 8, DTYPE))[0]
-        zeros = _spread(zeros if DTYPE == tl.float16 else zeros * _number(-(2.0**127), DTYPE), WIDTH)
+        zeros = _spread(zeros if tl.float16 == DTYPE else zeros * _number(-(2.0**127), DTYPE), WIDTH)
     else:
         MIDDLE: tl.constexpr = 8 if format.bits == 4 else 128
-        zeros = _number(1024 + MIDDLE if DTYPE == tl.float16 else -MIDDLE / 64, DTYPE)
-    return codes - zeros if DTYPE == tl.float16 else tl.fma(codes, _number(2.0**127, DTYPE), zeros)
+        zeros = _number(1024 + MIDDLE if tl.float16 == DTYPE else -MIDDLE / 64, DTYPE)
+    return codes - zeros if tl.float16 == DTYPE else tl.fma(codes, _number(2.0**127, DTYPE), zeros)
 
 
 @triton.jit
@@ -250,7 +265,14 @@ def load_tile(
         tile = _codes(weight, channels, starts, format, WIDTH)
         if format.is_integer:
             tile = _centered(tile, weight, channels, starts, format)
-        if format.scaling != "after":
+        if (
+            format.scaling == "narrow"
+            and format.scale_kind == "e4m3"
+            and format.group_size == 16
+            and format.groups % 4 == 0
+        ):
+            tile *= _spread(_nvfp4_scales(weight, channels, starts, format, WIDTH), WIDTH)
+        elif format.scaling != "after":
             bits = _of_groups(weight.scales, channels, starts, format, WIDTH)
             if format.scaling == "narrow":
                 tile *= _spread(_scales(bits, format.scale_kind, DTYPE), WIDTH)

@@ -103,7 +103,7 @@ class LinearKernel:
 
 
 class UnpackKernel:
-    """Writes some channels of one of the weights of `spec`, as the reference rounds them, to the last of its tensors."""
+    """Writes some channels of one weight of `spec`, as the reference rounds them, to the last of its tensors."""
 
     def __init__(self, spec: Linear[Operand], weight: Weight[Operand], gpu: Gpu) -> None:
         self._across = cdiv(spec.x.shape[1], _UNPACKED_TILE[1])
