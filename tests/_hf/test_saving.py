@@ -120,7 +120,9 @@ def test_a_model_in_bf16_is_saved_over_its_own_folder(quant, device, tmp_path):
     assert contents(saved(again, tmp_path)) == first
     # transformers rounds each scale to bf16, and then each weight.
     theirs = in_transformers(tmp_path, type(model)).get_submodule(DOWN).weight
-    torch.testing.assert_close(theirs.float(), rounding.dequantized(model.get_submodule(DOWN)).cpu(), rtol=2**-7, atol=0)
+    torch.testing.assert_close(
+        theirs.float(), rounding.dequantized(model.get_submodule(DOWN)).cpu(), rtol=2**-7, atol=0
+    )
 
 
 @pytest.mark.sweep(name=["ct_static_kv", "ct_int8_static", "ct_dynamic_tensor", "quark_token"])
@@ -507,7 +509,11 @@ def test_an_adapter_is_saved_alone(tmp_path):
     model = decoder()
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["down_proj"]))
     torchweld.quantize_(model, "fp8", ignore=["*.down_proj"]).save_pretrained(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["adapter_config.json", "adapter_model.safetensors", "generation_config.json"]
+    assert sorted(os.listdir(tmp_path)) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "generation_config.json",
+    ]
 
 
 @pytest.mark.parametrize("ignore", [[], ["*.down_proj"]])
