@@ -16,6 +16,7 @@ import transformers
 from support.checkpoints import FP8, LAYOUTS, read_tensors, write
 from support.checks import assert_same_bits, relative_error, typical_error
 from support.models import byte_tokenizer, save
+from support.processes import run_python
 from support.saving import (
     TOKENS,
     check_readers,
@@ -30,7 +31,6 @@ from support.saving import (
 import torchweld
 from torchweld import ops
 from torchweld._checkpoint import rounding
-from torchweld._hf import saving
 from torchweld._ir.formats import Unpacked, WeightFormat
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld.nn import QuantLinear
@@ -67,7 +67,7 @@ def with_layers(make, model=None, names=(DOWN,)):
     model = decoder() if model is None else model
     for name in names:
         model.set_submodule(name, make(model.get_submodule(name)))
-    return saving.attach(model)
+    return model
 
 
 def in_blocks(block, dtype=FP8, **arguments):
@@ -105,6 +105,49 @@ def saved(model, folder, **arguments):
 def test_each_scheme_of_quantize(quant, tmp_path):
     model = quantized(quant)
     check_readers(saved(model, tmp_path), model)
+
+
+def test_int8_keeps_our_divisor_and_transformers_uses_its_own(tmp_path):
+    model = quantized("int8")
+    check_torchweld_reads(saved(model, tmp_path), model)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, QuantLinear):
+            codes, inputs = layer.state_dict()["weight"], ops.Quant(torch.int8, full_range=True)
+            model.set_submodule(name, QuantLinear(codes, layer.weight_scale, input_quant=inputs))
+    assert typical_error(output(in_transformers(tmp_path, type(model))), output(model)) < 1e-5
+
+
+def test_an_nvfp4_factor_that_is_no_reciprocal_keeps_its_bits(tmp_path):
+    """ModelOpt stores what multiplies, and compressed-tensors what divides."""
+    factor = next(each for each in torch.linspace(0.4, 0.5, 99).split(1) if 1 / (1 / each) != each)
+    make = weight_only("fp4", 16, FP8)
+    model = torchweld.load(save(tmp_path, decoder()), dtype="bfloat16", device="cpu")
+    with_layers(lambda linear: WeightOnlyLinear(make(linear).unpacked()._replace(global_scale=factor)), model)
+    again = check_torchweld_reads(saved(model, tmp_path), model)
+    assert_same_bits(again.get_submodule(DOWN).unpacked().global_scale, factor)
+    theirs = in_transformers(tmp_path, type(model)).get_submodule(DOWN).weight
+    torch.testing.assert_close(theirs.float(), rounding.dequantized(model.get_submodule(DOWN)), rtol=2**-7, atol=0)
+
+
+FRESH = {
+    "a layer older than transformers": """
+layer = torchweld.nn.QuantLinear.from_linear(torch.nn.Linear(256, 128, bias=False))
+assert "transformers" not in sys.modules
+model = torch.load(sys.argv[1] + "/plain.pt", weights_only=False)
+model.model.layers[0].mlp.down_proj = layer
+""",
+    "a pickle": 'model = torch.load(sys.argv[1] + "/quantized.pt", weights_only=False)',
+}
+
+
+@pytest.mark.sweep(case=["a layer older than transformers"])
+@pytest.mark.parametrize("case", FRESH)
+def test_a_process_that_never_calls_load_or_quantize(case, tmp_path):
+    torch.save(decoder(), tmp_path / "plain.pt")
+    torch.save(quantized(), tmp_path / "quantized.pt")
+    ending = "model.save_pretrained(sys.argv[1]); torch.save(model, sys.argv[1] + '/model.pt')"
+    run_python("-c", f"import sys, torch, torchweld.nn\n{FRESH[case]}\n{ending}", tmp_path)
+    check_readers(tmp_path, torch.load(tmp_path / "model.pt", weights_only=False))
 
 
 @pytest.mark.parametrize("quant", ["fp8", "int4"])
@@ -487,7 +530,7 @@ def test_a_copy_saves_its_own_weights(duplicate, tmp_path):
     check_torchweld_reads(saved(model, tmp_path), model)
 
 
-@pytest.mark.parametrize("name", ["model_kv.pt"])
+@pytest.mark.parametrize("name", ["model_int8.pt", "model_kv.pt"])
 def test_a_model_that_the_first_release_pickled(name, tmp_path):
     model = torch.load(Path(__file__).parents[1] / "format1" / name, weights_only=False)["model"]
     check_torchweld_reads(saved(model, tmp_path), model)

@@ -166,7 +166,8 @@ class _Layer:
             return None
         if self.scheme.packing == "modelopt":
             return self.scales.take_one(f"{self.name}.weight_scale_2")
-        return 1 / self.scales.take_one(f"{self.name}.weight_global_scale")
+        self.scales.take_one(key := f"{self.name}.weight_global_scale")
+        return (1 / self.shards.read(key).double()).float().view(1)  # our writer may store it in fp64
 
     def zeros(self) -> Tensor | None:
         """A symmetric scheme may store them too, and they then show whether its config tells the truth."""

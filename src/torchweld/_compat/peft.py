@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import Module
+
+from torchweld._compat.imports import when_imported
 
 _TUNERS = "peft.tuners.tuners_utils"
 
@@ -21,10 +21,7 @@ def before_injection(listener: Listener) -> None:
 
     PEFT takes new kinds of layers only through each adapter's config, and shows that config to no model.
     """
-    if _TUNERS in sys.modules:
-        _patch(sys.modules[_TUNERS], listener)
-    else:
-        sys.meta_path.insert(0, _PatchingFinder(listener))
+    when_imported(_TUNERS, lambda tuners: _patch(tuners, listener))
 
 
 def _patch(tuners: Any, listener: Listener) -> None:
@@ -40,24 +37,6 @@ def _patch(tuners: Any, listener: Listener) -> None:
         return peft_config
 
     tuners._maybe_include_all_linear_layers = expand_and_tell
-
-
-class _PatchingFinder:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name != _TUNERS or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        run = loader.exec_module
-
-        def run_and_patch(module: Any) -> None:
-            run(module)
-            _patch(module, self._listener)
-
-        loader.exec_module = run_and_patch
-        return spec
 
 
 def register_layer(config: Any, base: type[Module], layer: type[Module]) -> None:

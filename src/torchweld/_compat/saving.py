@@ -2,12 +2,11 @@
 
 import functools
 import importlib
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from torch.nn import Module
+
+from torchweld._compat.imports import when_imported
 
 _MODELS = "transformers.modeling_utils"
 
@@ -18,10 +17,7 @@ def intercept(holder: type[Module]) -> None:
 
     A layer does not know the models that it is in, and transformers writes the config before it asks any layer.
     """
-    if _MODELS in sys.modules:
-        _patch(sys.modules[_MODELS].PreTrainedModel, holder)
-    else:
-        sys.meta_path.insert(0, _PatchingFinder(holder))
+    when_imported(_MODELS, lambda module: _patch(module.PreTrainedModel, holder))
 
 
 def _patch(models: Any, holder: type[Module]) -> None:
@@ -36,21 +32,3 @@ def _patch(models: Any, holder: type[Module]) -> None:
         return importlib.import_module("torchweld._hf.saving").save(original, self, args, kwargs)
 
     models.save_pretrained = save_pretrained
-
-
-class _PatchingFinder:
-    def __init__(self, holder: type[Module]) -> None:
-        self._holder = holder
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name != _MODELS or (spec := PathFinder.find_spec(name, path)) is None:
-            return None
-        loader: Any = spec.loader
-        run = loader.exec_module
-
-        def run_and_patch(module: Any) -> None:
-            run(module)
-            _patch(module.PreTrainedModel, self._holder)
-
-        loader.exec_module = run_and_patch
-        return spec

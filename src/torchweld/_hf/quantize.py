@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from torchweld._checkpoint.rounding import Quantized
 from torchweld._checkpoint.schemes import ON_LOAD, AnyScheme
 from torchweld._compat import modules
-from torchweld._hf import saving, selection
+from torchweld._hf import selection
 from torchweld._hf.loading import linears
 from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld._ops import fixed_buffers, quantized_layer
@@ -120,7 +120,5 @@ def _swap(root: Module, layers: dict[Module, Quantized]) -> None:
             from torchweld._hf import lora
 
             lora.adopt(root)
-        for model in holders:
-            saving.attach(model)
         for each in {root, *holders}:
             fixed_buffers.check_first(each)

@@ -10,15 +10,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from torchweld._checkpoint import folders
-from torchweld._compat import saving
 from torchweld._hf import export
-from torchweld._ops.fixed_buffers import FixedBuffers
-
-
-def attach(model: PreTrainedModel) -> PreTrainedModel:
-    """Has `save_pretrained` deal with the quantized layers of `model`."""
-    saving.intercept(FixedBuffers)
-    return model
 
 
 def save(original: Callable[..., None], live: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -51,7 +43,6 @@ def __getattr__(name: str) -> object:
     """
     if name != "_refuse_to_save":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    saving.intercept(FixedBuffers)
     return _dropped_when_unpickled()
 
 

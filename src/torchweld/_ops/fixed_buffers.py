@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweld import _compat
+from torchweld._compat import saving
 from torchweld._ops import state_dicts
 from torchweld._ops.state_dicts import State
 
@@ -18,10 +19,18 @@ _moved = WeakIdKeyDictionary()
 class FixedBuffers(torch.nn.Module):
     """`model.half()` and its kin leave the buffers' dtypes alone, and `model.to(device)` keeps shared scales shared.
 
-    A state dict is checked before any of it is written.
+    A state dict is checked before any of it is written. Once such a module exists, `save_pretrained` knows of them.
     """
 
     _shares_scales = False  # with a sibling
+
+    def __init__(self) -> None:
+        super().__init__()
+        _join_transformers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _join_transformers()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def convert(tensor: Tensor) -> Tensor:
@@ -46,6 +55,11 @@ class FixedBuffers(torch.nn.Module):
             state_dicts.refuse(call.root, _problems(dict(_layers(call.root)), call.state, call.assign))
             _untie_scales(call.root, call.state, self._shares_scales and self is call.root)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+@_compat.constant_while_tracing
+def _join_transformers() -> None:
+    saving.intercept(FixedBuffers)
 
 
 def share(name: str, first: FixedBuffers, sibling: FixedBuffers) -> None:

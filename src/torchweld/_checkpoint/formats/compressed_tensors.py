@@ -71,7 +71,8 @@ def _scheme(group: Fields, packing: Fields) -> AnyScheme:
         return Scheme(codes, None, block)
     strategy = _strategy(inputs, "token", "tensor", *(["group"] if block else []))
     group_size = inputs.one_of("group_size", block[1]) if block and strategy == "group" else None
-    quant = Quant(codes, per_tensor=strategy == "tensor", group_size=group_size, full_range=codes == torch.int8)
+    full_range = codes == torch.int8 and inputs.get("observer_kwargs") != {"full_range": False}  # our writer's note
+    quant = Quant(codes, per_tensor=strategy == "tensor", group_size=group_size, full_range=full_range)
     return Scheme(codes, quant, block)
 
 

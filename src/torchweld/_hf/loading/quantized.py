@@ -14,7 +14,7 @@ from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
-from torchweld._hf import architectures, saving
+from torchweld._hf import architectures
 from torchweld._hf.loading import kv_scales, linears, skeleton
 from torchweld._ir import gpus
 
@@ -68,7 +68,7 @@ def read(
         raise ValueError("the checkpoint has a quantization config, but no 8-bit weights, nor packed ones")
     linears.share_input_scales(model)
     skipped_inputs.log(model)
-    return saving.attach(model)
+    return model
 
 
 def quantize(
@@ -92,7 +92,7 @@ def quantize(
         linears.replace(model, name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
     for name, key in unread.items():
         model.get_parameter(name).data = shards.read(key, device, dtype)
-    return saving.attach(model)
+    return model
 
 
 def linears_to_quantize(model: PreTrainedModel) -> list[str]:
