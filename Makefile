@@ -9,7 +9,7 @@ PROMPT ?= What is the capital of France?
 PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: run test test-full test-newest test-gpu sanitize lint bench
+.PHONY: run test test-full test-newest test-gpu sanitize lint models bench
 
 run: $(VENV)/installed
 	$(BIN)/torchweld generate "$(MODEL)" "$(PROMPT)" --quant fp8
@@ -40,6 +40,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the table in docs/models.md.
+models: $(VENV)/installed
+	$(BIN)/python tests/model_table.py
 
 bench: $(VENV)/installed
 	$(BIN)/torchweld bench kernels

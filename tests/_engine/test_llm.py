@@ -285,9 +285,3 @@ def test_bad_prompts(prompts, message, llm):
 def test_bad_arguments(arguments, message, llama_folder):
     with pytest.raises(ValueError, match=message):
         LLM(llama_folder, device="cpu", **arguments)
-
-
-def test_a_model_with_other_state_is_refused(tmp_path):
-    save(tmp_path, tiny_decoder("mamba", num_hidden_layers=1))
-    with pytest.raises(ValueError, match="LLM cannot run MambaForCausalLM"):
-        LLM(tmp_path, device="cpu", max_model_len=64)

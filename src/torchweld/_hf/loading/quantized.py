@@ -2,14 +2,15 @@
 
 import contextlib
 import contextvars
-import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from torchweld._checkpoint import packed, skipped_inputs
+from torchweld._checkpoint import packed, rounding, skipped_inputs
 from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Shards
@@ -17,6 +18,8 @@ from torchweld._compat import hf
 from torchweld._hf import architectures
 from torchweld._hf.loading import kv_scales, linears, skeleton
 from torchweld._ir import gpus
+from torchweld._ops import quantized_layer
+from torchweld.nn import QuantLinear, _QuantLinear
 
 Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
 
@@ -37,7 +40,7 @@ def read(
     empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """A checkpoint that holds codes and scales."""
-    _check_dense(empty, allows_convolutions=True)
+    _check_dense(empty)
     packed.present(shards, recipe)
     built, scales = skeleton.build(empty, shards, dtype), Scales(shards)
     model, gpu = built.model, _pretended_gpu.get() or gpus.installed(device)
@@ -48,6 +51,10 @@ def read(
     narrow(built, shards)
     for key in built.left_out:
         scales.skip(key.rpartition(".")[0])
+    holders = defaultdict[object, list[str]](list)
+    for name, module in model.named_modules():
+        for weight in module.parameters(recurse=False):
+            holders[weight].append(name)
     for key, name in tqdm(built.places.items(), desc="Reading layers"):
         if not shards.entries[key].holds_codes:
             model.get_parameter(name).data = shards.read(key, device, dtype)
@@ -60,6 +67,8 @@ def read(
         if hf.is_kept_in_fp32(model, owner) and not is_int8:  # as T5 does
             what = f"{key} holds FP8 codes" if isinstance(scheme, Scheme) else packed.holding(key, shards)
             raise ValueError(f"{what}, but {type(model).__name__} casts that layer's input to its weight's dtype")
+        if len(tied := holders[linear.weight]) > 1:
+            raise ValueError(f"{packed.holding(key, shards)}, but {tied[0]} and {tied[1]} share that weight")
         model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
     if recipe.has_kv_scales:
         kv_scales.install(built, scales, recipe)
@@ -68,6 +77,7 @@ def read(
         raise ValueError("the checkpoint has a quantization config, but no 8-bit weights, nor packed ones")
     linears.share_input_scales(model)
     skipped_inputs.log(model)
+    _hide_codes(model)
     return model
 
 
@@ -77,10 +87,12 @@ def quantize(
     """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
     linears_to_quantize(empty)  # raises before anything is read
     built = skeleton.build(empty, shards, dtype)
-    model, unread = built.model, {name: key for key, name in built.places.items()}
     narrow(built, shards)
+    model, firsts = built.model, dict[str, rounding.Quantized]()
+    keys = {model.get_parameter(name): key for key, name in built.places.items()}  # a tied weight has several names
     for name in tqdm(linears_to_quantize(model), desc="Quantizing layers"):
-        linear, key = model.get_submodule(name), unread.pop(f"{name}.weight", None)
+        linear: Any = model.get_submodule(name)
+        key = keys.get(linear.weight)
         weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
         if is_transposed:
             weight = (shards.read(key) if key else weight).t()
@@ -89,9 +101,12 @@ def quantize(
         pieces = shards.pieces(key, height) if key and not is_transposed else [(0, weight)]
         if not isinstance(own, Scheme):
             pieces = ((start, piece.to(dtype)) for start, piece in pieces)
-        linears.replace(model, name, linears.from_values(pieces, weight.shape, linear.bias, own, device))
-    for name, key in unread.items():
-        model.get_parameter(name).data = shards.read(key, device, dtype)
+        linears.replace(model, name, layer := linears.from_values(pieces, weight.shape, linear.bias, own, device))
+        if key and (first := firsts.setdefault(key, layer)) is not layer:
+            quantized_layer.tie(first, layer)
+    for unread in (each for each in model.parameters() if each in keys):
+        unread.data = shards.read(keys[unread], device, dtype)
+    _hide_codes(model)
     return model
 
 
@@ -107,20 +122,16 @@ def linears_to_quantize(model: PreTrainedModel) -> list[str]:
     return [name for name, layer in model.named_modules() if layer in chosen and not hf.is_kept_in_fp32(model, name)]
 
 
-def _check_dense(model: PreTrainedModel, allows_convolutions: bool = False) -> None:
-    # Such models read the weights of some linear layers directly, and would take the codes for values.
+def _check_dense(model: PreTrainedModel) -> None:
     for stack in architectures.text_stacks(model):
         for name, weight in stack.named_parameters():
-            if weight.dim() > 2 and not (allows_convolutions and _is_harmless_convolution(stack, name)):
-                kind = type(model).__name__
-                raise ValueError(f"only dense decoders run quantized, but {kind} has experts or convolutions ({name})")
+            owner = stack.get_submodule(name.rpartition(".")[0])
+            if weight.dim() > 2 and "expert" in f"{name} {type(owner).__name__}".lower():
+                raise ValueError(f"only dense decoders run quantized, but {type(model).__name__} has experts ({name})")
 
 
-def _is_harmless_convolution(stack: torch.nn.Module, weight_name: str) -> bool:
-    """Whether the module around it only calls its linear layers. A fused path, as Mamba's, takes their weights."""
-    layer = weight_name.rpartition(".")[0]
-    if not isinstance(stack.get_submodule(layer), torch.nn.Conv1d):
-        return False
-    parent = stack.get_submodule(layer.rpartition(".")[0])
-    source = "".join(map(inspect.getsource, type(parent).__mro__[: type(parent).__mro__.index(torch.nn.Module)]))
-    return not any(f"{name}.weight" in source for name, child in parent.named_children() if linears.is_linear(child))
+def _hide_codes(model: PreTrainedModel) -> None:
+    """A recurrent or convolving layer, such as Mamba's, may read a linear layer's weight, so it must get values."""
+    if any(weight.dim() > 2 for stack in architectures.text_stacks(model) for weight in stack.parameters()):
+        for layer in (each for each in model.modules() if type(each) is QuantLinear):
+            layer.__class__ = _QuantLinear
