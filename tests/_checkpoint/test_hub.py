@@ -84,6 +84,7 @@ def test_the_commands_take_a_revision(command, hub, folders):
         torchweld_command(command, *name, *flags) for name in ([NAME, "--revision=v1"], [folders["old"]])
     )
     assert (by_tag.exit_code, by_tag.stdout) == (0, by_folder.stdout)
+    assert "try --quant" not in by_tag.stderr
 
 
 def test_revision_takes_a_tag_or_a_commit(hub, folders):

@@ -202,6 +202,7 @@ def test_nvfp4_activations_are_mentioned_once(name, count, tmp_path, caplog):
     assert caplog.text.count("NVFP4 activations in 7 layers, but runs with 16-bit activations") == count
 
 
+@pytest.mark.full
 def test_explain_mentions_nvfp4_activations_once(tmp_path):
     write(tmp_path, decoder(), PACKINGS["ct_nvfp4"])
     assert str(torchweld.explain(torchweld.load(tmp_path, device="cpu"), TOKENS).missed).count("NVFP4") == 1

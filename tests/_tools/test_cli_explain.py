@@ -80,11 +80,13 @@ def test_a_config_alone_gives_the_report_of_its_packed_checkpoint(name, tmp_path
     assert explained(tmp_path, "--gpu", "h100") == explained(tmp_path, "--gpu", "h100", "--weights")
 
 
-def test_nvfp4_activations_are_mentioned_once(tmp_path):
+def test_nvfp4_layers_fuse_and_their_activations_are_mentioned_once(tmp_path):
     config = tiny_decoder(num_hidden_layers=2).config
     config.quantization_config = packed.PACKINGS["modelopt_nvfp4"].config
     config.save_pretrained(tmp_path)
-    assert json.dumps(explained(tmp_path)).count("NVFP4 activations in 14 layers, but runs with 16-bit") == 1
+    report = explained(tmp_path, "--gpu", "h100")
+    assert [report["counts"][name] for name in ("matmul", "matmul_group", "matmul_act")] == [14, 4, 2]
+    assert json.dumps(report).count("NVFP4 activations in 14 layers, but runs with 16-bit") == 1
 
 
 @pytest.mark.full

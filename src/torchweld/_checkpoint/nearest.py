@@ -32,8 +32,8 @@ def round_like(old: Unpacked, weight: Tensor) -> Unpacked:
     """With the format, dtypes, groups and device of `old`, and with zero points or a global scale if that has them."""
     if weight.shape != old.codes.shape:
         raise ValueError(f"the weight has shape {list(weight.shape)}, but the layer's is {list(old.codes.shape)}")
-    codes, scales, zeros = (None if each is None else torch.empty_like(each) for each in old[1:4])
-    new = Unpacked(old.format, codes, scales, zeros, g_idx=old.g_idx)
+    zeros = None if old.zeros is None else torch.empty_like(old.zeros)
+    new = Unpacked(old.format, torch.empty_like(old.codes), torch.empty_like(old.scales), zeros, g_idx=old.g_idx)
     if old.global_scale is not None:  # it brings the largest scale to the top of e4m3
         largest = torch.stack(weight.aminmax()).abs().max().float().view(1) / (_LARGEST[old.format.codes] * _FP8_MAX)
         new = new._replace(global_scale=torch.where(largest == 0, 1, largest).to(old.codes.device))

@@ -63,10 +63,9 @@ def read(key: str, scheme: WeightOnly, shards: Shards, scales: Scales, device: t
             scales.take(f"{layer.name}.{name}")
     codes, rows = layer.codes(device), slice(layer.entry.spans[0].start, layer.entry.spans[0].stop)
     format, groups, g_idx = _groups_of_part(scheme.format, layer.g_idx(), layer.entry)
-    tensors = layer.weight_scales(), layer.zeros()
-    own_scales, zeros = (None if each is None else _take(each[rows], groups) for each in tensors)
-    rest = (None if each is None else each.to(device) for each in (own_scales, zeros, layer.global_scale(), g_idx))
-    return Unpacked(format, codes, *rest)
+    own_scales, zeros = _take(layer.weight_scales()[rows], groups).to(device), layer.zeros()
+    rest = None if zeros is None else _take(zeros[rows], groups), layer.global_scale(), g_idx
+    return Unpacked(format, codes, own_scales, *(None if each is None else each.to(device) for each in rest))
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def write_int4(config: str, folder: Path) -> None:
     source = files.resolve(config, may_be_config=True)
     model = skeleton.empty_model(source, models.for_random_weights(configs.read_config(source), None))
     folder.mkdir(parents=True)
-    packed, places = {f"{name}.weight" for name in quantized.linears_to_quantize(model)}, {}
+    packed = {f"{name}.weight" for name in quantized.linears_to_quantize(model)}
+    places: dict[str, str] = {}
     for name, weight in model.named_parameters():
         tensors = _random_int4(name, *weight.shape) if name in packed else {name: torch.randn(weight.shape).bfloat16()}
         save_file(tensors, folder / (file := f"model-{len(places)}.safetensors"))
