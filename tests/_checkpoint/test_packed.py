@@ -231,8 +231,8 @@ def test_other_gpus_and_int8_keep_the_checkpoints_scheme(capability, name, tmp_p
     assert type(torchweld.load(tmp_path, device="cpu").get_submodule(DOWN)) is QuantLinear
 
 
-@pytest.mark.sweep(name=["gptq_shuffled"])
-@pytest.mark.parametrize("name", ["gptq_shuffled", "awq", "modelopt_nvfp4", "ct_mxfp4", "fp8_blocks"])
+@pytest.mark.sweep(name=["ct_int4_shuffled"])
+@pytest.mark.parametrize("name", ["ct_int4_shuffled", "awq", "modelopt_nvfp4", "ct_mxfp4", "fp8_blocks"])
 def test_llm_runs_a_packed_checkpoint(name, device, tmp_path):
     expected = write(tmp_path, decoder(num_hidden_layers=2), PACKINGS[name])
     (result,) = torchweld.LLM(tmp_path, device=device, gpu_memory_utilization=0.1).generate(TOKENS[:1], GREEDY)

@@ -22,7 +22,7 @@ from torchweld.nn import QuantLinear
 
 
 class NeedsWeights(ValueError):
-    """The model's forward looks at values, or has an op that fake tensors lack."""
+    """The model's layers or its forward depend on values, or it has an op that fake tensors lack."""
 
 
 def report(
@@ -35,6 +35,8 @@ def report(
         schemes = dict.fromkeys(quantized.linears_to_quantize(model), ON_LOAD[quant])
     else:
         schemes = {} if recipe is None else _schemes(model, recipe, gpu)
+    if any(isinstance(scheme, WeightOnly) and scheme.has_g_idx for scheme in schemes.values()):
+        raise NeedsWeights(f"{type(model).__name__} does not run without its weights (they hold its activation order)")
     with (fake := FakeTensorMode(allow_non_fake_inputs=True)):
         _fill(model, chosen)
         _quantize(model, schemes, recipe is not None and recipe.has_kv_scales)
