@@ -202,6 +202,7 @@ def test_nvfp4_activations_are_mentioned_once(name, count, tmp_path, caplog):
     assert caplog.text.count("NVFP4 activations in 7 layers, but runs with 16-bit activations") == count
 
 
+@pytest.mark.full
 def test_explain_mentions_nvfp4_activations_once(tmp_path):
     write(tmp_path, decoder(), PACKINGS["ct_nvfp4"])
     assert str(torchweld.explain(torchweld.load(tmp_path, device="cpu"), TOKENS).missed).count("NVFP4") == 1
@@ -230,8 +231,8 @@ def test_other_gpus_and_int8_keep_the_checkpoints_scheme(capability, name, tmp_p
     assert type(torchweld.load(tmp_path, device="cpu").get_submodule(DOWN)) is QuantLinear
 
 
-@pytest.mark.sweep(name=["gptq_shuffled"])
-@pytest.mark.parametrize("name", ["gptq_shuffled", "awq", "modelopt_nvfp4", "ct_mxfp4", "fp8_blocks"])
+@pytest.mark.sweep(name=["ct_int4_shuffled"])
+@pytest.mark.parametrize("name", ["ct_int4_shuffled", "awq", "modelopt_nvfp4", "ct_mxfp4", "fp8_blocks"])
 def test_llm_runs_a_packed_checkpoint(name, device, tmp_path):
     expected = write(tmp_path, decoder(num_hidden_layers=2), PACKINGS[name])
     (result,) = torchweld.LLM(tmp_path, device=device, gpu_memory_utilization=0.1).generate(TOKENS[:1], GREEDY)
