@@ -69,7 +69,7 @@ def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch, built):
 @pytest.mark.parametrize("name", ["int4", "awq", "int8", "nvfp4", "mxfp4", "fp8"])
 def test_on_sm_90_a_weight_is_decoded_in_registers(name, tokens, widths, built):
     (kernel,) = built(compile_kernels.build_linear, "sm_90", name, tokens, widths)
-    assert kernel["spilled_bytes"] == 0
+    assert (kernel["spilled_bytes"], kernel["flushes_subnormals"]) == (0, False)
     # The layout is fitted to one compiler.
     assert kernel["stores_in_loop"] == 0 or not triton.__version__.startswith("3.6."), kernel
 
@@ -82,6 +82,7 @@ def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
     kernels = built(compile_kernels.build_linear, arch, name, tokens, [6144])
     is_ours = tokens <= (256 if name else 64)
     assert [kernel["name"] for kernel in kernels] == (["linear"] if is_ours else ["unpack"] if name else [])
+    assert not any(kernel.get("flushes_subnormals") for kernel in kernels)
     assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 
 

@@ -76,7 +76,7 @@ def test_unpacking_gives_the_reference_values(name, dtype, run, unpacking, kerne
     ids=str,
 )
 @pytest.mark.parametrize("name", [*FORMATS, None])
-def test_products_meet_the_contract(name, tokens, widths, depth, dtype, run, kernel_device):
+def test_ragged_products_meet_the_contract(name, tokens, widths, depth, dtype, run, kernel_device):
     spec = make_linear(name, tokens, widths, depth, dtype, kernel_device, biased=tokens % 2)
     assert_meets_contract(run(LinearOp(spec), 4), spec)
 

@@ -18,10 +18,11 @@ from support.matmul import make_matmul
 from support.models import quant_linear
 from support.processes import run_python
 from support.rope import make_rope
+from support.weight_only import make_linear
 
 from torchweld import _compat, nn, ops
 from torchweld._ir import gpus, operands
-from torchweld._ir.specs import FP8, AttentionOp, Matmul, MatmulOp
+from torchweld._ir.specs import FP8, AttentionOp, LinearOp, Matmul, MatmulOp
 from torchweld._ir.steps import parse
 from torchweld._kernels.attention.plan import AttentionKernels
 from torchweld._kernels.common.launcher import Launcher, Pointer, _leaves
@@ -138,6 +139,9 @@ def _specs(tokens, offset):
     for weight in (shifted.t(), shifted.view(128, 32)):
         yield MatmulOp(dataclasses.replace(plain, weights=(weight,)))
     yield MatmulOp(make_matmul(tokens, [32, 16], 128, block=[16, 64], biased=True))
+    linear = make_linear("nvfp4", tokens, [32, 16], 96, biased=True)
+    yield LinearOp(dataclasses.replace(linear, x=x.bfloat16()))
+    yield LinearOp(make_linear("awq", tokens, [32], 96, torch.float32))  # it is unpacked
     yield make_rope(tokens=tokens + 1, fp8=True)
     yield AttentionOp(make_attention(queries=tokens, slots=700 + tokens + offset, mask="holes", causal=False))
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.checks import assert_same_bits, relative_error
-from support.weight_only import FORMATS, make_layer, make_weight
+from support.weight_only import FORMATS, make_layer, make_linear, make_weight
 
 from torchweld._ir.formats import FP4_VALUES, Unpacked, WeightFormat
-from torchweld._ir.specs import FP8
+from torchweld._ir.specs import FP8, Activate, LinearOp
+from torchweld._ops import registry
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld._reference import packing
 from torchweld._reference.weights import dequantized
@@ -127,6 +128,13 @@ def test_gradients_reach_the_input_and_the_bias(backend, order, device):
     actual = torch.autograd.grad(run(x).mul_(2), (x, layer.bias), grad)
     expected = torch.autograd.grad(2 * F.linear(x, dequantized(layer.unpacked()), layer.bias), (x, layer.bias), grad)
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("act", [None, Activate("silu", *[torch.float32] * 3)], ids=["linear", "linear_act"])
+def test_the_ops_pass_opcheck(act, device):
+    op = LinearOp(make_linear("awq", 3, [8, 8], DEPTH, device=device, biased=True), act)
+    assert set(torch.library.opcheck(*registry.encode(op)).values()) == {"SUCCESS"}
 
 
 def test_forward_derivatives_autocast_and_no_rows():

@@ -119,6 +119,7 @@ def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
             loop = _loop(dump(kernel, "-sass"))
             facts["spilled_bytes"] = spilled_bytes(kernel)
             facts["stores_in_loop"] = sum(bool(re.search(r"\bSTS", each)) for each in loop)
+            facts["flushes_subnormals"] = any(re.search(r"(MUL|FMA|ADD)\S*\.FTZ", each) for each in loop)
             facts["instructions_in_loop"] = len(loop)
         yield facts
 

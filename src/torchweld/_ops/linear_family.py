@@ -83,7 +83,7 @@ def _through_cublas(spec: Linear[Operand], weight: Weight[Operand], gpu: Gpu) ->
         return torch.mm(x, values.t(), out=out) if bias is None else torch.addmm(bias, x, values.t(), out=out)
 
     def run(*tensors: Tensor) -> Tensor:
-        x, bias = tensors[spec.x.index], weight.bias and tensors[weight.bias.index]
+        x, bias = tensors[spec.x.index], None if weight.bias is None else tensors[weight.bias.index]
         product = x.new_empty((x.shape[0], channels))
         if unpack is None:
             return multiply(x, tensors[weight.codes.index], bias, product)

@@ -43,7 +43,7 @@ class LinearPass(ReportingPass):
             siblings.setdefault(_input_of(each.spec), []).append(each)
         for members in siblings.values():
             launches += grouped(members, _together, _MOST_WEIGHTS, self._disabled, notes)
-        replacements = {}
+        replacements: dict[Node, Node] = {}
         for launch in launches:
             if (count := len(launch.members)) > 1:
                 notes.fuse("matmul_group", launch.members[0].root, f"one launch for {count} weights")

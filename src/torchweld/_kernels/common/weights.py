@@ -9,6 +9,7 @@ Triton decodes in those registers only if the tile is computed from loads and co
 known at run time. Otherwise the values take a trip through shared memory.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -53,9 +54,9 @@ class Weight(NamedTuple):
 def format_of(spec: Linear[Operand], scales_sums: bool) -> Format:
     """With `scales_sums`, tiles may leave out the `sum_scale` of their channels."""
     weight, depth, dtype = spec.weights[0], spec.x.shape[1], spec.x.dtype
-    scale_dtype, size = weight.scales and weight.scales.dtype, spec.group_size or cdiv(depth, BLOCK) * BLOCK
-    is_exact = weight.global_scale is None and scale_dtype in (dtype, dtype == torch.bfloat16 and torch.float8_e8m0fnu)
-    is_narrow = is_exact or (spec.format, scale_dtype) == ("fp4", FP8)
+    scale_dtype, size = (weight.scales or spec.x).dtype, spec.group_size or cdiv(depth, BLOCK) * BLOCK
+    fits = scale_dtype == dtype or (scale_dtype, dtype) == (torch.float8_e8m0fnu, torch.bfloat16)
+    is_narrow = (fits and weight.global_scale is None) or (spec.format, scale_dtype) == ("fp4", FP8)
     scaling = "wide" if not scales_sums else "after" if size >= depth else "narrow" if is_narrow else "wide"
     return Format(
         **constants(bits=BITS.get(spec.format or "", 16), depth=depth, stride=weight.codes.shape[1]),
@@ -68,8 +69,9 @@ def format_of(spec: Linear[Operand], scales_sums: bool) -> Format:
 
 def scales_pointer(scales: Operand | None) -> Pointer | None:
     """They are read as integers, since not every GPU or Triton has their dtype."""
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-    return scales and Pointer(**vars(aligned(scales)) | {"dtype": integers[scales.dtype.itemsize]})
+    if scales is None or (pointer := aligned(scales)) is None:
+        return None
+    return dataclasses.replace(pointer, dtype={1: torch.uint8, 2: torch.int16, 4: torch.int32}[scales.dtype.itemsize])
 
 
 @triton.constexpr_function

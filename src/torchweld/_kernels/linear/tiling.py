@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
-    most_tokens = 128 if gpu.large_shared_memory and not problem.is_gated else 64
+    most_tokens = (128 if gpu.large_shared_memory else 64) // (1 + problem.is_gated)
     tokens, folds = min(next_power_of_2(problem.tokens), most_tokens), 1
 
     def programs() -> int:
