@@ -2,8 +2,8 @@
 
     load_tile(weight, channels, starts, format, WIDTH)
 
-Codes are decoded two at a time, in the halves of a 32-bit word, and no conversion instruction is used. With the layout
-of `_reference/packing.py`, each thread then holds the very registers that an H100's tensor cores read.
+Codes are decoded two at a time, in the halves of a 32-bit word, by shifts and masks. With the layout of
+`_reference/packing.py`, each thread then holds the very registers that an H100's tensor cores read.
 
 Triton decodes in those registers only if the tile is computed from loads and constants alone, with no scalar that is
 known at run time. Otherwise the values take a trip through shared memory.
@@ -255,24 +255,19 @@ def load_tile(
 ) -> tl.tensor:
     """[rows, WIDTH], where each row has its own channel, and its own start below the depth.
 
-    Starts are multiples of WIDTH, which is one of 128. Past the depth it holds numbers that must meet zeros.
+    Starts are multiples of WIDTH, and that of BLOCK. Past the depth it holds numbers that must meet zeros.
     """
     if format.bits == 16:
         columns = tl.multiple_of(starts, WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
-        tile = _load(
-            weight.codes + channels.to(tl.int64)[:, None] * format.stride, columns, format.depth, format, WIDTH
-        )
+        rows = weight.codes + channels.to(tl.int64)[:, None] * format.stride
+        tile = _load(rows, columns, format.depth, format, WIDTH)
     else:
         DTYPE: tl.constexpr = format.code_dtype
         tile = _codes(weight, channels, starts, format, WIDTH)
         if format.is_integer:
             tile = _centered(tile, weight, channels, starts, format)
-        if (
-            format.scaling == "narrow"
-            and format.scale_kind == "e4m3"
-            and format.group_size == 16
-            and format.groups % 4 == 0
-        ):
+        IS_NVFP4: tl.constexpr = format.scale_kind == "e4m3" and format.group_size == 16
+        if IS_NVFP4 and format.scaling == "narrow" and format.groups % 4 == 0:
             tile *= _spread(_nvfp4_scales(weight, channels, starts, format, WIDTH), WIDTH)
         elif format.scaling != "after":
             bits = _of_groups(weight.scales, channels, starts, format, WIDTH)

@@ -58,7 +58,9 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     step, stage_bytes = BLOCK * (1 + is_double), stage_bytes * (1 + is_double)
     while resident > 1 and 3 * resident * stage_bytes > _USABLE * gpu.shared_bytes:
         resident -= 1
-    stages = min(max(int(_USABLE * gpu.shared_bytes / resident / stage_bytes), 1), _MOST_STAGES)
+    # A decoded tile that does not stay in registers passes through shared memory too.
+    room = min(_USABLE * gpu.shared_bytes / resident, gpu.shared_bytes - _ROWS * step * 2)
+    stages = min(max(int(room / stage_bytes), 1), _MOST_STAGES)
     row_bytes = problem.depth * problem.bits // 8
     early = min(_EARLY_BYTES // (count * problem.channels), row_bytes) // 256 * 256 if row_bytes % 16 == 0 else 0
     return Tiling(tokens, _ROWS // folds, folds, step, stages, early if problem.tokens <= tokens else 0)
