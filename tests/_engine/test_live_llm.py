@@ -150,6 +150,10 @@ def test_what_a_twin_would_leave_out_is_refused():
     model.model.norm.forward = lambda x: x
     with pytest.raises(ValueError, match=r"model\.norm has had its forward replaced"):
         token_ids(llm, PROMPTS)
+    del model.model.norm.forward
+    model.model.norm = type("Own", (torch.nn.Module,), {"forward": lambda self, x: x})()
+    with pytest.raises(ValueError, match=r"LLM cannot run this .* model\.norm has a forward from outside"):
+        token_ids(llm, PROMPTS)
     with pytest.raises(ValueError, match="its tensors are on meta"):
         LLM(live().to("meta"))
 

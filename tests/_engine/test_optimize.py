@@ -16,7 +16,7 @@ from transformers import DynamicCache, LogitsProcessorList, StoppingCriteriaList
 from torchweld import optimize, quantize_, restore
 from torchweld._compat import hf
 from torchweld._engine import memory
-from torchweld._engine.live import lockstep
+from torchweld._engine.live import generate, lockstep
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 TOKENIZER = byte_tokenizer()
@@ -120,6 +120,77 @@ def test_a_batch_may_outgrow_a_step_and_the_cache(monkeypatch, device, caplog):
     assert not slow_paths(caplog)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+@pytest.mark.usefixtures("uncompiled")
+def test_a_step_ahead_leaves_no_trace(kind, monkeypatch, caplog):
+    monkeypatch.setattr(generate, "_RUN_AHEAD", ("cpu",))
+    monkeypatch.setattr(lockstep, "_FIRST_ANSWER", 1)
+    models, inputs = pair(kind, num_hidden_layers=2, num_local_experts=4), padded([15, 3])
+    asked = {"return_dict_in_generate": True, "output_logits": True}
+    for call in ({"eos_token_id": list(range(0, 260, 5)), "max_new_tokens": 99}, {"max_new_tokens": 35}):
+        ours, theirs = both(models, "generate", **inputs, **asked, **call, pad_token_id=1)
+        assert len(theirs.logits) < 99
+        torch.testing.assert_close((ours.sequences, ours.logits), (theirs.sequences, theirs.logits), **CLOSE)
+        assert_same_caches(cache_of(ours), cache_of(theirs), inputs["attention_mask"])
+    assert not slow_paths(caplog)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_the_callers_own_length_limit_counts(caplog):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    models = pair(rope_parameters=rope | {"original_max_position_embeddings": 16, "factor": 64.0})
+    longer = StoppingCriteriaList([transformers.MaxLengthCriteria(24)])
+    ours, theirs = both(models, "generate", **padded([12, 3]), max_new_tokens=2, stopping_criteria=longer)
+    assert ours.shape == (2, 24)
+    assert torch.equal(ours, theirs)
+    assert "go past 16 tokens" in slow_paths(caplog)[0]
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_scores_are_capped_only_if_the_model_caps_them(caplog):
+    models = pair("gemma2", **MIXED | {"attn_logit_softcapping": 1.0})
+    asked = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 2}
+    for attention in dict.fromkeys([hf.attention_name(models[1].config), "eager"]):  # later releases refuse SDPA
+        both(models, "set_attn_implementation", attention)
+        ours, theirs = both(models, "generate", **padded([9, 4]), **asked)
+        torch.testing.assert_close(ours.logits, theirs.logits, **CLOSE)
+    assert not slow_paths(caplog)
+
+
+class Steered(torch.nn.Module):
+    """It changes a sequence's last token, and keeps what it saw."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        self.seen = x
+        return self.inner(torch.cat([x[:, :-1], -x[:, -1:]], 1))
+
+
+@pytest.mark.usefixtures("uncompiled")
+@torch.no_grad()
+def test_the_users_own_modules_run_on_the_model_itself(caplog):
+    models, inputs = pair(num_hidden_layers=1), padded([9, 9])
+    for model in models:
+        model.model.layers[0].input_layernorm = Steered(model.model.layers[0].input_layernorm)
+    assert torch.equal(*both(models, "generate", **inputs, max_new_tokens=4))
+    torch.testing.assert_close(*(each.logits for each in both(models, "__call__", **inputs)), **CLOSE)
+    torch.testing.assert_close(*(model.model.layers[0].input_layernorm.seen for model in models))
+    assert ["input_layernorm has a forward from outside" in each for each in slow_paths(caplog)] == [True]
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_any_failure_of_a_trial_leaves_transformers_path(caplog):
+    repeated = pair(num_hidden_layers=2)
+    for model in repeated:
+        model.model.layers[1] = model.model.layers[0]
+    for models in (repeated, [model.double() for model in pair()]):
+        assert torch.equal(*both(models, "generate", **padded([9, 4]), max_new_tokens=3, use_cache=False))
+    assert len(slow_paths(caplog)) == 2
+
+
 @pytest.mark.usefixtures("uncompiled")
 def test_streamers_and_pipelines(caplog):
     texts = []
@@ -145,6 +216,8 @@ def test_other_calls_take_transformers_path_and_say_so_once(caplog):
         "not padding on the left": {name: each.flip(1) for name, each in inputs.items()},
         "position_ids do not count from 0": inputs | {"position_ids": torch.arange(9).repeat(2, 1) * 3},
         "inputs_embeds is given": {"inputs_embeds": embeddings, "attention_mask": inputs["attention_mask"]},
+        "is_causal is given": inputs | {"is_causal": False},
+        "pad_token_id is outside": inputs | {"pad_token_id": -1},
         "its cache is a StaticCache": inputs | {"cache_implementation": "static"},
         "go past 1024 tokens": {"inputs": torch.ones(1, 1023, dtype=torch.long)},
     }
@@ -156,6 +229,9 @@ def test_other_calls_take_transformers_path_and_say_so_once(caplog):
     with pytest.raises(IndexError):
         models[0].generate(torch.tensor([[260]]), max_new_tokens=2)
 
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert torch.equal(*both(models, "generate", **inputs, max_new_tokens=3))
+    assert "a forward hook on all modules" in slow_paths(caplog)[-1]
     for model in models:
         model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
     assert torch.equal(*both(models, "generate", **inputs, max_new_tokens=3))

@@ -3,12 +3,15 @@
 from typing import Any
 
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.nn import Module
+from torch.nn.modules import module as _module
 
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
 MODULE_STATE = frozenset(vars(Module()))
+COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
 MIXED_PRECISION_FORWARD = "_original_forward"  # accelerate keeps it when it wraps a model's forward in autocast
 # What transformers, accelerate and PyTorch keep on a model between calls. None of it changes a plain forward.
@@ -35,6 +38,10 @@ CONFIG_BOOKKEEPING = frozenset(
 def version(tensor: Tensor) -> int:
     """Most writes in place raise it, but not those through `.data`, or those of a fused optimizer."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_global_hooks() -> bool:
+    return bool(_module._global_forward_hooks or _module._global_forward_pre_hooks)
 
 
 def commit_of(config: Any) -> str | None:

@@ -144,12 +144,16 @@ class Runner:
         defaults = {ours: stated[name] for name, ours in _GENERATION_FIELDS.items() if stated.get(name) is not None}
         return Facts(self.limits, frozenset(ends) - {None}, defaults, self.report)
 
+    def record(self) -> None:
+        with self._running():
+            self._steps.record()
+
     def warm_up(self) -> None:
         """Records the CUDA graphs of common steps and builds their kernels, so that no request waits for that."""
         if self._stream is None:
             return
+        self.record()
         with self._running():
-            self._steps.record()
             logits = self._steps([dummy_chunk(1, len(self.limits.windows))])
             for params in (SamplingParams(temperature=0), SamplingParams(top_p=0.5)):
                 for rows in (1, self.limits.sequences):
@@ -183,7 +187,7 @@ class Runner:
 
     def logits_for_caller(self, step: Step, pending: Tensor | None) -> Tensor:
         """Starts `step` in order with the caller's stream. Its pending ids stand for the tokens in `pending`."""
-        self._wait_for_caller()
+        self.wait_for_caller()
         with self._running():
             if pending is not None:
                 self._sampler.table[self.limits.vocabulary :][: len(pending)] = pending
@@ -194,6 +198,7 @@ class Runner:
 
     def reserve(self, pages: int) -> None:
         """Grows the cache to `pages`, if it has fewer."""
+        self.wait_for_caller()  # it may have yet to copy logits whose memory the new pages will take
         with self._running():
             self._reserve(pages)
 
@@ -211,7 +216,7 @@ class Runner:
             self.note_new_weights()
 
     def note_new_weights(self) -> None:
-        self._wait_for_caller()
+        self.wait_for_caller()
         with self._running():
             self.cache.clear_null_page()  # the old ones may have left a NaN there
 
@@ -227,7 +232,6 @@ class Runner:
 
     def wake_up(self) -> None:
         self._offload.move_back()
-        self._wait_for_caller()
         self.reserve(self.limits.first_pages)
 
     def _weights(self) -> Weights:
@@ -236,7 +240,7 @@ class Runner:
     def _own_tensors(self) -> list[Tensor]:
         return [each for each in (*self.model.parameters(), *self.model.buffers()) if each.device == self.device]
 
-    def _wait_for_caller(self) -> None:
+    def wait_for_caller(self) -> None:
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from torchweld._compat import generation
-from torchweld._compat.compiler import TorchDynamoException
+from torchweld._compat import generation, live
 from torchweld._engine.limits import Options
 from torchweld._engine.live import forward, generate
 from torchweld._engine.live.forward import LayeredForward, WholeForward
@@ -80,14 +79,16 @@ class FastPaths:
         process, criteria = inputs.pop("logits_processor"), inputs.pop("stopping_criteria")
         streamer = inputs.pop("streamer", None)
         inputs.pop("tokenizer", None)
+        inputs["synced_gpus"] = inputs.get("synced_gpus") or None
         with self._or_else("generate"), self._alone():
             generate.check(model, config, inputs)
             _check(model)
             runner = self._compiling("generate", self._current_runner)
-            prompts = generate.prompts_of(runner, input_ids, config, inputs)
-            batch = Lockstep(runner, prompts, config.max_length - input_ids.shape[1])
+            # The caller's own MaxLengthCriteria takes the place of the config's.
+            prompts = generate.prompts_of(runner, input_ids, criteria.max_length, config, inputs)
+            batch = Lockstep(runner, prompts, criteria.max_length - input_ids.shape[1])
             if not self._is_warm:  # after the cache has grown, which drops the graphs
-                runner.warm_up()
+                runner.record()
                 self._is_warm = True
             return generate.decode(batch, input_ids, process, criteria, config, streamer, inputs)
         return getattr(type(model), generation.SAMPLE)(model, input_ids, **kwargs)
@@ -116,11 +117,16 @@ class FastPaths:
         if self._runner is None:
             try:
                 runner = LiveRunner(self._model, "torchweld", frozenset(), Options(enable_prefix_caching=False))
-            except (ValueError, AttributeError, TypeError) as error:  # the last two come from a trial forward
-                raise _Lasting(str(error).partition(". Use ")[0]) from error
-            runner.trace()
+                runner.trace()
+            except (torch.OutOfMemoryError, *live.COMPILE_ERRORS):
+                raise
+            except Exception as error:  # a trial forward may fail in any way
+                is_ours = isinstance(error, ValueError)
+                reason = str(error).partition(". Use ")[0] if is_ours else f"a trial forward failed ({error!r:.200})"
+                raise _Lasting(reason) from error
             self._runner, self._is_warm = runner, False
         self._runner.follow()
+        self._runner.note_new_weights()  # which costs less than finding out whether there are any
         return self._runner
 
     def _compiling(self, method: str, work: Callable[[], _Result]) -> _Result:
@@ -129,7 +135,7 @@ class FastPaths:
             raise Unsupported(refusal[1])
         try:
             return work()
-        except (_Lasting, TorchDynamoException) as error:
+        except (_Lasting, *live.COMPILE_ERRORS) as error:
             is_ours = isinstance(error, _Lasting)
             reason = str(error) if is_ours else f"it does not compile ({str(error).strip().splitlines()[0]:.200})"
             self._refusals[method] = twin.structure(self._model), reason

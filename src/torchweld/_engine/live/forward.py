@@ -1,6 +1,5 @@
 """A model's `forward`, compiled: layer by layer for a decoder that the engine can run, and else as a whole."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -16,6 +15,7 @@ from torchweld._hf import architectures, decoder
 from torchweld._hf.attention import interface, probe
 from torchweld._hf.cache import WholeLayerCache
 from torchweld._hf.compiled_layers import CompiledLayers
+from torchweld._hf.live import twin
 from torchweld._hf.live.twin import Twin, Unsupported
 
 _LAYERED_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "logits_to_keep"}
@@ -54,9 +54,7 @@ class LayeredForward:
         return self.twin.is_outdated()
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        for name in sorted(inputs.keys() - _LAYERED_INPUTS):
-            if inputs[name] is not False:
-                raise Unsupported(f"{name} is given")
+        twin.check_inputs(inputs, _LAYERED_INPUTS)
         first, mask = inputs.get("input_ids", inputs.get("inputs_embeds")), inputs.get("attention_mask")
         if not isinstance(first, Tensor) or first.dim() < 2 or not first.numel():
             raise Unsupported("its input is not a batch of tokens")
@@ -121,9 +119,12 @@ class WholeForward:
 
 
 def for_model(model: PreTrainedModel) -> LayeredForward | WholeForward:
-    with contextlib.suppress(ValueError, AttributeError, TypeError):  # the last two come from a trial forward
+    try:
         return LayeredForward(model)
-    return WholeForward(model)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # a trial forward may fail in any way
+        return WholeForward(model)
 
 
 def _backend(model: PreTrainedModel) -> Any:

@@ -11,10 +11,11 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from torchweld._compat import generation
 from torchweld._engine.live.lockstep import Lockstep
 from torchweld._engine.runner import Runner
-from torchweld._hf.live import adapters
+from torchweld._hf.live import adapters, twin
 from torchweld._hf.live.twin import Unsupported
 
 _KNOWN_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", *generation.CACHE_NAMES}
+_RUN_AHEAD = ("cuda",)  # the devices that work while the host does
 
 
 def check(model: PreTrainedModel, config: GenerationConfig, inputs: dict[str, Any]) -> None:
@@ -22,9 +23,7 @@ def check(model: PreTrainedModel, config: GenerationConfig, inputs: dict[str, An
     for name in ("output_attentions", "output_hidden_states", "is_assistant"):
         if getattr(config, name, None):
             raise Unsupported(f"{name} is set")
-    for name in sorted(inputs.keys() - _KNOWN_INPUTS):
-        if inputs[name] is not None and inputs[name] is not False:
-            raise Unsupported(f"{name} is given")
+    twin.check_inputs(inputs, _KNOWN_INPUTS)
     cache = _cache_in(inputs)
     if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
         raise Unsupported(f"its cache is a {type(cache).__name__}, or offloaded")
@@ -40,12 +39,14 @@ def check(model: PreTrainedModel, config: GenerationConfig, inputs: dict[str, An
             raise Unsupported(f"the model has a {name} of its own")
 
 
-def prompts_of(runner: Runner, input_ids: Tensor, config: GenerationConfig, inputs: dict[str, Any]) -> list[list[int]]:
+def prompts_of(
+    runner: Runner, input_ids: Tensor, max_length: int, config: GenerationConfig, inputs: dict[str, Any]
+) -> list[list[int]]:
     """Each row's tokens, without its padding. Raises unless `runner` would give them transformers' logits."""
     limits, tokens = runner.limits, input_ids.cpu()
     if not limits.shared_length:
         raise Unsupported("a row's results depend on the rest of its batch, or on its padding")
-    if config.max_length > (limit := min(limits.length, limits.shared_length)):
+    if max_length > (limit := min(limits.length, limits.shared_length)):
         raise Unsupported(f"it may go past {limit} tokens, where the model's positions end or change")
     if _wanted_cache(config, inputs) is not None and not runner.cache.layers[0].keys.is_floating_point():
         raise Unsupported("its cache is asked for, but would hold FP8 codes")
@@ -53,6 +54,9 @@ def prompts_of(runner: Runner, input_ids: Tensor, config: GenerationConfig, inpu
         raise Unsupported("its input_ids are not a batch of tokens on the model's device")
     if tokens.is_floating_point() or tokens.min() < 0 or tokens.max() >= limits.vocabulary:
         raise Unsupported("a token is outside the vocabulary")
+    pad = generation.pad_token(config)  # a step ahead would embed it even where transformers stops in time
+    if len(tokens) > 1 and pad is not None and not 0 <= int(pad) < limits.vocabulary:
+        raise Unsupported("its pad_token_id is outside the vocabulary")
     mask = torch.ones_like(tokens) if inputs.get("attention_mask") is None else inputs["attention_mask"].cpu().long()
     positions = torch.arange(-tokens.shape[1], 0, device="cpu") + mask.sum(-1, keepdim=True)
     if not (torch.equal(mask, (positions >= 0).long()) and mask[:, -1].all()):
@@ -89,7 +93,7 @@ def decode(
         is_open = is_open & ~criteria(input_ids, all_scores)
         wait = _to_host(torch.stack([tokens, is_open.long()]))
         # The device starts on the next step while the host learns whether that was needed.
-        is_ahead = input_ids.is_cuda and input_ids.shape[1] < config.max_length
+        is_ahead = input_ids.device.type in _RUN_AHEAD and input_ids.shape[1] < criteria.max_length
         logits = batch.decode(tokens) if is_ahead else logits
         chosen, open_rows = wait()
         if streamer is not None:

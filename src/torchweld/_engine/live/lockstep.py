@@ -63,6 +63,7 @@ class Lockstep:
         for pair in self._runner.cache.read(tables.view(len(lengths), -1, self._groups)):
             keys, values = (each.take_along_dim(positions.clamp(min=0), 2) for each in pair)
             yield keys.masked_fill_(positions < 0, 0), values.masked_fill_(positions < 0, 0)
+        self._runner.wait_for_caller()  # the next call may come from another stream, and will write these pages
 
     def _prefill_steps(self) -> Iterator[list[Chunk]]:
         limits, chunks, room = self._runner.limits, list[Chunk](), self._runner.limits.step_tokens

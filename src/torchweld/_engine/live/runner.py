@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +33,7 @@ class LiveRunner(Runner):
     def follow(self) -> bool:
         """Catches up with tensors that have moved, and adapters that were switched. True if there were any."""
         self._must_retrace |= self.twin.follow()  # it stays set if tracing fails
-        self._wait_for_caller()
+        self.wait_for_caller()
         if not self._must_retrace:
             return False
         self.retrace()
@@ -64,8 +65,10 @@ def source_of(model: Any, caller: str) -> PreTrainedModel:
 
 def runner_for(model: Any, backend: Any, disabled: frozenset[str], options: Options) -> LiveRunner:
     source = source_of(model, "LLM")
-    _check(source, adapters.problem_with(model))
-    return LiveRunner(source, backend, disabled, options)
+    with _naming(source):
+        if problem := adapters.problem_with(model):
+            raise Unsupported(problem)
+        return LiveRunner(source, backend, disabled, options)
 
 
 def tokenizer_of(model: Any, trust_remote_code: bool) -> Source | None:
@@ -81,10 +84,10 @@ def catch_up(engine: Engine, is_new_call: bool = False) -> None:
     """Has the steps from now on see the model as it is. It does nothing for a model that the engine loaded."""
     if not isinstance(engine.executor, LiveRunner):
         return
-    with engine.paused():
+    with engine.paused(), _naming(engine.executor.twin.source):
         engine.check_awake()
         runner: Any = engine.executor
-        _check(runner.twin.source)
+        twin.check(runner.twin.source)
         if runner.twin.is_outdated():
             engine.check_idle("the model's layers, dtype, device or config cannot change")
             engine.recompute()
@@ -101,10 +104,10 @@ def catch_up(engine: Engine, is_new_call: bool = False) -> None:
             runner.note_new_weights()
 
 
-def _check(model: PreTrainedModel, problem: str | None = None) -> None:
+@contextlib.contextmanager
+def _naming(model: PreTrainedModel) -> Iterator[None]:
     try:
-        twin.check(model)
+        yield
     except Unsupported as error:
-        problem = str(error)
-    if problem:
-        raise ValueError(f"LLM cannot run this {type(model).__name__}: {problem}. Use the model's own generate()")
+        message = f"LLM cannot run this {type(model).__name__}: {error}. Use the model's own generate()"
+        raise ValueError(message) from None

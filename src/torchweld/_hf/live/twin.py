@@ -28,6 +28,8 @@ _PER_CALL = {"use_cache", "return_dict", "output_hidden_states"}
 _UNUSED = _PER_CALL | live.CONFIG_BOOKKEEPING | {"architectures", "dtype", "transformers_version"}
 _UNUSED |= {"bos_token_id", "eos_token_id", "pad_token_id"}
 _LIBRARIES = ("transformers.", "peft.")  # their hooks collect outputs, or ask for gradients
+_MODEL_CODE = (*_LIBRARIES, "transformers_modules.", "torch.", "torchweld.")  # the second comes with a checkpoint
+_CAP = "attn_logit_softcapping"
 _STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention_", "flex_attention", "kernels-community/", *interface.NAMES)
 
 
@@ -38,8 +40,9 @@ class Unsupported(ValueError):
 class Twin:
     def __init__(self, source: PreTrainedModel) -> None:
         check(source)
+        _check_code(source)
         self.source, self._structure = source, structure(source)
-        self._settings = copy.deepcopy(_settings(source.config))
+        self._settings = copy.deepcopy(_settings(source.config)), _dropped_caps(source)
         self._copies: dict[Module, Module] = {}
         self._seen: dict[Module, tuple[dict[str, Any], dict[str, Any]]] = {}  # attributes and buffers
         self._places: Hashable = None
@@ -49,7 +52,8 @@ class Twin:
 
     def is_outdated(self) -> bool:
         """Whether the model has other layers, dtypes, devices or settings now, and so needs a new twin."""
-        return self._structure != structure(self.source) or self._settings != _settings(self.source.config)
+        settings = _settings(self.source.config), _dropped_caps(self.source)
+        return self._structure != structure(self.source) or self._settings != settings
 
     @torch.inference_mode(False)
     def follow(self) -> bool:
@@ -107,6 +111,8 @@ class Twin:
         model = self.model
         for config in {id(each): each for each in (model.config, model.config.get_text_config())}.values():
             config.update({"return_dict": True, "output_hidden_states": False, "output_attentions": False})
+        for module in _dropped_caps(self.source):
+            setattr(self._copies[module], _CAP, None)
         if hf.attention_name(model.config.get_text_config()) != "eager":
             hf.set_attention(model, "sdpa" if hf.has_sdpa(model) else "eager")
         with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
@@ -120,6 +126,8 @@ def check(model: PreTrainedModel) -> None:
     attention = hf.attention_name(model.config.get_text_config()) or "eager"
     if not attention.startswith(_STANDARD_ATTENTION):
         raise Unsupported(f"its attention is {attention!r}")
+    if live.has_global_hooks():
+        raise Unsupported("there is a forward hook on all modules")
     devices = set()
     for name, module in model.named_modules():
         own, name = vars(module), name or "the model"
@@ -136,6 +144,27 @@ def check(model: PreTrainedModel) -> None:
             devices |= {tensor.device} if tensor.dim() else set()
     if len(devices) > 1 or torch.device("meta") in devices:
         raise Unsupported(f"its tensors are on {' and '.join(sorted(map(str, devices)))}, not on one real device")
+
+
+def check_inputs(inputs: dict[str, Any], known: set[str]) -> None:
+    """Raises for any other argument of a call, unless it only declines an output. `is_causal=False` does more."""
+    for name in sorted(inputs.keys() - known):
+        if inputs[name] is not None and not (inputs[name] is False and name.startswith("output_")):
+            raise Unsupported(f"{name} is given")
+
+
+def _check_code(model: PreTrainedModel) -> None:
+    """Other code may count on a row being a whole sequence, or keep results on a module that its owner never sees."""
+    for name, module in model.named_modules():
+        if not _home(type(module).forward).startswith(_MODEL_CODE):
+            raise Unsupported(f"{name or 'the model'} has a forward from outside transformers, PEFT and PyTorch")
+
+
+def _dropped_caps(model: PreTrainedModel) -> dict[Module, float]:
+    """transformers' SDPA function leaves out a soft cap on the scores, so the twin of a model that uses it must too."""
+    if hf.attention_name(model.config.get_text_config()) != "sdpa":
+        return {}
+    return {module: cap for module in model.modules() if (cap := vars(module).get(_CAP))}
 
 
 def has_own_method(module: Module, method: str) -> bool:
@@ -168,7 +197,7 @@ def structure(module: Any) -> list[Any]:
     tensors = [(each.shape, each.dtype, each.device) for each in _own_tensors(module)]
     hooks = [key for table in live.HOOKS for key, hook in own[table].items() if _is_ours(hook)]
     children = [(name, None if child is None else structure(child)) for name, child in own[live.CHILDREN].items()]
-    return [id(module), type(module), tensors, hooks, children]
+    return [id(module), type(module), type(module).forward, tensors, hooks, children]
 
 
 def _settings(config: PreTrainedConfig) -> dict[str, Any]:
