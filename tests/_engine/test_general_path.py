@@ -10,6 +10,7 @@ from support.models import save
 from support.processes import torchweld_command
 
 from torchweld import LLM, SamplingParams, load, quantize_
+from torchweld._ops.weight_only import WeightOnlyLinear
 
 SAMPLE = ["qwen3_5_text", "lfm2", "granitemoehybrid", "gemma4_text", "deepseek_v3", "gpt_oss", "mpt", "rwkv"]
 
@@ -69,10 +70,14 @@ def test_the_models_generation_config_does_not_decode_for_it(tmp_path):
 def test_hybrids_are_quantized(kind, tmp_path):
     """Mamba multiplies by a linear layer's weight itself, and Zamba's layers share theirs."""
     tokens, folder = torch.tensor(PROMPTS[1:2]), save(tmp_path, model := tiny(kind))
-    plain, loaded = model(tokens).logits, load(folder, "int8", device="cpu")
-    logits = loaded(tokens).logits
-    assert 0 < typical_error(logits, plain) < 0.15
-    assert typical_error(logits, quantize_(model, "int8")(tokens).logits) < 1e-5
+    loaded, weights_only = (load(folder, quant, device="cpu") for quant in ("int8", "int8-weights"))
+    assert typical_error(loaded(tokens).logits, quantize_(tiny(kind), "int8")(tokens).logits) < 1e-5
+    for name, layer in weights_only.named_modules():
+        if isinstance(layer, WeightOnlyLinear):
+            weight = model.get_submodule(name).weight
+            assert (layer.weight - weight).abs().max() <= weight.abs().max() / 127
+            weight.copy_(layer.weight)
+    assert typical_error(weights_only(tokens).logits, model(tokens).logits) < 1e-5
     assert answers(LLM(folder, "int8", device="cpu")) == greedy_answers(loaded)
 
 
