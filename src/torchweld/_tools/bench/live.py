@@ -96,7 +96,8 @@ def measure(build: Callable[[], Any]) -> Record:
 def main(layers: int = 32, output: Path = Path("bench-results")) -> None:
     """In Llama-3.1-8B's shape, with random weights. It needs PEFT."""
     output.mkdir(parents=True, exist_ok=True)
-    measured = {"machine": results.machine()} | measure(lambda: models.plain_llama(num_hidden_layers=layers))
+    measured: results.Record = {"machine": results.machine()}
+    measured |= measure(lambda: models.plain_llama(num_hidden_layers=layers))
     print(
         results.write(output / "live", measured, results.table(measured["decode"]), results.table([measured["upkeep"]]))
     )
