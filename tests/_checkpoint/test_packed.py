@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 import torchweld
 from torchweld._checkpoint import files, formats, packed, rounding, shards
 from torchweld._checkpoint.scales import Scales
-from torchweld._hf.loading import linears
+from torchweld._hf.loading import linears, loader
 from torchweld._ir import gpus
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld.nn import QuantLinear
@@ -215,7 +215,10 @@ def test_a_gpu_without_fp8_units_leaves_the_inputs_of_fp8_weights_in_16_bits(nam
     checkpoints.write(tmp_path, decoder(hidden_size=160, intermediate_size=272), layout)
     with monkeypatch.context() as patch:
         patch.setattr(gpus, "installed", lambda device: gpus.named("a100"))
-        model = torchweld.load(tmp_path, device="cpu")
+        model = loader.read(files.resolve(tmp_path), None, None, "cpu")  # as LLM does
+        loaded = torchweld.load(tmp_path, device="cpu")
+    loaded.load_state_dict(torchweld.load(tmp_path, device="cpu").state_dict())
+    assert type(loaded.get_submodule(DOWN)) is QuantLinear
     monkeypatch.setattr(checkpoints, "_rounded_input", lambda x, *_: x)
     expected = checkpoints.dequantized(tmp_path, layout)
     assert len(weights(model)) == 7
@@ -228,7 +231,7 @@ def test_a_gpu_without_fp8_units_leaves_the_inputs_of_fp8_weights_in_16_bits(nam
 def test_other_gpus_and_int8_keep_the_checkpoints_scheme(capability, name, tmp_path, monkeypatch):
     checkpoints.write(tmp_path, decoder(), checkpoints.LAYOUTS[name])
     monkeypatch.setattr(gpus, "installed", lambda device: gpus.Gpu.nvidia(*capability))
-    assert type(torchweld.load(tmp_path, device="cpu").get_submodule(DOWN)) is QuantLinear
+    assert type(loader.read(files.resolve(tmp_path), None, None, "cpu").get_submodule(DOWN)) is QuantLinear
 
 
 @pytest.mark.sweep(name=["ct_int4_shuffled"])

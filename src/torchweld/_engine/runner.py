@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from torchweld._checkpoint import skipped_inputs
 from torchweld._compat import hf
 from torchweld._compat.compiler import lookup_backend
 from torchweld._compiler.backend import entry
@@ -200,7 +201,7 @@ class Runner:
     @property
     def report(self) -> Report:
         layers = Report() if self._compiled is None else self._compiled.report()
-        return Report(layers.fused, self._remarks + layers.missed)
+        return Report(layers.fused, self._remarks + layers.missed + skipped_inputs.remarks(self.model))
 
     def cache_bytes(self, length: int) -> int:
         """What a decode step must read of the cache, for a sequence of `length` tokens."""

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from torchweld._checkpoint import skipped_inputs
 from torchweld._checkpoint.files import Source
 from torchweld._checkpoint.schemes import ON_LOAD, AnyScheme, Recipe, WeightOnly
 from torchweld._compat.compiler import FakeTensorMode
@@ -47,7 +46,7 @@ def report(
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise NeedsWeights(f"{type(model).__name__} does not run without its weights ({cause})") from error
-    return Report(runner.report.fused, runner.report.missed + skipped_inputs.remarks(model))
+    return runner.report
 
 
 def _schemes(model: PreTrainedModel, recipe: Recipe, gpu: Gpu | None) -> dict[str, AnyScheme]:

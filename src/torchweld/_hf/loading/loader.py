@@ -15,6 +15,7 @@ from torchweld._hf.attention import kv_rounding, probe
 from torchweld._hf.loading import adapters, configs, quantized, skeleton
 from torchweld._hf.tensor_parallel import splitting
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
+from torchweld._ir import gpus
 from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld._ops import fixed_buffers, quantized_layer
 
@@ -39,7 +40,8 @@ def load(
 
     For a LoRA adapter, it loads the base model that the adapter names, with the adapter in it and active.
     """
-    model = read(source := files.resolve(folder_or_hub_id, revision, trust_remote_code), quant, dtype, device)
+    with quantized.as_if_on(gpus.named("h100")):  # so that the layers, and state dicts of them, fit on every GPU
+        model = read(source := files.resolve(folder_or_hub_id, revision, trust_remote_code), quant, dtype, device)
     if fp8_cache:
         for remark in probe.support_of(model).remarks:
             raise ValueError(f"fp8_cache needs torchweld's attention, but {remark.reason}")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from torchweld._compiler.report import Report, as_table, fusion_names
+from torchweld._compiler.report import as_table, fusion_names
 from torchweld._ir import gpus
 from torchweld._tools.cli.common import (
     AsJson,
@@ -41,7 +41,7 @@ def explain(
 ) -> None:
     """Show what fuses in a model's layers, what does not, and why. Needs no weights and no GPU."""
     # Imported here so that --help does not wait for the compiler and transformers.
-    from torchweld._checkpoint import files, skipped_inputs
+    from torchweld._checkpoint import files
     from torchweld._compiler.backend import entry
     from torchweld._hf.loading import quantized
     from torchweld._tools import weightless
@@ -64,7 +64,7 @@ def explain(
                 engine: Any = load_engine(
                     model, quant, dtype, "cpu", revision, trust_remote_code, max_model_len, backend=backend
                 )
-            report = Report(engine.report.fused, engine.report.missed + skipped_inputs.remarks(engine.executor.model))
+            report = engine.report
     show(report, as_table(report), as_json)
     counts = report.counts
     fail_check(
