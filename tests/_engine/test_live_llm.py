@@ -9,6 +9,7 @@ from support.engines import GREEDY, MIXED, token_ids
 from support.live import compiling_nothing, greedy, live, with_adapters
 from support.models import byte_tokenizer
 from transformers import AutoModelForCausalLM
+from transformers.debug_utils import DebugUnderflowOverflow
 
 from torchweld import LLM, SamplingParams, load, quantize_
 
@@ -156,6 +157,20 @@ def test_what_a_twin_would_leave_out_is_refused():
         token_ids(llm, PROMPTS)
     with pytest.raises(ValueError, match="its tensors are on meta"):
         LLM(live().to("meta"))
+
+
+def test_a_hook_of_transformers_that_does_something_is_refused():
+    DebugUnderflowOverflow(model := live())
+    with pytest.raises(ValueError, match="has a forward hook"):
+        LLM(model, backend=None)
+
+
+def test_experts_that_are_set_up_for_training_compile():
+    model = live("mixtral", num_hidden_layers=1, num_local_experts=4, output_router_logits=True)
+    ours = token_ids(LLM(model, max_model_len=256), PROMPTS)
+    assert model.config.output_router_logits
+    model.config.output_router_logits = False
+    assert ours == greedy(model, PROMPTS)
 
 
 def test_switching_adapters_compiles_nothing(device):

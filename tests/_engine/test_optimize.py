@@ -171,7 +171,8 @@ class Steered(torch.nn.Module):
 
 @pytest.mark.usefixtures("uncompiled")
 @torch.no_grad()
-def test_the_users_own_modules_run_on_the_model_itself(caplog):
+def test_the_users_own_modules_run_on_the_model_itself(monkeypatch, caplog):
+    monkeypatch.setattr("torchweld._engine.live.forward.choose_backend", lambda *_: "eager")
     models, inputs = pair(num_hidden_layers=1), padded([9, 9])
     for model in models:
         model.model.layers[0].input_layernorm = Steered(model.model.layers[0].input_layernorm)
@@ -347,6 +348,19 @@ def test_restore_leaves_no_trace():
     assert not any(each._forward_pre_hooks or each._forward_hooks for each in model.modules())
     assert vars(model.config) == config
     assert torch.equal(model(**inputs).logits, logits)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_it_outlasts_accelerates_mixed_precision(caplog):
+    utils = pytest.importorskip("accelerate.utils")
+    (model, plain), inputs = pair(), padded([9, 4])
+    model._original_forward = model.forward  # as `prepare` does, which would set state for the whole process
+    model.forward = utils.convert_outputs_to_fp32(torch.autocast("cpu", torch.bfloat16)(model.forward))
+    utils.extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    assert torch.equal(*both((model, plain), "generate", **inputs, max_new_tokens=4))
+    assert not slow_paths(caplog)
+    optimize(model)(**inputs)
+    assert "needs gradients" in slow_paths(caplog)[0]
 
 
 @pytest.mark.usefixtures("uncompiled")

@@ -10,6 +10,10 @@ from torch.nn.modules import module as _module
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+# Those of transformers and PEFT that only collect outputs, ask for gradients, or act in training.
+IDLE_HOOKS = frozenset(
+    {"output_capturing_hook", "make_inputs_require_grad", "make_inputs_require_grads", "neftune_post_forward_hook"}
+)
 MODULE_STATE = frozenset(vars(Module()))
 COMPILE_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 

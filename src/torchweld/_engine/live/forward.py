@@ -24,10 +24,10 @@ _MOST_GRAPHS = 64
 
 
 def check(model: PreTrainedModel, inputs: dict[str, Any]) -> None:
-    for name in ("output_attentions", "output_hidden_states"):
+    for name in twin.EXTRA_OUTPUTS:
         if inputs.get(name, getattr(model.config, name, None)):
             raise Unsupported(f"{name} is set")
-    if any(isinstance(each, Cache) for each in inputs.values()):
+    if any(isinstance(each, Cache) or name in generation.CACHE_NAMES for name, each in inputs.items()):
         raise Unsupported("it is given a cache")
     if torch.is_grad_enabled():
         tensors = (*model.parameters(), *(each for each in inputs.values() if isinstance(each, Tensor)))

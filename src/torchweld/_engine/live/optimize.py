@@ -33,8 +33,8 @@ def optimize(model: _Model, *, quant: str | None = None) -> _Model:
         quantize_(model, quant)
     if vars(source).get(twin.STATE) is None:
         vars(source)[twin.STATE] = FastPaths(source)
-        for name in (name for name in methods if not twin.has_own_method(source, name)):
-            vars(source)[name] = types.MethodType(_fast(type(source), name), source)
+    for name in (name for name in methods if not twin.has_own_method(source, name)):
+        vars(source)[name] = types.MethodType(_fast(type(source), name), source)
     return model
 
 

@@ -5,6 +5,7 @@ owner's model stays as it was, and may train meanwhile.
 """
 
 import copy
+import inspect
 import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -24,11 +25,12 @@ STATE = "_torchweld_optimized"  # what `optimize` keeps on a model
 _METHODS = {"forward", "generate", "prepare_inputs_for_generation", "save_pretrained", "init_continuous_batching"}
 _NOT_COPIED = live.MODULE_STATE | live.BOOKKEEPING | _METHODS | {STATE}
 _NOT_FOLLOWED = _NOT_COPIED | {"config", "generation_config", "peft_config", "gradient_checkpointing", probe.ATTRIBUTE}
-_PER_CALL = {"use_cache", "return_dict", "output_hidden_states"}
+EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # a twin gives none
+_PER_CALL = {"use_cache", "return_dict", *EXTRA_OUTPUTS}
 _UNUSED = _PER_CALL | live.CONFIG_BOOKKEEPING | {"architectures", "dtype", "transformers_version"}
 _UNUSED |= {"bos_token_id", "eos_token_id", "pad_token_id"}
-_LIBRARIES = ("transformers.", "peft.")  # their hooks collect outputs, or ask for gradients
-_MODEL_CODE = (*_LIBRARIES, "transformers_modules.", "torch.", "torchweld.")  # the second comes with a checkpoint
+_LIBRARIES = ("transformers.", "peft.")
+_MODEL_CODE = (*_LIBRARIES, "transformers_modules.", "torch.", "torchweld.")  # with a checkpoint's own
 _CAP = "attn_logit_softcapping"
 _STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention_", "flex_attention", "kernels-community/", *interface.NAMES)
 
@@ -110,7 +112,7 @@ class Twin:
     def _choose_attention(self) -> None:
         model = self.model
         for config in {id(each): each for each in (model.config, model.config.get_text_config())}.values():
-            config.update({"return_dict": True, "output_hidden_states": False, "output_attentions": False})
+            config.update({"return_dict": True} | dict.fromkeys(EXTRA_OUTPUTS, False))
         for module in _dropped_caps(self.source):
             setattr(self._copies[module], _CAP, None)
         if hf.attention_name(model.config.get_text_config()) != "eager":
@@ -132,7 +134,7 @@ def check(model: PreTrainedModel) -> None:
     for name, module in model.named_modules():
         own, name = vars(module), name or "the model"
         for hook in (hook for table in live.HOOKS for hook in own[table].values()):
-            if not _is_ours(hook) and not (_home(hook).startswith(_LIBRARIES) and not adapters.is_adapted(module)):
+            if not _is_ours(hook) and not _is_idle(hook):
                 raise Unsupported(f"{name} has a forward hook")
         if has_own_method(module, "forward") and not (module is model and live.MIXED_PRECISION_FORWARD in own):
             raise Unsupported(f"{name} has had its forward replaced, as by a device_map")
@@ -172,7 +174,9 @@ def has_own_method(module: Module, method: str) -> bool:
     if (own := vars(module).get(method)) is None:
         return False
     function = getattr(own, "__func__", None)
-    is_usual = function is getattr(type(module), method, None) or getattr(function, STATE, None) is function
+    usual: Any = getattr(type(module), method, None)
+    # accelerate's unwrap_model leaves the class's own, without its decorators.
+    is_usual = function in (usual, inspect.unwrap(usual)) or getattr(function, STATE, None) is function
     return not (function is not None and is_usual and own.__self__ is module)
 
 
@@ -182,6 +186,10 @@ def _home(hook: Any) -> str:
 
 def _is_ours(hook: Any) -> bool:
     return _home(hook).startswith("torchweld.")
+
+
+def _is_idle(hook: Any) -> bool:
+    return _home(hook).startswith(_LIBRARIES) and getattr(hook, "__name__", None) in live.IDLE_HOOKS
 
 
 def _own_tensors(module: Module) -> list[Tensor]:
