@@ -54,7 +54,7 @@ def batch_with(choose: Callable[[PreTrainedModel], str | None]) -> None:
         original(self, model, *args, **kwargs)
         self._original_attn_impl = before
 
-    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch  # type: ignore[method-assign]
+    ContinuousBatchingManager.switch_to_cb_friendly_attn = switch
 
 
 class Decoding:
