@@ -43,7 +43,7 @@ class FixedBuffers(torch.nn.Module):
 
         return super()._apply(convert, recurse)
 
-    def state_problems(self, state: State, prefix: str) -> Iterator[str]:
+    def _state_problems(self, state: State, prefix: str) -> Iterator[str]:
         """Why `state` cannot serve this layer, beyond what holds for all."""
         return iter(())
 
@@ -99,7 +99,7 @@ def _problems(layers: dict[str, FixedBuffers], state: State, assigns: bool) -> I
     yield from state_dicts.tensor_problems({key: own[key] for own in tensors.values() for key in own}, state, assigns)
     for prefix, own in tensors.items():
         yield from state_dicts.scale_problems(own, state, prefix)
-        yield from layers[prefix].state_problems(state, prefix)
+        yield from layers[prefix]._state_problems(state, prefix)
 
 
 def _untie_scales(root: torch.nn.Module, state: State, is_shared_outside: bool) -> None:

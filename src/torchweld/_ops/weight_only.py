@@ -105,7 +105,7 @@ class WeightOnlyLinear(WeightAsValues):
         parts = (self._codes, self.scales, self.zeros, self.global_scale)
         return _linear(rows, parts, bias, self.format.codes, self._group_size).view(*x.shape[:-1], self.out_features)
 
-    def state_problems(self, state: State, prefix: str) -> Iterator[str]:
+    def _state_problems(self, state: State, prefix: str) -> Iterator[str]:
         """The parts of a weight have a meaning only together, and in their own dtypes."""
         own = dict(self.named_buffers(prefix[:-1], recurse=False, remove_duplicate=False))
         given = [key for key in state if key.startswith(prefix) and key != f"{prefix}bias"]
