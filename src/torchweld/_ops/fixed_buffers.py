@@ -99,7 +99,7 @@ def _problems(layers: dict[str, FixedBuffers], state: State, assigns: bool) -> I
     yield from state_dicts.tensor_problems({key: own[key] for own in tensors.values() for key in own}, state, assigns)
     for prefix, own in tensors.items():
         yield from state_dicts.scale_problems(own, state, prefix)
-        yield from layers[prefix]._state_problems(state, prefix)
+        yield from layers[prefix]._state_problems(state, prefix)  # noqa: SLF001
 
 
 def _untie_scales(root: torch.nn.Module, state: State, is_shared_outside: bool) -> None:
