@@ -1,4 +1,4 @@
-"""A `torch.compile` backend with fused Triton kernels for 8-bit LLM inference."""
+"""A `torch.compile` backend with fused Triton kernels for quantized inference."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
