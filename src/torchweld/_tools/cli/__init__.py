@@ -8,7 +8,7 @@ from torchweld._tools.cli.generate import generate
 from torchweld._tools.cli.verify import verify
 
 app = typer.Typer(
-    help="Fused kernels for 8-bit LLM inference.",
+    help="Fused kernels for quantized inference.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
