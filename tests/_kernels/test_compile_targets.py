@@ -70,6 +70,7 @@ def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch, built):
 def test_on_sm_90_a_weight_is_decoded_in_registers(name, tokens, widths, built):
     (kernel,) = built(compile_kernels.build_linear, "sm_90", name, tokens, widths)
     assert (kernel["spilled_bytes"], kernel["flushes_subnormals"]) == (0, False)
+    assert not kernel["leaves_products_running"]
     # The layout is fitted to one compiler.
     assert kernel["stores_in_loop"] == 0 or not triton.__version__.startswith("3.6."), kernel
 
@@ -82,7 +83,7 @@ def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
     kernels = built(compile_kernels.build_linear, arch, name, tokens, [6144])
     is_ours = tokens <= (256 if name else 64)
     assert [kernel["name"] for kernel in kernels] == (["linear"] if is_ours else ["unpack"] if name else [])
-    assert not any(kernel.get("flushes_subnormals") for kernel in kernels)
+    assert not any(kernel.get("flushes_subnormals") or kernel.get("leaves_products_running") for kernel in kernels)
     assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 
 

@@ -103,6 +103,12 @@ def _loop(sass):
     return [text for at, text in lines if first <= at <= last]
 
 
+def _leaves_products_running(loop):
+    """Whether the next step may write to registers that the tensor cores still read."""
+    events = [each for each in loop if re.search(r"GMMA|WARPGROUP\.DEPBAR", each)]
+    return bool(events) and not re.search(r"DEPBAR\.LE gsb0, 0x0\b", events[-1])
+
+
 def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
     """Two weights are gate and up."""
     gpu, small = use_absent_gpu(arch), make_linear(name, tokens, [2] * len(widths), depth, dtype)
@@ -120,6 +126,7 @@ def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
             facts["spilled_bytes"] = spilled_bytes(kernel)
             facts["stores_in_loop"] = sum(bool(re.search(r"\bSTS", each)) for each in loop)
             facts["flushes_subnormals"] = any(re.search(r"(MUL|FMA|ADD)\S*\.FTZ", each) for each in loop)
+            facts["leaves_products_running"] = _leaves_products_running(loop)
             facts["instructions_in_loop"] = len(loop)
         yield facts
 

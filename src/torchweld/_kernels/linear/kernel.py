@@ -33,6 +33,15 @@ def _fetch_scale_and_bias(
 
 
 @triton.jit
+def _accumulate(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """The sum is made outside the dot, so Triton waits for that within the step. It would fold a plain `+` back in.
+
+    Otherwise Triton 3.6 decodes the next tile into registers that an H100's tensor cores have yet to read.
+    """
+    return tl.fma(tl.dot(left, right), 1.0, total)
+
+
+@triton.jit
 def _product(total: tl.tensor, fetched: tl.tuple, shape: tl.tuple) -> tl.tensor:
     total = (diagonal_sum(total, shape) if shape.folds > 1 else total) * fetched[0]
     return total + fetched[1].to(tl.float32) if shape.biased else total
@@ -89,9 +98,9 @@ def linear_kernel(
             starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
             inside &= done + inputs < format.depth
         right = tl.load(x + done, inside, 0.0)
-        total = tl.dot(load_tile(own, channels, starts, format, shape.step), right, total)
+        total = _accumulate(total, load_tile(own, channels, starts, format, shape.step), right)
         if shape.gated:
-            total_up = tl.dot(load_tile(up, channels, starts, format, shape.step), right, total_up)
+            total_up = _accumulate(total_up, load_tile(up, channels, starts, format, shape.step), right)
 
     value, width = _product(total, fetched, shape), pick(weights.widths, which)
     if shape.activated:
