@@ -130,6 +130,12 @@ def test_tokens_do_not_reach_one_another_and_any_layout_is_taken(run, kernel_dev
     assert actual[3].isnan().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_no_rows_unpack_no_weight(dtype, run, kernel_device):
+    products = run(LinearOp(make_linear("int4", 0, [24, 8], 128, dtype, kernel_device)))
+    assert [(each.shape, each.dtype) for each in products] == [((0, 24), dtype), ((0, 8), dtype)]
+
+
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
 def test_every_finite_8_bit_scale_has_its_value(name, run, kernel_device):
     spec = make_linear(name, 1, [256], 32, device=kernel_device)

@@ -102,7 +102,7 @@ class _Plan:
         from torchweld._kernels.linear.plan import LinearKernel  # a CPU needs no Triton
 
         spec, act, widths = op.producer, op.activation, [weight.codes.shape[0] for weight in op.producer.weights]
-        self._op, self._first, self._empty = op, spec.x.index, _compat.allocator(device)
+        self._first, self._empty = spec.x.index, _compat.allocator(device)
         self._most_tokens = most_tokens(spec.format, spec.x.dtype)
         self._kernel = LinearKernel(op, gpu)
         self._outputs = [(widths[0], act.dtype)] if act else [(width, spec.x.dtype) for width in widths]
@@ -113,11 +113,10 @@ class _Plan:
             self._activate = ROWS.prepare(RowOp(act.of(*products), dependent_launch=op.dependent_launch), device)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        if not (tokens := tensors[self._first].shape[0]):
-            return LINEAR.run_reference(self._op, *tensors)
-        if tokens <= self._most_tokens:
+        if (tokens := tensors[self._first].shape[0]) <= self._most_tokens:
             results = [self._empty((tokens, width), (width, 1), dtype) for width, dtype in self._outputs]
-            self._kernel([*tensors, *results], tokens)
+            if tokens:
+                self._kernel([*tensors, *results], tokens)
             return results
         results = [multiply(*tensors) for multiply in self._cublas]
         return results if self._activate is None else self._activate(*results)
