@@ -97,6 +97,15 @@ def test_a_weight_of_another_format_is_refused_and_changes_nothing(other, messag
     assert_same_weight(layer.unpacked(), weight)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_an_8_bit_scale_that_is_nan_is_refused(name):
+    layer, state = make_layer(name, 8, DEPTH), make_layer(name, 8, DEPTH).state_dict()
+    layer.load_state_dict(state)
+    state["scales"].view(torch.uint8)[3, 1] = 255
+    with pytest.raises(RuntimeError, match="scales holds NaN"):
+        layer.load_state_dict(state)
+
+
 def test_bad_operands_are_named():
     weight = make_weight("int4", 8, DEPTH)
     for changes, message in [

@@ -114,6 +114,9 @@ class WeightOnlyLinear(WeightAsValues):
         for key in own.keys() & given:
             if isinstance(state[key], Tensor) and state[key].dtype != own[key].dtype:
                 yield f"{key} is {state[key].dtype}, but needs {own[key].dtype}, and a cast may change the weight"
+        scales = state.get(key := f"{prefix}scales")
+        if isinstance(scales, Tensor) and scales.itemsize == 1 and not scales.is_meta and scales.float().isnan().any():
+            yield f"{key} holds NaN, which the kernel would read as a number"
 
     def extra_repr(self) -> str:
         groups = f"groups of {self.format.group_size}" if self.format.group_size else "a scale for each channel"
