@@ -124,7 +124,7 @@ def test_a_scale_that_no_format_defines_is_not_dropped(quant, llama_folder, tmp_
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"quant": "int4"}, "choose from fp8"),
+        ({"quant": "int3"}, "choose from fp8"),
         ({"dtype": torch.float64}, "choose from float16, bfloat16, float32"),
         ({"device": "gpu"}, "is not a device"),
         ({"device": "mps"}, "is not supported"),

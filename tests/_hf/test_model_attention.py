@@ -19,6 +19,7 @@ import torchweld
 from torchweld import LLM, SamplingParams
 from torchweld._compat.hf import cache_keyword
 from torchweld._compiler.backend import lowering
+from torchweld._hf.loading import quantized
 from torchweld._ir import gpus
 from torchweld.passes import FusionPass
 from torchweld.testing import TestBackend, find_op_nodes
@@ -221,7 +222,9 @@ def test_a_gpu_without_fp8_gets_no_fp8_keys_or_values_in_its_graph(fp8_cache, de
 
 def test_llm_caches_rounded_values_on_a_gpu_without_fp8(tmp_path):
     write(tmp_path, tiny_decoder(num_hidden_layers=1), STATIC_KV)
-    expected = answers(LLM(tmp_path, device="cpu", backend=None), PROMPTS[:3])
+    with quantized.as_if_on(gpus.named("a100")):  # the same weight-only layers, but a cache of codes
+        expected = answers(coded := LLM(tmp_path, device="cpu", backend=None), PROMPTS[:3])
+    assert {tensor.dtype for tensor in cache_tensors(coded)} == {torch.uint8}
     with mock.patch.object(gpus, "installed", return_value=gpus.named("a100")):
         llm = LLM(tmp_path, device="cpu", backend=None)
         assert answers(llm, PROMPTS[:3]) == expected
