@@ -87,6 +87,20 @@ def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
     assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 
 
+@pytest.mark.sweep(arch=["sm_90"], name=["fp8_block_codes", "mxfp4"], tokens=[1, 2048])
+@pytest.mark.parametrize("tokens", [1, 32, 64, 2048])
+@pytest.mark.parametrize("name", ["fp8_codes", "fp8_block_codes", "int8_codes", "int4", "awq", "nvfp4", "mxfp4", "fp8"])
+@pytest.mark.parametrize("arch", [arch for arch in SHARED_KB if arch.startswith("sm")])
+def test_experts_build_and_fit_in_shared_memory(arch, name, tokens, built):
+    if arch == "sm_80" and name in ("fp8_codes", "fp8_block_codes"):  # it has no FP8
+        name = "int8_codes"
+    (kernel,) = built(compile_kernels.build_experts, arch, name, tokens)
+    assert kernel["shared_bytes"] <= SHARED_KB[arch] * 1024, kernel
+    # Codes on both sides stay in shared memory, so nothing is decoded into the registers of running products.
+    assert name.endswith("_codes") or not (kernel["leaves_products_running"] or kernel["flushes_subnormals"]), kernel
+    assert kernel["spilled_bytes"] == 0 or arch != "sm_90", kernel
+
+
 @pytest.mark.sweep(arch=["sm_90", "sm_100"])
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_rope_builds(arch, built):

@@ -14,13 +14,14 @@ from triton.backends.compiler import GPUTarget
 from support.attention import make_attention
 from support.calls import as_planned, at_the_end, call, empty_outputs
 from support.cases import EPILOGUES, activations, dtype_of, make_op
+from support.experts import make_experts
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
 from support.rope import make_rope
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
 from torchweld._ir.operands import mapped
-from torchweld._ir.specs import Activate, AttentionOp, LinearOp, MatmulOp
+from torchweld._ir.specs import Activate, AttentionOp, ExpertsOp, LinearOp, MatmulOp
 from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel, signal_peers
 from torchweld._kernels.common.launcher import Launcher
 
@@ -119,16 +120,29 @@ def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
     silu = Activate("silu", torch.float32, dtype, dtype) if len(widths) == 2 else None
     with mock.patch.object(torch, "mm", lambda *_, out: out):
         kernels = build_op(LinearOp(dataclasses.replace(small, weights=weights), silu), gpu)
-    for kernel in kernels:
-        facts = {"name": kernel.name.removeprefix("torchweld_"), "shared_bytes": kernel.metadata.shared}
-        if arch.startswith("sm"):
-            loop = _loop(dump(kernel, "-sass"))
-            facts["spilled_bytes"] = spilled_bytes(kernel)
-            facts["stores_in_loop"] = sum(bool(re.search(r"\bSTS", each)) for each in loop)
-            facts["flushes_subnormals"] = any(re.search(r"(MUL|FMA|ADD)\S*\.FTZ", each) for each in loop)
-            facts["leaves_products_running"] = _leaves_products_running(loop)
-            facts["instructions_in_loop"] = len(loop)
-        yield facts
+    return [_matmul_facts(kernel, arch) for kernel in kernels]
+
+
+def _matmul_facts(kernel, arch):
+    facts = {"name": kernel.name.removeprefix("torchweld_"), "shared_bytes": kernel.metadata.shared}
+    if arch.startswith("sm"):
+        loop = _loop(dump(kernel, "-sass"))
+        facts["spilled_bytes"] = spilled_bytes(kernel)
+        facts["stores_in_loop"] = sum(bool(re.search(r"\bSTS", each)) for each in loop)
+        facts["flushes_subnormals"] = any(re.search(r"(MUL|FMA|ADD)\S*\.FTZ", each) for each in loop)
+        facts["leaves_products_running"] = _leaves_products_running(loop)
+        facts["instructions_in_loop"] = len(loop)
+    return facts
+
+
+def build_experts(arch, name, tokens, dtype=torch.bfloat16):
+    """Gate and up, with Qwen3-30B-A3B's sizes."""
+    gpu, small = use_absent_gpu(arch), make_experts(name, tokens, 8, 1, 128, 2048, dtype, stacks=2)
+    weights = mapped(
+        small.weights, lambda x: x.new_empty(128, *([768 // (128 // x.shape[1]), x.shape[2]] if x.dim() == 3 else [1]))
+    )
+    (kernel,) = build_op(ExpertsOp(dataclasses.replace(small, weights=weights)), gpu)
+    yield _matmul_facts(kernel, arch)
 
 
 def build_rope(arch):

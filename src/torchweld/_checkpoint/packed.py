@@ -68,6 +68,23 @@ def read(key: str, scheme: WeightOnly, shards: Shards, scales: Scales, device: t
     return Unpacked(format, codes, own_scales, *(None if each is None else each.to(device) for each in rest))
 
 
+def read_blocks(key: str, scales_key: str, index: int, shards: Shards, device: torch.device) -> Unpacked:
+    """One expert of a stack in MXFP4, whose codes are stored as [experts, N, groups, bytes]."""
+    if scales_key not in shards.stored:
+        raise ValueError(f"{scales_key} is missing, and the quantization config needs it")
+    groups = shards.stored[key].shape[:3]
+    _check(key, shards.stored[key], ("U8",), (*groups, MXFP4.group_size // 2))
+    _check(scales_key, shards.stored[scales_key], ("U8", "F8_E8M0"), groups)
+    scales = shards.matrix(scales_key, index).view(torch.float8_e8m0fnu)
+    if scales.float().isnan().any():
+        raise ValueError(f"{scales_key} holds nan for expert {index}, but a scale must be finite")
+    return Unpacked(MXFP4, _nibbles(shards.matrix(key, index).to(device)).flatten(1), scales.to(device))
+
+
+def _nibbles(values: Tensor) -> Tensor:
+    return torch.stack([values & 15, values >> 4], -1)
+
+
 @dataclass(frozen=True)
 class _Layer:
     """Each method checks a tensor. All but `codes` give that of the whole layer, on the CPU."""
@@ -134,7 +151,7 @@ class _Layer:
         rows = words.movedim(axis, 1)
         values = rows.contiguous().view(-1).view(torch.uint8)
         if self._bits == 4:
-            values = torch.stack([values & 15, values >> 4], -1)
+            values = _nibbles(values)
         if self.scheme.packing == "awq":
             values = values.view(-1, len(_AWQ_PLACES))[:, _AWQ_PLACES]
         return values.reshape(len(rows), -1).movedim(1, axis)

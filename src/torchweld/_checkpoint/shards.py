@@ -89,6 +89,11 @@ class Shards:
             tensor[start : start + len(piece)] = piece
         return tensor
 
+    def matrix(self, key: str, index: int) -> Tensor:
+        """One item of a stacked tensor, on the CPU."""
+        with safe_open(self.stored[key].path, "pt") as file:
+            return file.get_slice(key)[index].clone()
+
     def pieces(self, key: str, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Runs of a matrix's rows, each with the index of its first, which is a `multiple`."""
         return self.window(key, *(self.entries.get(key) or self.stored[key]).spans, multiple)

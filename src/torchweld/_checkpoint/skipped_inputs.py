@@ -15,9 +15,13 @@ def note(layer: Module, format: str) -> None:
     vars(layer)["_skipped_inputs"] = format
 
 
+def noted(layer: Module) -> str | None:
+    return vars(layer).get("_skipped_inputs")
+
+
 def remarks(model: Module) -> list[Remark]:
     """One for each format, however many layers have it."""
-    counts = Counter(format for layer in model.modules() if (format := vars(layer).get("_skipped_inputs")))
+    counts = Counter(format for layer in model.modules() if (format := noted(layer)))
     return [Remark("matmul", "", "", _reason(format, count)) for format, count in sorted(counts.items())]
 
 

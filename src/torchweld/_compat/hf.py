@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.integrations import moe
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
 
@@ -53,3 +54,19 @@ def has_sdpa(model: PreTrainedModel) -> bool:
 
 def compiles_whole(model: PreTrainedModel) -> bool:
     return getattr(model, "_can_compile_fullgraph", False)
+
+
+def has_experts_interface(layer: Any) -> bool:
+    """Whether its forward is the one that `use_experts_implementation` gave its class."""
+    code = getattr(type(layer).forward, "__code__", None)
+    return code is not None and code.co_filename == moe.__file__ and hasattr(layer, "is_concatenated")
+
+
+def has_plain_gate(layer: Any) -> bool:
+    """Whether an experts layer's activation is `act_fn` of one half, times the other."""
+    return type(layer)._apply_gate is moe._default_apply_gate and layer.is_concatenated
+
+
+def apply_gate(kind: Any, layer: Any, gate_and_up: Any) -> Any:
+    """The activation of the experts class `kind`, with the attributes of `layer`."""
+    return kind._apply_gate(layer, gate_and_up)

@@ -1,7 +1,8 @@
 """Private names of PyTorch's modules and tensor subclasses."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections.abc import Container, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves
 
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
+_Module = TypeVar("_Module", bound=Module)
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 
@@ -39,6 +41,22 @@ def has_state_dict_hooks(module: Module) -> bool:
 def buffers_of(module: Module) -> dict[str, Any]:
     """The module's own table, which no property hides."""
     return module._buffers
+
+
+def with_buffers(module: _Module, buffers: dict[str, Any]) -> _Module:
+    """A shallow copy of `module` that has these."""
+    vars(other := copy.copy(module))["_buffers"] = buffers
+    return other
+
+
+def take_over(target: Module, source: Module, without: Container[str]) -> None:
+    """Gives `target` the attributes, children, buffers, hooks and mode of `source`, and its other parameters."""
+    own = {name: copy.copy(vars(source)[name]) for name in ("_modules", "_buffers", "_non_persistent_buffers_set")}
+    own["_parameters"] = {name: each for name, each in source._parameters.items() if name not in without}
+    skipped = {*vars(target), "forward"}
+    vars(target).update({name: each for name, each in vars(source).items() if name not in skipped} | own)
+    share_call_hooks(source, target)
+    target.training = source.training
 
 
 @contextlib.contextmanager

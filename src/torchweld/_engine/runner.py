@@ -30,6 +30,7 @@ from torchweld._hf import architectures, decoder
 from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
+from torchweld._hf.experts import stacked
 from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
@@ -201,7 +202,10 @@ class Runner:
     @property
     def report(self) -> Report:
         layers = Report() if self._compiled is None else self._compiled.report()
-        return Report(layers.fused, self._remarks + layers.missed + skipped_inputs.remarks(self.model))
+        return Report(
+            layers.fused,
+            self._remarks + layers.missed + skipped_inputs.remarks(self.model) + stacked.remarks(self.model),
+        )
 
     def cache_bytes(self, length: int) -> int:
         """What a decode step must read of the cache, for a sequence of `length` tokens."""

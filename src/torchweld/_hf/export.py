@@ -20,13 +20,14 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from torchweld._checkpoint import writer
 from torchweld._checkpoint.rounding import Quantized
-from torchweld._compat import hf
+from torchweld._compat import hf, modules
 from torchweld._hf.attention.kv_rounding import KVRounding
+from torchweld._hf.experts import export as export_experts
 from torchweld._hf.loading import kv_scales, linears
 
 State = dict[str, Tensor]
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("query", "key", "value"))  # by vLLM
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value"))  # by vLLM
 _KEY_PROJECTIONS = ("k_proj", "qkv_proj")  # compressed-tensors knows an attention module by them
 _INDEXED = re.compile(r"(.*?\.)(\d+)(\..*)")
 
@@ -42,8 +43,12 @@ def prepare(model: PreTrainedModel, given: State | None, original_names: bool) -
     if weightless := next((key for key, each in state.items() if isinstance(each, Tensor) and each.is_meta), None):
         raise ValueError(f"the model cannot be saved: {weightless} is on the meta device, so it has no values")
     rebuilt = _rebuilt(model, layers)
+    layers |= export_experts.separate(model, rebuilt, state)
     _check_fits(rebuilt, layers, state)
-    stored = {name: _stored(name, layer, state, given is not None) for name, layer in layers.items()}
+    entries = collections.defaultdict[str, State](dict)
+    for key in [key for key in state if key.rpartition(".")[0] in layers]:
+        entries[key.rpartition(".")[0]][key.rpartition(".")[2]] = state.pop(key)
+    stored = {name: _stored(name, layer, entries[name], given is not None) for name, layer in layers.items()}
     _check_fused(stored)
     has_kv_scales = _move_kv_scales(model, state)
     for name, each in stored.items():
@@ -97,12 +102,12 @@ def _check_fits(rebuilt: PreTrainedModel, layers: dict[str, Quantized], state: S
             raise _refusal(key, f"{reason}. One rank's part of a split model is no model")
 
 
-def _stored(name: str, layer: Quantized, state: State, is_given: bool) -> writer.Stored:
-    """Takes the layer's entries out of `state`."""
-    own = {key.removeprefix(f"{name}."): state.pop(key) for key in list(state) if key.startswith(f"{name}.")}
+def _stored(name: str, layer: Quantized, own: State, is_given: bool) -> writer.Stored:
+    """`own` are the layer's entries in the state dict."""
     if is_given and own:
         try:
-            (layer := copy.deepcopy(layer)).load_state_dict(own)
+            copies = {key: each if each is None else each.clone() for key, each in modules.buffers_of(layer).items()}
+            (layer := copy.deepcopy(modules.with_buffers(layer, copies))).load_state_dict(own)
         except RuntimeError as error:
             raise _refusal(name, error) from None
     try:
@@ -194,16 +199,16 @@ def _config(
         renamed = {each for name in names if on_file(name) != name for each in (name, on_file(name))}
         return renamed | _patterns(prefix, names if is_base else [name.removeprefix(prefix) for name in names])
 
-    modules = dict(rebuilt.named_modules(remove_duplicate=False))
-    plain = [name for name, module in modules.items() if name not in stored and _multiplies(module)]
+    places = dict(rebuilt.named_modules(remove_duplicate=False))
+    plain = [name for name, module in places.items() if name not in stored and _multiplies(module)]
     by_scheme = collections.defaultdict(list)
     for name, each in stored.items():
         by_scheme[repr(each.scheme)].append(name)
     # In vLLM, "Linear" beats the names of the layers that it fuses, and covers experts, but no head.
     is_uniform = (
         len(by_scheme) == 1
-        and all(isinstance(modules[name], torch.nn.Linear) for name in plain)
-        and not any(modules[name] is rebuilt.get_output_embeddings() for name in stored)
+        and all(isinstance(places[name], torch.nn.Linear) for name in plain)
+        and not any(places[name] is rebuilt.get_output_embeddings() for name in stored)
     )
     groups = [(stored[names[0]].scheme, {"Linear"} if is_uniform else targets(names)) for names in by_scheme.values()]
     return writer.quantization_config(groups, (spellings(plain) | {"lm_head"}) - stored.keys(), has_kv_scales)

@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from torchweld._checkpoint.rounding import Quantized
 from torchweld._checkpoint.schemes import ON_LOAD, AnyScheme
 from torchweld._compat import modules
 from torchweld._hf import selection
+from torchweld._hf.experts import layer as quant_layer
+from torchweld._hf.experts import stacked
 from torchweld._hf.loading import linears
 from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld._ops import fixed_buffers, quantized_layer
@@ -24,7 +26,7 @@ _Module = TypeVar("_Module", bound=Module)
 
 
 def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Module:
-    """Quantizes the linear layers in `module` as `load(quant=)` does, in place, and returns it.
+    """Quantizes the linear layers and experts in `module` as `load(quant=)` does, in place, and returns it.
 
     Output heads, poolers, routers, adapters and layers tied to an embedding stay as they are. So does all that is in a
     module whose name matches one of the fnmatch patterns in `ignore`. If it raises, nothing has changed.
@@ -33,10 +35,12 @@ def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Mo
         raise TypeError(f"quantize_ takes a torch.nn.Module, but got a {type(module).__name__}")
     if not isinstance(quant, str) or quant not in ON_LOAD:
         raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}")
-    if selection.is_candidate(module):
+    if selection.is_candidate(module) or stacked.is_understood(module):
         raise ValueError(f"a {type(module).__name__} cannot be replaced in place; wrap it in a torch.nn.Sequential")
-    names = {layer: name for layer, name in selection.layers(module, ignore).items() if _is_plain(name, layer)}
-    layers: dict[Module, Quantized] = {}
+    chosen = selection.layers(module, ignore)
+    experts = {layer: chosen.pop(layer) for layer in list(chosen) if stacked.is_understood(layer)}
+    names = {layer: name for layer, name in chosen.items() if _is_plain(name, layer)}
+    layers: dict[Module, Any] = {each: _quantized_experts(name, each, ON_LOAD[quant]) for each, name in experts.items()}
     for tied in _by_weight(module, names):
         layers |= _quantized(names[tied[0]], tied, ON_LOAD[quant])
     if not layers:
@@ -45,29 +49,38 @@ def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Mo
             "apart from any that are quantized already, ignored, or left alone as heads are"
         )
     _swap(module, layers)
+    for model in (each for each in module.modules() if isinstance(each, PreTrainedModel)):
+        stacked.warn_of_others(model)
+        break
     return module
 
 
 def _is_plain(name: str, layer: Any) -> bool:
     """False for a subclass that does more than multiply. Raises if a replacement would lose something."""
-    own = dict(layer.named_parameters())
-    has_more = bool(own.keys() - {"weight", "bias"} or [*layer.buffers(), *layer.children()])
-    if parametrize.is_parametrized(layer) or "weight" not in own:
-        problem = "has a parametrized or pruned weight"
-    elif type(weight := own["weight"]) is not Parameter:
-        problem = f"has a weight of type {type(weight).__name__}"
-    elif weight.is_meta:
-        problem = "has its weight on the meta device, or offloaded"
-    elif weight.dtype not in ACTIVATION_DTYPES:
-        problem = f"has a weight of dtype {weight.dtype}"
-    elif "forward" in vars(layer) and layer.forward != type(layer).forward.__get__(layer):
-        problem = "has had its forward replaced, as by a device_map"
-    elif has_more and type(layer) is not torch.nn.Linear:
+    _check_weight(name, layer, "weight")
+    has_more = bool(dict(layer.named_parameters()).keys() - {"weight", "bias"} or [*layer.buffers(), *layer.children()])
+    if has_more and type(layer) is not torch.nn.Linear:
         return False
-    elif has_more or modules.has_state_dict_hooks(layer):
-        problem = "has state or state-dict hooks of its own"
-    else:
-        return weight.numel() > 0 and (linears.is_linear(layer) or linears.is_transposed_linear(layer))
+    if has_more or modules.has_state_dict_hooks(layer):
+        _refuse(name, "has state or state-dict hooks of its own")
+    return layer.weight.numel() > 0 and (linears.is_linear(layer) or linears.is_transposed_linear(layer))
+
+
+def _check_weight(name: str, layer: Any, own_name: str) -> None:
+    weight = dict(layer.named_parameters()).get(own_name)
+    if parametrize.is_parametrized(layer) or weight is None:
+        _refuse(name, "has a parametrized or pruned weight")
+    if type(weight) is not Parameter:
+        _refuse(name, f"has a weight of type {type(weight).__name__}")
+    if weight.is_meta:
+        _refuse(name, "has its weight on the meta device, or offloaded")
+    if weight.dtype not in ACTIVATION_DTYPES:
+        _refuse(name, f"has a weight of dtype {weight.dtype}")
+    if "forward" in vars(layer) and layer.forward != type(layer).forward.__get__(layer):
+        _refuse(name, "has had its forward replaced, as by a device_map")
+
+
+def _refuse(name: str, problem: str) -> NoReturn:
     raise ValueError(f"{name} {problem}, so it cannot be quantized; undo that, or name it in ignore")
 
 
@@ -108,6 +121,20 @@ def _quantized(name: str, tied: list[Any], scheme: AnyScheme) -> dict[Module, Qu
         modules.share_call_hooks(linear, layer)
         layer.bias, layer.training = linear.bias, linear.training  # the same bias, which may be tied or in training
     return layers
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _quantized_experts(name: str, source: Module, scheme: AnyScheme) -> Module:
+    if modules.has_state_dict_hooks(source):
+        _refuse(name, "has state-dict hooks of its own")
+    stacks = {}
+    for weight in stacked.projections(source):
+        _check_weight(name, source, weight)
+        if not torch.stack((values := source.get_parameter(weight).detach()).aminmax()).isfinite().all():
+            raise ValueError(f"{name}.{weight} holds NaN or infinity, so it cannot be quantized")
+        stacks |= quant_layer.quantized(source, weight, values, scheme, values.device)
+    return quant_layer.QuantExperts(source, stacks)
 
 
 def _swap(root: Module, layers: dict[Module, Quantized]) -> None:

@@ -1,4 +1,4 @@
-"""Which linear layers of a module `quantize_` takes."""
+"""Which linear layers and experts of a module `quantize_` takes."""
 
 import re
 import sys
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from torchweld._compat import hf
 from torchweld._hf import architectures
+from torchweld._hf.experts import stacked
 from torchweld._hf.loading import linears
 
 # Only for modules outside a transformers model, which says itself where its heads are.
@@ -24,9 +25,10 @@ def is_candidate(layer: Module) -> bool:
 
 def layers(root: Module, ignore: Iterable[str]) -> dict[Module, str]:
     """Each with its first name. A layer with several names is left alone if any of them says so."""
-    kept = {layer for part in (*_ignored(root, ignore), *_heads(root), *_routers(root)) for layer in part.modules()}
+    kept = {layer for part in (*_ignored(root, ignore), *_heads(root), *routers(root)) for layer in part.modules()}
     kept.update(_adapter_parts(root))
-    return {layer: name for name, layer in root.named_modules() if is_candidate(layer) and layer not in kept}
+    named = ((name, layer) for name, layer in root.named_modules() if layer not in kept)
+    return {layer: name for name, layer in named if is_candidate(layer) or stacked.is_understood(layer)}
 
 
 def _ignored(root: Module, ignore: Iterable[str]) -> Iterator[Module]:
@@ -49,7 +51,9 @@ def _heads(module: Module) -> Iterator[Module]:
         stacks = architectures.text_stacks(module)
         inside = {layer for stack in stacks for layer in stack.modules()}
         for name, layer in module.named_modules():
-            if is_candidate(layer) and (layer not in inside or hf.is_kept_in_fp32(module, name)):
+            if (is_candidate(layer) or stacked.is_understood(layer)) and (
+                layer not in inside or hf.is_kept_in_fp32(module, name)
+            ):
                 yield layer
         heads = [module.get_output_embeddings(), *(getattr(stack, "pooler", None) for stack in stacks)]
         yield from (head for head in heads if isinstance(head, Module))
@@ -60,7 +64,7 @@ def _heads(module: Module) -> Iterator[Module]:
             yield from [child] if _HEAD.fullmatch(name) else _heads(child)
 
 
-def _routers(root: Module) -> Iterator[Module]:
+def routers(root: Module) -> Iterator[Module]:
     """A gate is a router only beside experts, since a gated MLP has one too."""
     for parent in root.modules():
         for name, child in parent.named_children():

@@ -304,6 +304,30 @@ class LinearOp(Op, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Experts(Generic[T]):
+    """For each weight, [pairs, channels] in `dtype`. A pair is a row of x and one of its choices, in that order.
+
+    Its product is that of a `Linear` with that expert's matrix, or with a `scale` that of a `Matmul`. A choice that
+    names no expert gives zeros.
+    """
+
+    x: T  # [rows, depth]; with a `scale`, 8-bit codes
+    chosen: T  # integers [rows, choices]
+    weights: Sequence[Weight[T]]  # with no bias; each tensor has a first axis of experts
+    dtype: torch.dtype
+    format: str | None = None  # of packed codes; None for codes like x [experts, channels, depth]
+    group_size: int = 0  # inputs under one scale; 0 for a whole row
+    scale: T | None = None  # [rows, 1 or groups]
+    block_rows: int = 1  # with a `scale`, the channels under one of the weights' [experts, blocks, groups]
+
+
+@dataclass(frozen=True)
+class ExpertsOp(Op, Generic[T]):
+    producer: Experts[T]
+    dependent_launch: bool = True
+
+
+@dataclass(frozen=True)
 class Rotation(Generic[T]):
     """rotated_dtype(x * cos + cat(-x[half:], x[:half]) * sin), with each op rounded to `inner_dtype`.
 

@@ -1,8 +1,16 @@
 """The ops under `torch.ops.torchweld`, by family. Importing this registers all of them."""
 
-from torchweld._ops import all_reduce, attention, linear_family, matmul, registry, rope, rows
+from torchweld._ops import all_reduce, attention, experts, linear_family, matmul, registry, rope, rows
 
-FAMILIES = (rows.ROWS, attention.ATTENTION, all_reduce.ALL_REDUCE, rope.ROPE, matmul.MATMUL, linear_family.LINEAR)
+FAMILIES = (
+    rows.ROWS,
+    attention.ATTENTION,
+    all_reduce.ALL_REDUCE,
+    rope.ROPE,
+    matmul.MATMUL,
+    linear_family.LINEAR,
+    experts.EXPERTS,
+)
 
 for _family in FAMILIES:
     registry.register(_family)

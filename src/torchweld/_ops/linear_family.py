@@ -50,7 +50,7 @@ def kind_of(weight: Weight[Any], dtype_of: Any = lambda tensor: tensor.dtype) ->
     return tuple(None if each is None else dtype_of(each) for each in vars(weight).values())
 
 
-def _check(spec: Linear[Tensor]) -> None:
+def check(spec: Linear[Tensor]) -> None:
     x = spec.x
     check_dtype("x", x.dtype, ACTIVATION_DTYPES)
     if x.dim() != 2 or len({kind_of(weight) for weight in spec.weights}) != 1:
@@ -135,7 +135,7 @@ class LinearFamily(Family):
         return ["value"] if op.activation else [f"product{index}" for index in range(len(op.producer.weights))]
 
     def empty_outputs(self, op: LinearOp[Tensor]) -> list[Tensor]:
-        _check(spec := op.producer)
+        check(spec := op.producer)
         shapes = [(spec.x.shape[0], weight.codes.shape[0]) for weight in spec.weights]
         if op.activation is None:
             return [spec.x.new_empty(shape) for shape in shapes]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from transformers import PreTrainedConfig
 
 from torchweld._checkpoint.files import Source
-from torchweld._checkpoint.formats import awq, compressed_tensors, fbgemm, fp8, gptq, modelopt, quark
+from torchweld._checkpoint.formats import awq, compressed_tensors, fbgemm, fp8, gptq, modelopt, mxfp4, quark
 from torchweld._checkpoint.formats.fields import Fields
 from torchweld._checkpoint.schemes import Recipe
 
@@ -17,6 +17,7 @@ _READERS = {
     "fp8": fp8.read,
     "gptq": gptq.read,
     "modelopt": modelopt.read,
+    "mxfp4": mxfp4.read,
     "quark": quark.read,
 }
 _CONFIG_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
@@ -33,8 +34,6 @@ def take_recipe(source: Source, config: PreTrainedConfig) -> Recipe | None:
             return _read(modelopt.read, Fields(own_file, _MODELOPT_FILE).section("quantization"))
         if fields is not None and fields.get("quant_algo"):
             return _read(modelopt.read, fields)
-    if fields is not None and fields.get("quant_method") == "mxfp4":
-        fields.refuse("quant_method", "that layout is for experts, and only dense decoders run quantized")
     return None if fields is None else _read(_READERS[fields.one_of("quant_method", *_READERS)], fields)
 
 

@@ -13,6 +13,7 @@ from torchweld._compiler.graph.edit import Watcher
 from torchweld._compiler.passes.all_reduce import force_path
 from torchweld._compiler.passes.cleanup import CleanupPass
 from torchweld._compiler.passes.dependent_launch import DependentLaunchPass
+from torchweld._compiler.passes.experts import ExpertsPass
 from torchweld._compiler.passes.fusion import FusionPass
 from torchweld._compiler.passes.in_place import write_in_place
 from torchweld._compiler.passes.linear import LinearPass
@@ -25,7 +26,7 @@ from torchweld._ops import linear_family
 
 def pipeline(disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher | None = None) -> list[hooks.Pass]:
     """The passes, in order. They treat every device as `gpu`, if that is given, and show each rewrite to `watcher`."""
-    fusions = (RopePass, FusionPass, MatmulPass, LinearPass, DependentLaunchPass)
+    fusions = (RopePass, FusionPass, MatmulPass, LinearPass, ExpertsPass, DependentLaunchPass)
     return [NoOpEliminationPass(), *(fusion(disabled)._set_up(gpu, watcher) for fusion in fusions), CleanupPass()]
 
 

@@ -12,6 +12,7 @@ from torchweld._ir.specs import (
     Activation,
     AttentionOp,
     Epilogue,
+    Experts,
     Linear,
     LinearOp,
     Matmul,
@@ -70,6 +71,11 @@ def describe_linear(spec: Linear[Node]) -> str:
     if spec.format is None:
         return "16-bit matmul"
     return f"weight-only {spec.format.upper()} matmul" + f" with groups of {spec.group_size}" * bool(spec.group_size)
+
+
+def describe_experts(spec: Experts[Node]) -> str:
+    format = f"weight-only {spec.format.upper()}" if spec.format else _FORMATS[facts.dtype(spec.x)]
+    return f"{format} matmul of the chosen experts" + ", gate and up in one launch" * (len(spec.weights) > 1)
 
 
 def describe_matmul_act(op: MatmulOp[Node] | LinearOp[Node]) -> str:

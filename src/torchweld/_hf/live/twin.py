@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from torchweld._compat import hf, live
 from torchweld._hf.attention import interface, probe
+from torchweld._hf.experts.stack import Stack
 from torchweld._hf.live import adapters, weights
 from torchweld._ops.quantized_layer import QuantizedLayer
 
@@ -98,7 +99,7 @@ class Twin:
             twins[name] = copy.deepcopy(own[name], configs) if isinstance(own[name], PreTrainedConfig) else own[name]
         # With the tables themselves shared, a twin keeps no weight alive that its owner has moved or replaced.
         twins[live.PARAMETERS] = own[live.PARAMETERS]
-        is_weight = isinstance(module, QuantizedLayer)  # a forward may replace other buffers, as some RoPE does
+        is_weight = isinstance(module, QuantizedLayer | Stack)  # a forward may replace other buffers, as some RoPE does
         twins[live.BUFFERS] = own[live.BUFFERS] if is_weight else dict(own[live.BUFFERS])
         twins[live.CHILDREN] = {
             name: None if child is None else self._copy(child, configs) for name, child in own[live.CHILDREN].items()

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from torchweld._checkpoint import rounding
 from torchweld._compat import hf, modules
+from torchweld._hf.experts.layer import QuantExperts
 from torchweld._hf.loading import linears
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld._ir.specs import ACTIVATION_DTYPES
@@ -25,6 +26,16 @@ class Spec(NamedTuple):
     shape: torch.Size  # of the whole, where a rank holds a part
     dtype: torch.dtype
     first_name: str  # among those that are tied to it
+
+
+class _Stacked(NamedTuple):
+    """A stacked weight of experts that are quantized."""
+
+    layer: QuantExperts
+    name: str
+
+
+_Target = Tensor | rounding.Quantized | _Stacked
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -48,13 +59,15 @@ class Weights:
 
     def __init__(self, model: PreTrainedModel, tp: TensorParallelGroup | None = None) -> None:
         self._tp, self._dtype = tp, model.dtype
-        self._targets: dict[str, Tensor | rounding.Quantized] = {}
+        self._targets: dict[str, _Target] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
-            own: dict[str, Tensor | rounding.Quantized] = dict(module.named_parameters(prefix, recurse=False))
+            own: dict[str, _Target] = dict(module.named_parameters(prefix, recurse=False))
             if isinstance(module, rounding.Quantized):
                 own[f"{prefix}.weight"] = module
             elif not isinstance(module, FixedBuffers):
                 own |= module.named_buffers(prefix, recurse=False)
+            if isinstance(module, QuantExperts):
+                own |= {f"{prefix}.{name}": _Stacked(module, name) for name in module.weight_shapes}
             self._targets |= {_plain(name): each for name, each in own.items()}
         self._whole: dict[str, Tensor] = {}
         if tp is not None:
@@ -78,7 +91,10 @@ class Weights:
         target = self._targets[name]
         if isinstance(target, Tensor):
             return [target]
-        return sorted((t for t in modules.buffers_of(target).values() if t is not None), key=lambda t: -t.nbytes)
+        holders = target.layer.stacks_of(target.name) if isinstance(target, _Stacked) else [target]
+        return sorted(
+            (t for each in holders for t in modules.buffers_of(each).values() if t is not None), key=lambda t: -t.nbytes
+        )
 
     def write(self, name: str, value: Tensor) -> None:
         target, value = self._targets[name], self._own_part(name, value)
@@ -86,14 +102,20 @@ class Weights:
             if isinstance(target, Tensor):
                 target.copy_(value)
                 return
-            if isinstance(target, WeightOnlyLinear):  # as on load, where its scales get the model's dtype
+            like = target.layer.stacks_of(target.name)[0].expert(0) if isinstance(target, _Stacked) else target
+            if isinstance(like, WeightOnlyLinear):  # as on load, where its scales get the model's dtype
                 value = value.to(self._dtype)
             value = value if value.dtype in ACTIVATION_DTYPES else value.float()
-            rounding.requantize_(target, value.t() if linears.was_transposed(target) else value)
+            if isinstance(target, _Stacked):
+                target.layer.requantize_(target.name, value)
+            else:
+                rounding.requantize_(target, value.t() if linears.was_transposed(target) else value)
 
     def _shape(self, name: str) -> torch.Size:
         if isinstance(target := self._targets[name], Tensor):
             return target.shape
+        if isinstance(target, _Stacked):
+            return target.layer.weight_shapes[target.name]
         sizes = target.out_features, target.in_features
         return torch.Size(sizes[::-1] if linears.was_transposed(target) else sizes)
 

@@ -15,8 +15,9 @@ from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
-from torchweld._hf import architectures
-from torchweld._hf.loading import kv_scales, linears, skeleton
+from torchweld._hf import architectures, selection
+from torchweld._hf.experts import stacked
+from torchweld._hf.loading import experts, kv_scales, linears, skeleton
 from torchweld._ir import gpus
 from torchweld._ops import quantized_layer
 from torchweld.nn import QuantLinear, _QuantLinear
@@ -40,9 +41,9 @@ def read(
     empty: PreTrainedModel, shards: Shards, recipe: Recipe, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """A checkpoint that holds codes and scales."""
-    _check_dense(empty)
     packed.present(shards, recipe)
-    built, scales = skeleton.build(empty, shards, dtype), Scales(shards)
+    stored = experts.StoredExperts(empty, shards)
+    built, scales = skeleton.build(empty, shards, dtype, stored), Scales(shards)
     model, gpu = built.model, _pretended_gpu.get() or gpus.installed(device)
     for key in built.unexpected:
         # AutoGPTQ gave every layer a bias.
@@ -51,6 +52,7 @@ def read(
     narrow(built, shards)
     for key in built.left_out:
         scales.skip(key.rpartition(".")[0])
+    experts.read(model, built.places, stored, recipe, gpu, scales, device)
     holders = defaultdict[object, list[str]](list)
     for name, module in model.named_modules():
         for weight in module.parameters(recurse=False):
@@ -73,7 +75,11 @@ def read(
     if recipe.has_kv_scales:
         kv_scales.install(built, scales, recipe)
     scales.check_all_used()
-    if not (recipe.has_kv_scales or any(entry.holds_codes for entry in shards.entries.values())):
+    if not (
+        recipe.has_kv_scales
+        or any(entry.holds_codes for entry in shards.entries.values())
+        or any(map(stored.holds_codes, stored.shapes))
+    ):
         raise ValueError("the checkpoint has a quantization config, but no 8-bit weights, nor packed ones")
     linears.share_input_scales(model)
     skipped_inputs.log(model)
@@ -86,11 +92,12 @@ def quantize(
 ) -> PreTrainedModel:
     """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
     linears_to_quantize(empty)  # raises before anything is read
-    built = skeleton.build(empty, shards, dtype)
+    built = skeleton.build(empty, shards, dtype, stored := experts.StoredExperts(empty, shards))
     narrow(built, shards)
-    model, firsts = built.model, dict[str, rounding.Quantized]()
+    model, firsts, names = built.model, dict[str, rounding.Quantized](), linears_to_quantize(built.model)
+    experts.quantize(model, built.places, stored, scheme, device)
     keys = {model.get_parameter(name): key for key, name in built.places.items()}  # a tied weight has several names
-    for name in tqdm(linears_to_quantize(model), desc="Quantizing layers"):
+    for name in tqdm(names, desc="Quantizing layers"):
         linear: Any = model.get_submodule(name)
         key = keys.get(linear.weight)
         weight, is_transposed = linear.weight.detach(), linears.is_transposed_linear(linear)
@@ -106,28 +113,22 @@ def quantize(
             quantized_layer.tie(first, layer)
     for unread in (each for each in model.parameters() if each in keys):
         unread.data = shards.read(keys[unread], device, dtype)
+    stacked.warn_of_others(model)
     _hide_codes(model)
     return model
 
 
 def linears_to_quantize(model: PreTrainedModel) -> list[str]:
-    _check_dense(model)
     stacks = architectures.text_stacks(model)
     heads = [model.get_output_embeddings(), *(getattr(stack, "pooler", None) for stack in stacks)]
+    if any(stacked.layers(model)):  # elsewhere they are quantized, and stored state dicts have them so
+        heads += selection.routers(model)
     chosen = {layer for stack in stacks for layer in stack.modules()}
     chosen -= {layer for head in heads if isinstance(head, torch.nn.Module) for layer in head.modules()}
     chosen = {layer for layer in chosen if linears.is_linear(layer) or linears.is_transposed_linear(layer)}
     if not chosen:
         raise ValueError(f"{type(model).__name__} has no torch.nn.Linear layers to quantize")
     return [name for name, layer in model.named_modules() if layer in chosen and not hf.is_kept_in_fp32(model, name)]
-
-
-def _check_dense(model: PreTrainedModel) -> None:
-    for stack in architectures.text_stacks(model):
-        for name, weight in stack.named_parameters():
-            owner = stack.get_submodule(name.rpartition(".")[0])
-            if weight.dim() > 2 and "expert" in f"{name} {type(owner).__name__}".lower():
-                raise ValueError(f"only dense decoders run quantized, but {type(model).__name__} has experts ({name})")
 
 
 def _hide_codes(model: PreTrainedModel) -> None:

@@ -18,6 +18,7 @@ from torchweld._checkpoint.scales import is_scale
 from torchweld._checkpoint.shards import Entry, Shards
 from torchweld._compat import hf
 from torchweld._hf import architectures
+from torchweld._hf.loading.experts import StoredExperts
 
 _IN_A_LAYER = re.compile(r"\.\d+\..*weight$")
 _BUFFER_VALUES = 1 << 29
@@ -62,15 +63,16 @@ def check_size(empty: PreTrainedModel, shards: Shards) -> None:
             )
 
 
-def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype) -> Skeleton:
-    stand_ins, tensors = {}, {}
+def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: StoredExperts | None = None) -> Skeleton:
+    stand_ins = {key: _stand_in(shape, dtype) for key, shape in experts.shapes.items()} if experts else {}
+    tensors = {}
     for key, entry in shards.entries.items():
-        if is_scale(key):
+        if is_scale(key) or key in stand_ins or (experts and key in experts.hidden):
             continue
         if dtype == torch.float16 and hf.is_kept_in_fp32(empty, key) and not entry.holds_codes:
             tensors[key] = shards.read(key)
         elif _is_read_later(key, entry):
-            stand_ins[key] = torch.full(entry.shape[1:], torch.nan, dtype=dtype).expand(entry.shape)
+            stand_ins[key] = _stand_in(entry.shape, dtype)
         elif entry.holds_codes:
             raise ValueError(f"{key} holds 8-bit codes, but only the weights of linear layers may")
         else:
@@ -108,6 +110,10 @@ def check_complete(model: PreTrainedModel, info: dict[str, Any]) -> None:
         raise ValueError(f"the checkpoint lacks {len(missing)} of the model's tensors, among them {missing[0]}")
     for key, stored, expected in sorted(info["mismatched_keys"]):
         raise ValueError(f"{key} has shape {list(stored)}, but the config needs {list(expected)}")
+
+
+def _stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.full(shape[-1:], torch.nan, dtype=dtype).expand(shape)
 
 
 def _is_read_later(key: str, entry: Entry) -> bool:

@@ -33,7 +33,7 @@ def _fetch_scale_and_bias(
 
 
 @triton.jit
-def _accumulate(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """The sum is made outside the dot, so Triton waits for that within the step. It would fold a plain `+` back in.
 
     Otherwise Triton 3.6 decodes the next tile into registers that an H100's tensor cores have yet to read.
@@ -98,9 +98,9 @@ def linear_kernel(
             starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
             inside &= done + inputs < format.depth
         right = tl.load(x + done, inside, 0.0)
-        total = _accumulate(total, load_tile(own, channels, starts, format, shape.step), right)
+        total = add_product(total, load_tile(own, channels, starts, format, shape.step), right)
         if shape.gated:
-            total_up = _accumulate(total_up, load_tile(up, channels, starts, format, shape.step), right)
+            total_up = add_product(total_up, load_tile(up, channels, starts, format, shape.step), right)
 
     value, width = _product(total, fetched, shape), pick(weights.widths, which)
     if shape.activated:

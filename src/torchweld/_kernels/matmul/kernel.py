@@ -17,7 +17,7 @@ from torchweld._kernels.common.producers import activate
 from torchweld._kernels.common.steps import round_to
 
 
-class _Weight(NamedTuple):
+class WeightRows(NamedTuple):
     """Where each row of a tile finds its first codes and, with blocks, its first scale."""
 
     codes: tl.tensor
@@ -52,11 +52,11 @@ def _own_weight(weights: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl
         offsets = channels // shape.block_channels * pick(weights.row_strides, which) + fold * group_stride
         scale = pick(weights.scales, which) + offsets
     codes = pick(weights.codes, which) + channels.to(tl.int64) * shape.depth + fold * shape.step
-    return _Weight(codes, scale, group_stride)
+    return WeightRows(codes, scale, group_stride)
 
 
 @triton.jit
-def _accumulate(
+def add_codes_product(
     total: tl.tensor, weight: tl.tuple, right: tl.tensor, of_token: tl.tensor, step: tl.tensor, shape: tl.tuple
 ) -> tl.tensor:
     columns = step * shape.step + tl.arange(0, shape.step)[None, :]
@@ -159,9 +159,9 @@ def matmul_kernel(
         right, of_group = tl.load(codes + columns, inside, 0.0), 1.0
         if shape.blocked:
             of_group = tl.load(scale + token * shape.scale_token_stride + (step + fold) * scale_group_stride, exists)
-        total = _accumulate(total, own, right, of_group, step, shape)
+        total = add_codes_product(total, own, right, of_group, step, shape)
         if shape.gated:
-            total_up = _accumulate(total_up, up, right, of_group, step, shape)
+            total_up = add_codes_product(total_up, up, right, of_group, step, shape)
 
     value, width = _product(total, of_token, fetched, shape), pick(weights.widths, which)
     rows, columns = tokens.to(tl.int64)[:, None], start + tl.arange(0, shape.channels)[None, :]

@@ -1,0 +1,1 @@
+"""Quantized layers in place of the stacked experts of transformers."""

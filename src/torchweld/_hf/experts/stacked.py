@@ -1,0 +1,69 @@
+"""transformers' experts layers, as its `ExpertsInterface` describes them. No model has code of its own here."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from torchweld._compat import hf
+from torchweld._compiler.report import Remark
+from torchweld._hf import architectures
+
+GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
+_FLAGS = {"has_gate", "has_bias"}
+
+_log = logging.getLogger("torchweld")
+
+
+def projections(layer: Any) -> dict[str, tuple[str, ...]]:
+    """The name of each stacked weight, with those of the projections in it."""
+    return ({"gate_up_proj": (GATE, UP)} if layer.has_gate else {UP: (UP,)}) | {DOWN: (DOWN,)}
+
+
+def split(layer: Any, weight: str, matrix: Tensor) -> dict[str, Tensor]:
+    """One expert's part of a stacked `weight`, as a view [out features, in features] for each projection."""
+    return split_rows(layer, weight, matrix.t() if layer.is_transposed else matrix)
+
+
+def split_rows(layer: Any, weight: str, rows: Tensor) -> dict[str, Tensor]:
+    """As `split`, for anything that has a row for each output."""
+    count = len(names := projections(layer)[weight])
+    parts = rows.chunk(count) if layer.is_concatenated else [rows[first::count] for first in range(count)]
+    return dict(zip(names, parts, strict=True))
+
+
+def is_understood(layer: Any) -> bool:
+    """Whether the interface's matmuls and activation are all that it does."""
+    if not hf.has_experts_interface(layer):
+        return False
+    weights = set(projections(layer))
+    biases = {f"{name}_bias" for name in weights if layer.has_bias}
+    flags = {name for name, value in vars(layer).items() if name.startswith("has_") and value}
+    return {name for name, _ in layer.named_parameters(recurse=False)} == weights | biases and flags <= _FLAGS
+
+
+def layers(model: PreTrainedModel) -> Iterator[tuple[str, Module]]:
+    """Those of the text side that hold unquantized experts in one tensor, understood or not."""
+    inside = {layer for stack in architectures.text_stacks(model) for layer in stack.modules()}
+    for name, layer in model.named_modules():
+        is_stacked = any(weight.dim() > 2 for weight in layer.parameters(recurse=False))
+        if layer in inside and is_stacked and "expert" in f"{name} {type(layer).__name__}".lower():
+            yield name, layer
+
+
+def remarks(model: PreTrainedModel) -> list[Remark]:
+    reason = "{} runs as transformers wrote it, and is never quantized: it is not one of the ExpertsInterface's"
+    return [
+        Remark("matmul", name, "", reason.format(type(layer).__name__))
+        for name, layer in layers(model)
+        if not is_understood(layer)
+    ]
+
+
+def warn_of_others(model: PreTrainedModel) -> None:
+    """For when the rest of a model has been quantized."""
+    for reason in dict.fromkeys(remark.reason for remark in remarks(model)):
+        _log.warning("%s", reason)

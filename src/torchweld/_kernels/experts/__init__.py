@@ -1,0 +1,1 @@
+"""Matmuls of each row with the experts that it chose."""
