@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 from support.checkpoints import FP8, LAYOUTS, edit_config, edit_tensors, read_tensors, write
-from support.models import save, tiny_decoder
+from support.models import tiny_decoder
 
 import torchweld
 
@@ -145,10 +145,3 @@ def test_kv_scales_for_attention_that_caches_a_latent(tmp_path):
     ranks = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
     model = tiny_decoder("deepseek_v3", first_k_dense_replace=3, num_key_value_heads=4, **ranks)
     refused(write(tmp_path, model, LAYOUTS["ct_static_kv"]), "k_scale .* caches no keys and values")
-
-
-def test_experts(tmp_path):
-    save(tmp_path, tiny_decoder("mixtral", num_local_experts=2, num_hidden_layers=1))
-    refused(tmp_path, "only dense decoders.*experts.gate_up_proj", quant="fp8")
-    edit_config(tmp_path, lambda config: config.update(quantization_config=LAYOUTS["fp8_dynamic"].config))
-    refused(tmp_path, "only dense decoders.*experts.gate_up_proj")

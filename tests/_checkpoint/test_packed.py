@@ -265,10 +265,3 @@ def test_a_vendors_hybrid_with_convolutions():
     reference = load_file((folder := Path(SAMPLES, "qwen3_5_fp8_dynamic")) / "reference.safetensors")
     logits = torchweld.load(folder, dtype=torch.float32, device="cpu")(reference["input_ids"]).logits
     assert typical_error(logits, reference["logits_fp32"]) < 1e-5
-
-
-@pytest.mark.skipif(not SAMPLES, reason="TORCHWELD_MORE_SAMPLE_CHECKPOINTS is not set")
-@pytest.mark.parametrize("name", ["qwen3_moe_w4a16", "gpt_oss_mxfp4"])
-def test_packed_experts_are_refused(name):
-    with pytest.raises(ValueError, match="only dense decoders run quantized"):
-        torchweld.load(Path(SAMPLES, name), device="cpu")

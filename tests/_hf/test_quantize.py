@@ -150,15 +150,6 @@ def test_heads_and_routers_are_left_alone_but_not_an_mlps_gate():
     assert quantized_names(torchweld.quantize_(model, "int8")) == ["moe.experts.0", "mlp.gate"]
 
 
-def test_a_mixture_of_experts_keeps_its_routers_and_stacked_experts():
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    original = decoder("qwen2_moe", shared_expert_intermediate_size=128, **sizes)
-    model = torchweld.quantize_(copy.deepcopy(original), "int8-weights")
-    owners = {name.removeprefix("model.layers.0.").rpartition(".")[0] for name in quantized_names(model)}
-    assert owners == {"self_attn", "mlp.shared_expert"}
-    assert relative_error(output(model), output(with_rounded_weights(original, model))) < 1e-5
-
-
 def test_a_subclass_that_does_more_than_multiply_is_left_alone():
     class Doubling(Linear):
         def forward(self, x):

@@ -319,9 +319,9 @@ def test_mixed_schemes_name_every_layer(tmp_path, caplog):
 
 @pytest.mark.sweep(quant=["int4"])
 @pytest.mark.parametrize("quant", ["fp8", "fp8-weights", "int4"])
-def test_experts_stay_unquantized(quant, tmp_path):
+def test_experts_that_were_ignored_stay_unquantized(quant, tmp_path):
     """In vLLM, "Linear" would cover them."""
-    model = quantized(quant, kind="mixtral", num_local_experts=2)
+    model = torchweld.quantize_(decoder("mixtral", num_local_experts=2), quant, ignore=["*.experts"])
     assert typical_error(output(in_transformers(saved(model, tmp_path), type(model))), output(model)) < 1e-5
     assert sorted(schemes_by_name(tmp_path, model)) == [f"model.layers.0.self_attn.{each}_proj" for each in "koqv"]
 

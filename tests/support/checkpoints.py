@@ -226,12 +226,12 @@ def _rounded_input(x, layout, given):
     return torch.cat([dynamic(part, part.abs().amax(-1, keepdim=True)) for part in parts], -1)
 
 
-def dequantized(folder, layout):
+def dequantized(folder, layout, rebuild=lambda model: model):
     """A plain fp32 model that rounds where the checkpoint's scheme does."""
     config = transformers.AutoConfig.from_pretrained(folder)
     vars(config).pop("quantization_config", None)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    tensors = {name: tensor.float() for name, tensor in read_tensors(folder).items()}
+    model, tensors = rebuild(model), {name: tensor.float() for name, tensor in read_tensors(folder).items()}
     names = {module: name for name, module in model.named_modules()}
     for module, name in names.items():
         if (scale := tensors.get(f"{name}.{layout.scale_name}")) is not None:

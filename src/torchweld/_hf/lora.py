@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from peft.tuners import lora
-from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
+from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge, check_target_module_exists
 from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torchweld._checkpoint import rounding
 from torchweld._compat import peft as compat
+from torchweld._hf.experts.layer import QuantExperts
 from torchweld._hf.loading import linears
 from torchweld._ops.quantized_layer import QuantizedLayer, WeightAsValues, is_tied
 
@@ -131,6 +132,7 @@ def _check_options(config: LoraConfig, base: Module, name: str) -> None:
 
 def prepare(config: Any, model: Module, wants_all_linear: bool) -> None:
     """Tells an adapter's config about the quantized layers of `model`. Other tuners than LoRA refuse them."""
+    _check_experts(config, model)
     names = [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLayer)]
     for option in ("modules_to_save", "target_parameters"):
         for target in getattr(config, option, None) or ():
@@ -142,6 +144,21 @@ def prepare(config: Any, model: Module, wants_all_linear: bool) -> None:
         config.target_modules |= {name for name in names if model.get_submodule(name) not in {head} | wrapped}
     if isinstance(config, LoraConfig):
         compat.register_layer(config, QuantizedLayer, QuantLoraLinear)
+
+
+def _check_experts(config: Any, model: Module) -> None:
+    """PEFT would pass over a weight that is a parameter no longer."""
+    targets = [*(getattr(config, "modules_to_save", None) or ()), *(getattr(config, "target_parameters", None) or ())]
+    for name, layer in model.named_modules():
+        if not isinstance(layer, QuantExperts):
+            continue
+        for part in (f"{name}.{each}" for each in (*layer.weight_shapes, *layer.stacks())):
+            is_target = getattr(config, "target_modules", None) and check_target_module_exists(config, part)
+            if is_target or any(f".{target}." in f".{part}." for target in targets):
+                raise ValueError(
+                    f"the adapter is for {part}, but those experts are quantized; "
+                    'name other layers in its config, or use quantize_ with ignore=["*.experts"]'
+                )
 
 
 def adopt(model: Module) -> None:

@@ -128,7 +128,7 @@ def _quantized(name: str, tied: list[Any], scheme: AnyScheme) -> dict[Module, Qu
 def _quantized_experts(name: str, source: Module, scheme: AnyScheme) -> Module:
     if modules.has_state_dict_hooks(source):
         _refuse(name, "has state-dict hooks of its own")
-    stacks = {}
+    stacks: dict[str, Any] = {}
     for weight in stacked.projections(source):
         _check_weight(name, source, weight)
         if not torch.stack((values := source.get_parameter(weight).detach()).aminmax()).isfinite().all():

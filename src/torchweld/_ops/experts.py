@@ -38,13 +38,11 @@ def _check(spec: Experts[Tensor]) -> None:
     if x.dim() != 2 or chosen.dim() != 2:
         raise ValueError(f"experts take rows and their choices, but got {list(x.shape)} and {list(chosen.shape)}")
     check_shape("the chosen experts", chosen, (x.shape[0], chosen.shape[1]))
-    parts = [[each for each in vars(stack).values() if each is not None] for stack in spec.weights]
-    if (
-        len({(linear_family.kind_of(stack), stack.codes.shape) for stack in spec.weights}) != 1
-        or spec.weights[0].bias is not None
-    ):
-        raise ValueError("an experts op takes one or more stacks with no bias, and the same parts, shapes and dtypes")
-    if len({each.shape[0] for stack in parts for each in stack}) != 1 or not spec.weights[0].codes.numel():
+    first, kinds = spec.weights[0], {linear_family.kind_of(stack) for stack in spec.weights}
+    if len(kinds) > 1 or first.bias is not None or any(each.codes.shape != first.codes.shape for each in spec.weights):
+        raise ValueError("an experts op takes stacks with no bias, and the same parts, shapes and dtypes")
+    parts = [each for stack in spec.weights for each in vars(stack).values() if each is not None]
+    if any(each.shape[0] != first.codes.shape[0] for each in parts) or not first.codes.numel():
         raise ValueError("all parts of a stack must have the same experts, and at least one")
     if (spec.format is None) == (spec.scale is None):
         raise ValueError("experts take packed weights, or else 8-bit codes on both sides")
@@ -60,8 +58,8 @@ def _check(spec: Experts[Tensor]) -> None:
         block = (spec.block_rows, spec.group_size) if spec.group_size else None
         products.check_weight(weight.codes.t(), weight.scales, None, block)
         check_operand("weight", weight.codes, (x.dtype,), x)
-        check_shape("weight", weight.codes, (len(weight.codes), x.shape[1]))
-        check_shape("weight_scale", weight.scales, (-(-len(weight.codes) // spec.block_rows), groups))
+        check_shape("weight", weight.codes, (weight.codes.shape[0], x.shape[1]))
+        check_shape("weight_scale", weight.scales, (-(-weight.codes.shape[0] // spec.block_rows), groups))
 
 
 class _Plan:

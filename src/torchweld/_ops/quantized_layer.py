@@ -89,6 +89,6 @@ def _join_peft() -> None:
 
 
 def _prepare_adapter(config: Any, model: torch.nn.Module, wants_all_linear: bool) -> None:
-    if any(isinstance(layer, QuantizedLayer) for layer in model.modules()):
+    if any(isinstance(layer, FixedBuffers) for layer in model.modules()):
         # By name, since it needs transformers and PEFT, which are loaded by now.
         importlib.import_module("torchweld._hf.lora").prepare(config, model, wants_all_linear)

@@ -7,7 +7,6 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from torchweld._checkpoint.rounding import Quantized
 from torchweld._hf.experts.layer import QuantExperts
-from torchweld._hf.experts.stack import Stack
 from torchweld._hf.loading.experts import OF_ONE_EXPERT, PROJECTIONS
 
 
@@ -18,7 +17,7 @@ def separate(model: PreTrainedModel, rebuilt: PreTrainedModel, state: dict[str, 
         if not isinstance(experts, QuantExperts):
             continue
         on_disk = _projections_on_disk(name, rebuilt, experts)
-        stacks = {on_disk[own]: (own, each) for own, each in experts.named_children() if isinstance(each, Stack)}
+        stacks = {on_disk[own]: (own, each) for own, each in experts.stacks().items()}
         places = [torch.nn.ModuleDict() for _ in range(experts.down_proj.count)]
         for projection, (own, stack) in stacks.items():
             entries = {key: state.pop(f"{name}.{own}.{key}", None) for key in stack.state_dict()}

@@ -23,6 +23,8 @@ class QuantExperts(Module):
     So that layer's activation runs on it. A token's products are added in the order of its choices.
     """
 
+    down_proj: Stack
+
     def __init__(self, source: Any, stacks: Mapping[str, Stack]) -> None:
         super().__init__()
         weights = stacked.projections(source)
@@ -51,6 +53,9 @@ class QuantExperts(Module):
         if not self.has_bias:
             return products
         return products + getattr(self, name)[chosen.flatten().clamp(0, self.down_proj.count - 1)].to(products.dtype)
+
+    def stacks(self) -> dict[str, Stack]:
+        return {name: each for name, each in self.named_children() if isinstance(each, Stack)}
 
     def stacks_of(self, weight: str) -> list[Stack]:
         """Those that stand for a stacked `weight` of the replaced layer."""
@@ -85,7 +90,7 @@ def quantized(
 
     def expert(matrix: Tensor) -> Expert:
         return {
-            name: (weight, lambda rows=rows: linears.from_values([(0, rows)], rows.shape, None, scheme, device))  # type: ignore[misc]
+            name: (weight, lambda rows=rows: linears.from_values([(0, rows)], rows.shape, None, scheme, device))
             for name, rows in stacked.split(source, weight, matrix).items()
         }
 

@@ -23,6 +23,9 @@ class Stack(FixedBuffers):
     """Each buffer has the name and layout that it has in the linear layer, under a first axis of experts."""
 
     like: Any  # that layer, with no buffers
+    weight: Tensor  # these three where inputs are quantized too
+    weight_scale: Tensor
+    input_scale: Tensor
 
     def __init__(self, like: Quantized, count: int) -> None:
         """It holds no values until each expert is `put`."""

@@ -1,0 +1,90 @@
+"""Mixtures of experts in `LLM`, `optimize`, `explain` and `verify`."""
+
+import copy
+import json
+
+import pytest
+import torch
+from support import architectures
+from support.interpreter import kernels_on_the_cpu
+from support.live import padded, slow_paths
+from support.mixtures import CONFIGS, EXPERTS, looped, mixture
+from support.models import save
+from support.processes import torchweld_command
+
+import torchweld
+from torchweld import optimize, quantize_
+from torchweld._kernels.experts.plan import ExpertsKernel
+
+
+def experts_fused(report):
+    return [each for each in report.fused if "chosen experts" in str(each)]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("quant", ["int8-weights", "int4"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_llm_gives_the_tokens_of_a_plain_loop(kind, quant, device, tmp_path):
+    expected = architectures.greedy_answers(quantize_(looped(original := mixture(kind)), quant))
+    llm = architectures.engine(save(tmp_path, original), quant=quant, device=device, gpu_memory_utilization=0.1)
+    assert architectures.answers(llm) == expected
+    assert len(experts_fused(llm.report)) == 2
+
+
+@pytest.mark.sweep(kind=["qwen3_moe"], quant=["fp8-block"])
+@pytest.mark.parametrize("quant", ["fp8", "fp8-block", "int8"])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_llm_runs_experts_in_8_bits(kind, quant, tmp_path):
+    expected = architectures.greedy_answers(quantize_(looped(original := mixture(kind)), quant))
+    llm = architectures.engine(save(tmp_path, original), quant=quant, device="cpu")
+    assert architectures.answers(llm) == expected
+    assert len(experts_fused(llm.report)) == 2
+
+
+def test_optimize(caplog, device):
+    original, inputs = mixture("mixtral").to(device), padded([9, 3], device) | {"max_new_tokens": 5, "pad_token_id": 1}
+    expected = quantize_(looped(original), "int8-weights").generate(**inputs)
+    assert torch.equal(optimize(original, quant="int8-weights").generate(**inputs), expected)
+    assert not slow_paths(caplog)
+
+
+@pytest.mark.parametrize(("kind", "quant"), [("qwen3_moe", "fp8-block"), ("gpt_oss", "int4")])
+def test_an_update_gives_the_codes_of_a_load(kind, quant):
+    llm, new = architectures.engine(model := quantize_(mixture(kind), quant), backend=None), mixture(kind)
+    expected = architectures.engine(quantize_(copy.deepcopy(new), quant), backend=None)
+    addresses = [each.data_ptr() for each in model.state_dict().values()]
+    llm.update_weights(new.named_parameters())
+    assert architectures.answers(llm) == architectures.answers(expected)
+    assert addresses == [each.data_ptr() for each in model.state_dict().values()]
+    with pytest.raises(ValueError, match=f"{EXPERTS}.down_proj.*shape"):
+        llm.update_weights([(f"{EXPERTS}.down_proj", torch.ones(3, 128, 128))])
+
+
+def test_sleep_and_wake_up(device, tmp_path):
+    llm = architectures.engine(save(tmp_path, mixture()), quant="int4", device=device, backend=None)
+    before = architectures.answers(llm)
+    llm.sleep()
+    llm.wake_up()
+    assert architectures.answers(llm) == before
+
+
+def test_explain_needs_no_weights(tmp_path):
+    mixture().config.save_pretrained(tmp_path)
+    result = torchweld_command("explain", tmp_path, "--quant", "fp8-block", "--gpu", "h100", "--json")
+    assert result.exit_code == 0, result.stderr
+    fused = [each for each in json.loads(result.stdout)["fused"] if each["module"].startswith(EXPERTS)]
+    assert sorted(each["fusion"] for each in fused) == ["act_quant", "matmul", "matmul"]
+
+
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_verify_holds_the_kernel_against_the_reference(is_planted, monkeypatch):
+    def swapped(self, tensors, products, right=ExpertsKernel.__call__):
+        right(self, tensors, products[::-1])
+
+    if is_planted:
+        monkeypatch.setattr(ExpertsKernel, "__call__", swapped)
+    block = quantize_(mixture().bfloat16(), "int8").model.layers[0].mlp
+    with kernels_on_the_cpu():
+        result = torchweld.verify(block, torch.randn(1, 5, 128).bfloat16())
+    assert sum(each.op == "experts" for each in result.checks) >= 1
+    assert result.passed != is_planted
