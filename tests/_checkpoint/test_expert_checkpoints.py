@@ -11,6 +11,7 @@ from support import packed
 from support.checkpoints import FP8, LAYOUTS, edit_config, edit_tensors
 from support.checks import typical_error
 from support.mixtures import EXPERTS, looped, mixture, write
+from support.models import save
 from support.saving import output
 
 import torchweld
@@ -65,6 +66,15 @@ def test_schemes_that_experts_lack(name, message, tmp_path):
 def test_packings_that_experts_lack(name, tmp_path):
     packed.write(tmp_path, looped(mixture(hidden_size=256)), packed.PACKINGS[name])
     refused(tmp_path, "experts.0.gate_proj.weight cannot be used: .*in activation order, or in groups")
+
+
+def test_codes_in_one_tensor_for_all_experts(tmp_path):
+    def cast(tensors):
+        tensors[f"{EXPERTS}.down_proj"] = tensors[f"{EXPERTS}.down_proj"].to(FP8)
+
+    edit_tensors(save(tmp_path, mixture("gpt_oss")), cast)
+    edit_config(tmp_path, lambda config: config.update(quantization_config=LAYOUTS["fp8_dynamic"].config))
+    refused(tmp_path, f"{EXPERTS}.down_proj holds 8-bit codes")
 
 
 def test_experts_that_the_config_leaves_out(tmp_path):
