@@ -9,6 +9,7 @@ import torch
 from support.checkpoints import LAYOUTS, write
 from support.engines import GREEDY, PROMPTS, cache_tensors, held_pages, token_ids
 from support.models import byte_tokenizer, save, tiny_decoder
+from support.processes import run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torchweld
@@ -285,3 +286,13 @@ def test_bad_prompts(prompts, message, llm):
 def test_bad_arguments(arguments, message, llama_folder):
     with pytest.raises(ValueError, match=message):
         LLM(llama_folder, device="cpu", **arguments)
+
+
+def test_an_llm_that_outlives_its_module_exits_quietly(llama_folder):
+    program = f"""
+import os, sys
+from torchweld._engine import llm
+sys.kept, llm.kept = llm, llm.LLM({str(llama_folder)!r}, device="cpu", backend=None)
+os.dup2(1, 2)
+"""
+    assert run_python("-c", program) == ""

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from support.checks import relative_error
+from support.mixtures import EXPERTS, mixture
 from support.models import tiny_decoder
 from support.tables import cells
 from typer.testing import CliRunner
@@ -180,3 +181,12 @@ def test_the_command_runs(config_file, tmp_path, others):
     else:
         assert {run["without"] for run in rest} == set(whole["fusions"])
         assert not any(run["without"] in run["fusions"] for run in rest)
+
+
+def test_experts_are_quantized_too_or_refused():
+    models.ensure_quantized(model := mixture(), "fp8-block")
+    assert model.get_submodule(EXPERTS).down_proj.weight.dtype == torch.float8_e4m3fn
+    with pytest.raises(ValueError, match="--no-peers"):
+        next(benchmark.runs(lambda: model, None, {}, fusions=False, peers=True))
+    with pytest.raises(ValueError, match="fp8-static does not cover experts"):
+        models.quantize(mixture(), "fp8-static")

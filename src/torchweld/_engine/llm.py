@@ -112,11 +112,13 @@ class LLM:
         llm._engine.executor.warm_up()
         return llm
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """PyTorch's allocator would keep the memory from other processes."""
+        if is_finalizing():  # this module's names may be gone
+            return
         engine = vars(self).pop("_engine", None)
         runner = engine and engine.executor
-        if isinstance(runner, Runner) and runner.device.type == "cuda" and not sys.is_finalizing():
+        if isinstance(runner, Runner) and runner.device.type == "cuda":
             is_recording = torch.cuda.is_current_stream_capturing()
             if not is_recording:
                 runner.synchronize()  # a step past the last answer may still read the weights

@@ -40,7 +40,7 @@ def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Mo
     chosen = selection.layers(module, ignore)
     experts = {layer: chosen.pop(layer) for layer in list(chosen) if stacked.is_understood(layer)}
     names = {layer: name for layer, name in chosen.items() if _is_plain(name, layer)}
-    layers: dict[Module, Any] = {each: _quantized_experts(name, each, ON_LOAD[quant]) for each, name in experts.items()}
+    layers: dict[Module, Any] = {each: quantized_experts(name, each, ON_LOAD[quant]) for each, name in experts.items()}
     for tied in _by_weight(module, names):
         layers |= _quantized(names[tied[0]], tied, ON_LOAD[quant])
     if not layers:
@@ -125,7 +125,7 @@ def _quantized(name: str, tied: list[Any], scheme: AnyScheme) -> dict[Module, Qu
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _quantized_experts(name: str, source: Module, scheme: AnyScheme) -> Module:
+def quantized_experts(name: str, source: Module, scheme: AnyScheme) -> Module:
     if modules.has_state_dict_hooks(source):
         _refuse(name, "has state-dict hooks of its own")
     stacks: dict[str, Any] = {}

@@ -27,6 +27,8 @@ def copy_bandwidth() -> float:
 
 def runs(load: Callable[[], Any], quant: str | None, workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
     models.ensure_quantized(model := load(), quant)
+    if peers and models.has_quantized_experts(model):
+        raise ValueError("stock torch.compile has no quantized experts to compare with, so add --no-peers")
     static = any(getattr(layer, "input_scale", None) is not None for layer in models.quant_linears(model).values())
     yield (whole := _measure(OURS, model, workload))
     # The model is reused, and once it has gone back to its own attention, it keeps that.
