@@ -10,7 +10,7 @@ from support.checks import assert_same_bits, relative_error, typical_error
 from support.live import with_adapters
 from support.mixtures import CONFIGS, EXPERTS, looped, mixture, rounded
 from support.models import save
-from support.saving import TOKENS, check_torchweld_reads, contents, in_transformers, output
+from support.saving import TOKENS, check_torchweld_reads, contents, in_transformers, output, quantization_config
 
 import torchweld
 from torchweld import quantize_
@@ -212,6 +212,13 @@ def test_transformers_reads_the_values_of_the_codes(kind, quant, tmp_path):
     for name in ("gate_up_proj", "down_proj"):
         values = torch.cat([rounding.dequantized(each.expert(3)) for each in ours.stacks_of(name)])
         assert relative_error(theirs.get_parameter(name)[3], values) < 2**-8  # it may hold them in bf16
+
+
+def test_one_pattern_names_a_projection_of_all_experts(tmp_path):
+    quantize_(mixture(num_hidden_layers=3), "fp8", ignore=["*.1.mlp", "*.self_attn"]).save_pretrained(tmp_path)
+    (group,) = quantization_config(tmp_path)["config_groups"].values()
+    start = r"re:(model\.)?layers\.(0|2)\.mlp\.experts\.(0|1|2|3)\."
+    assert sorted(group["targets"]) == [f"{start}{name}_proj$" for name in ("down", "gate", "up")]
 
 
 def test_experts_that_are_stacked_on_disk_cannot_be_saved(tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -71,6 +71,15 @@ class Shards:
             math.prod(entry.shape) * _MOST_CODES.get(entry.stored_as, 1) for entry in self.entries.values()
         )
         self._piece_size = max(self.value_count // _PIECES, _SMALLEST_PIECE)
+        self._file: Any = None
+        self._path, self._mapped = "", 0
+
+    def _opened(self, path: str, count: int) -> Any:
+        """To read `count` elements. Opening parses a header of thousands of tensors, but closing frees mapped pages."""
+        if path != self._path or self._mapped + count > self._piece_size:
+            self._file, self._path, self._mapped = safe_open(path, "pt"), path, 0
+        self._mapped += count
+        return self._file
 
     def narrow(self, key: str, cut: Cut) -> None:
         """From now on, only this part of a matrix is read."""
@@ -82,8 +91,7 @@ class Shards:
         """A tensor that owns its memory, so that the file may change afterwards."""
         entry = self.entries.get(key) or self.stored[key]
         if len(entry.shape) != 2 or entry.dtype is None:
-            with safe_open(entry.path, "pt") as file:
-                return file.get_tensor(key).to(device, dtype, copy=True)
+            return self._opened(entry.path, math.prod(entry.shape)).get_tensor(key).to(device, dtype, copy=True)
         tensor = torch.empty(entry.shape, dtype=dtype or entry.dtype, device=device)
         for start, piece in self.pieces(key):
             tensor[start : start + len(piece)] = piece
@@ -91,8 +99,8 @@ class Shards:
 
     def matrix(self, key: str, index: int) -> Tensor:
         """One item of a stacked tensor, on the CPU."""
-        with safe_open(self.stored[key].path, "pt") as file:
-            return file.get_slice(key)[index].clone()
+        entry = self.stored[key]
+        return self._opened(entry.path, math.prod(entry.shape[1:])).get_slice(key)[index].clone()
 
     def pieces(self, key: str, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
         """Runs of a matrix's rows, each with the index of its first, which is a `multiple`."""
@@ -105,9 +113,8 @@ class Shards:
         step = max(self._piece_size // row_size // multiple, 1) * multiple
         for start in range(0, len(rows), step):
             run = rows[start : start + step]
-            # Pages of a mapped file stay in the process's memory until it is closed.
-            with safe_open(entry.path, "pt") as file:
-                yield start, file.get_slice(key)[run.start : run.stop][:, columns.start : columns.stop]
+            file = self._opened(entry.path, len(run) * entry.shape[1])
+            yield start, file.get_slice(key)[run.start : run.stop][:, columns.start : columns.stop]
 
 
 def _layout(source: Source) -> dict[str, set[str]]:

@@ -29,7 +29,6 @@ State = dict[str, Tensor]
 
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value"))  # by vLLM
 _KEY_PROJECTIONS = ("k_proj", "qkv_proj")  # compressed-tensors knows an attention module by them
-_INDEXED = re.compile(r"(.*?\.)(\d+)(\..*)")
 
 _log = logging.getLogger("torchweld")
 
@@ -215,13 +214,19 @@ def _config(
 
 
 def _patterns(optional_prefix: str, names: Iterable[str]) -> set[str]:
-    """They match just these names. Those that differ only in their first index share one."""
-    indices = collections.defaultdict(list)
-    for name in names:
-        before, index, after = match.groups() if (match := _INDEXED.fullmatch(name)) else (name, "", "")
-        indices[re.escape(before), re.escape(after)].append(index)
-    start = f"re:({re.escape(optional_prefix)})?"
-    return {f"{start}{before}({'|'.join(each)}){after}$".replace("()", "") for (before, after), each in indices.items()}
+    """They match just these names. Those that differ only in one index are joined, and then those in the next."""
+    paths = [tuple(map(re.escape, name.split("."))) for name in names]
+    for axis in range(max(map(len, paths), default=0)):
+        indices = collections.defaultdict(list)
+        for path in (path for path in paths if _is_index(path, axis)):
+            indices[path[:axis], path[axis + 1 :]].append(path[axis])
+        paths = [path for path in paths if not _is_index(path, axis)]
+        paths += [(*before, f"({'|'.join(each)})", *after) for (before, after), each in indices.items()]
+    return {f"re:({re.escape(optional_prefix)})?" + r"\.".join(path) + "$" for path in paths}
+
+
+def _is_index(path: tuple[str, ...], axis: int) -> bool:
+    return axis < len(path) and path[axis].isdigit()
 
 
 def _multiplies(module: Module) -> bool:

@@ -30,7 +30,8 @@ def read(fields: Fields) -> Recipe:
         cache = fields.section("kv_cache_scheme")
         _codes(cache, "float")
         _check_static(cache)
-    return Recipe(functools.partial(_scheme_of, schemes), has_kv_scales)
+    patterns = {each: re.compile(each.removeprefix(_PATTERN)) for each in sorted(schemes) if each.startswith(_PATTERN)}
+    return Recipe(functools.partial(_scheme_of, schemes, patterns), has_kv_scales)
 
 
 def _targets(group: Fields) -> list[str]:
@@ -41,10 +42,11 @@ def _targets(group: Fields) -> list[str]:
     return targets
 
 
-def _scheme_of(schemes: dict[str, AnyScheme], names: Sequence[str]) -> AnyScheme | None:
+def _scheme_of(
+    schemes: dict[str, AnyScheme], patterns: dict[str, re.Pattern[str]], names: Sequence[str]
+) -> AnyScheme | None:
     """A layer's own name counts before a pattern, and a pattern before the name of its class."""
-    patterns = sorted(target for target in schemes if target.startswith(_PATTERN))
-    matching = [pattern for pattern in patterns for name in names if re.match(pattern.removeprefix(_PATTERN), name)]
+    matching = [target for target, pattern in patterns.items() if any(map(pattern.match, names))]
     return next((schemes[target] for target in (*names, *matching, "Linear") if target in schemes), None)
 
 
