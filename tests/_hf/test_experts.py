@@ -211,7 +211,7 @@ def test_transformers_reads_the_values_of_the_codes(kind, quant, tmp_path):
     theirs, ours = in_transformers(tmp_path, type(model)).get_submodule(EXPERTS), model.get_submodule(EXPERTS)
     for name in ("gate_up_proj", "down_proj"):
         values = torch.cat([rounding.dequantized(each.expert(3)) for each in ours.stacks_of(name)])
-        assert relative_error(theirs.get_parameter(name)[3], values) < 2**-8  # it may hold them in bf16
+        assert relative_error(theirs.get_parameter(name)[3].detach(), values) < 2**-8  # it may hold them in bf16
 
 
 def test_one_pattern_names_a_projection_of_all_experts(tmp_path):
