@@ -225,3 +225,11 @@ def test_experts_that_are_stacked_on_disk_cannot_be_saved(tmp_path):
     with pytest.raises(ValueError, match=f"{EXPERTS} cannot be saved"):
         quantize_(mixture("gpt_oss"), "fp8").save_pretrained(tmp_path)
     assert not contents(tmp_path)
+
+
+def test_a_given_state_dict_is_saved_and_the_model_stays(tmp_path):
+    model, other = (quantize_(mixture(), "fp8") for _ in range(2))
+    before = output(model)
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    check_torchweld_reads(tmp_path, other)
+    assert_same_bits(output(model), before)

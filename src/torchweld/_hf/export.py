@@ -20,7 +20,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from torchweld._checkpoint import writer
 from torchweld._checkpoint.rounding import Quantized
-from torchweld._compat import hf, modules
+from torchweld._compat import hf
 from torchweld._hf.attention.kv_rounding import KVRounding
 from torchweld._hf.experts import export as export_experts
 from torchweld._hf.loading import kv_scales, linears
@@ -105,8 +105,8 @@ def _stored(name: str, layer: Quantized, own: State, is_given: bool) -> writer.S
     """`own` are the layer's entries in the state dict."""
     if is_given and own:
         try:
-            copies = {key: each if each is None else each.clone() for key, each in modules.buffers_of(layer).items()}
-            (layer := copy.deepcopy(modules.with_buffers(layer, copies))).load_state_dict(own)
+            clones = {id(each): each.clone() for each in layer.buffers()}  # or an expert would copy its whole stack
+            (layer := copy.deepcopy(layer, clones)).load_state_dict(own)
         except RuntimeError as error:
             raise _refusal(name, error) from None
     try:

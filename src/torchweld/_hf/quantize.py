@@ -35,7 +35,7 @@ def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Mo
         raise TypeError(f"quantize_ takes a torch.nn.Module, but got a {type(module).__name__}")
     if not isinstance(quant, str) or quant not in ON_LOAD:
         raise ValueError(f"quant={quant!r} is not supported; choose from {', '.join(ON_LOAD)}")
-    if selection.is_candidate(module) or stacked.is_understood(module):
+    if selection.is_candidate(module):
         raise ValueError(f"a {type(module).__name__} cannot be replaced in place; wrap it in a torch.nn.Sequential")
     chosen = selection.layers(module, ignore)
     experts = {layer: chosen.pop(layer) for layer in list(chosen) if stacked.is_understood(layer)}
@@ -49,9 +49,8 @@ def quantize_(module: _Module, quant: str, *, ignore: Iterable[str] = ()) -> _Mo
             "apart from any that are quantized already, ignored, or left alone as heads are"
         )
     _swap(module, layers)
-    for model in (each for each in module.modules() if isinstance(each, PreTrainedModel)):
+    if (model := next((each for each in module.modules() if isinstance(each, PreTrainedModel)), None)) is not None:
         stacked.warn_of_others(model)
-        break
     return module
 
 

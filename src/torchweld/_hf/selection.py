@@ -20,15 +20,14 @@ _GATE = re.compile(r"(\w+_)?gate|gating")
 
 
 def is_candidate(layer: Module) -> bool:
-    return isinstance(layer, torch.nn.Linear) or linears.is_transposed_linear(layer)
+    return isinstance(layer, torch.nn.Linear) or linears.is_transposed_linear(layer) or stacked.is_understood(layer)
 
 
 def layers(root: Module, ignore: Iterable[str]) -> dict[Module, str]:
     """Each with its first name. A layer with several names is left alone if any of them says so."""
     kept = {layer for part in (*_ignored(root, ignore), *_heads(root), *routers(root)) for layer in part.modules()}
     kept.update(_adapter_parts(root))
-    named = ((name, layer) for name, layer in root.named_modules() if layer not in kept)
-    return {layer: name for name, layer in named if is_candidate(layer) or stacked.is_understood(layer)}
+    return {layer: name for name, layer in root.named_modules() if is_candidate(layer) and layer not in kept}
 
 
 def _ignored(root: Module, ignore: Iterable[str]) -> Iterator[Module]:
@@ -51,9 +50,7 @@ def _heads(module: Module) -> Iterator[Module]:
         stacks = architectures.text_stacks(module)
         inside = {layer for stack in stacks for layer in stack.modules()}
         for name, layer in module.named_modules():
-            if (is_candidate(layer) or stacked.is_understood(layer)) and (
-                layer not in inside or hf.is_kept_in_fp32(module, name)
-            ):
+            if is_candidate(layer) and (layer not in inside or hf.is_kept_in_fp32(module, name)):
                 yield layer
         heads = [module.get_output_embeddings(), *(getattr(stack, "pooler", None) for stack in stacks)]
         yield from (head for head in heads if isinstance(head, Module))

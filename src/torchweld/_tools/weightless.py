@@ -55,7 +55,7 @@ def report(
 
 def _layers(model: PreTrainedModel) -> dict[str, str]:
     """Those that can be quantized, each with the name that a config knows it by. The first expert stands for all."""
-    experts = {name: f"{name}.0.{stacked.DOWN}" for name, each in stacked.layers(model) if stacked.is_understood(each)}
+    experts = {name: f"{name}.0.{stacked.DOWN}" for name in stacked.understood(model)}
     return {name: name for name in quantized.linears_to_quantize(model)} | experts
 
 

@@ -68,6 +68,10 @@ class QuantExperts(Module):
                 rounding.requantize_(getattr(self, name).expert(index), rows)
 
 
+def has_quantized_experts(model: Module) -> bool:
+    return any(isinstance(layer, QuantExperts) for layer in model.modules())
+
+
 def stacks_from(experts: Iterable[Expert], count: int) -> dict[str, Stack]:
     """Makes one linear layer at a time, so that no second copy builds up."""
     stacks: dict[str, Stack] = {}

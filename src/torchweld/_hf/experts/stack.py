@@ -30,8 +30,7 @@ class Stack(FixedBuffers):
     def __init__(self, like: Quantized, count: int) -> None:
         """It holds no values until each expert is `put`."""
         super().__init__()
-        if lack := _lack(like):
-            raise ValueError(f"torchweld does not run experts {lack}")
+        _check_supported(like)
         self.count, self.kind, self._skipped_inputs = count, _kind(like), skipped_inputs.noted(like)
         for name, buffer in modules.buffers_of(like).items():
             self.register_buffer(name, None if buffer is None else buffer.new_empty((count, *buffer.shape)))
@@ -43,8 +42,7 @@ class Stack(FixedBuffers):
         return modules.with_buffers(self.like, {name: None if each is None else each[index] for name, each in buffers})
 
     def put(self, index: int, layer: Quantized) -> None:
-        if lack := _lack(layer):
-            raise ValueError(f"torchweld does not run experts {lack}")
+        _check_supported(layer)
         if _kind(layer) != self.kind:
             raise ValueError(f"the first expert is {self.kind}, but this one is {_kind(layer)}")
         for name, buffer in self.named_buffers():
@@ -58,6 +56,11 @@ class Stack(FixedBuffers):
 
     def extra_repr(self) -> str:
         return f"{self.count} x ({self.expert(0).extra_repr()})"
+
+
+def _check_supported(layer: Quantized) -> None:
+    if lack := _lack(layer):
+        raise ValueError(f"torchweld does not run experts {lack}")
 
 
 def _lack(layer: Quantized) -> str | None:
@@ -79,7 +82,7 @@ def multiply(x: Tensor, chosen: Tensor, stacks: Sequence[Stack]) -> list[Tensor]
     """For each stack, [rows * choices, channels]: each row of `x` by the experts in its row of `chosen`."""
     first = stacks[0]
     like, is_static = first.like, getattr(first, "input_scale", None) is not None
-    if (torch.is_grad_enabled() and x.requires_grad) or _compat.in_function_transform() or _compat.in_forward_mode():
+    if (torch.is_grad_enabled() and x.requires_grad) or _compat.in_function_transform():
         return [_by_layers(x, chosen, each) for each in stacks]
     if len(stacks) > 1 and (is_static or first.kind != stacks[1].kind):
         return [multiply(x, chosen, [each])[0] for each in stacks]

@@ -54,6 +54,11 @@ def layers(model: PreTrainedModel) -> Iterator[tuple[str, Module]]:
             yield name, layer
 
 
+def understood(model: PreTrainedModel) -> list[str]:
+    """By name, so that no list keeps the weights of a replaced layer alive."""
+    return [name for name, layer in layers(model) if is_understood(layer)]
+
+
 def remarks(model: PreTrainedModel) -> list[Remark]:
     reason = "{} runs as transformers wrote it, and is never quantized: it is not one of the ExpertsInterface's"
     return [

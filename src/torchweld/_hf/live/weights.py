@@ -102,7 +102,7 @@ class Weights:
             if isinstance(target, Tensor):
                 target.copy_(value)
                 return
-            like = target.layer.stacks_of(target.name)[0].expert(0) if isinstance(target, _Stacked) else target
+            like = target.layer.stacks_of(target.name)[0].like if isinstance(target, _Stacked) else target
             if isinstance(like, WeightOnlyLinear):  # as on load, where its scales get the model's dtype
                 value = value.to(self._dtype)
             value = value if value.dtype in ACTIVATION_DTYPES else value.float()

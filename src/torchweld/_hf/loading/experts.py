@@ -35,7 +35,7 @@ class StoredExperts:
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the stand-ins
         self.hidden: set[str] = set()  # the tensors that they stand for
         self._keys: dict[str, list[dict[str, str]]] = {}  # of each expert's projections, by stand-in
-        layers = [layer for _, layer in stacked.layers(empty) if stacked.is_understood(layer)]
+        layers = [empty.get_submodule(name) for name in stacked.understood(empty)]
         if layers:
             self._find_separate(layers[0])
             self._find_stacked(layers)
@@ -174,7 +174,7 @@ def _taken(
 ) -> Iterator[tuple[str, Any, dict[str, str | None]]]:
     """Each layer that we understand, with the stand-in of each weight, or None for one that transformers has read."""
     keys = {name: key for key, name in places.items() if key in stored.shapes}
-    for owner in [name for name, layer in stacked.layers(model) if stacked.is_understood(layer)]:
+    for owner in stacked.understood(model):
         layer = model.get_submodule(owner)
         own = {weight: keys.pop(f"{owner}.{weight}", None) for weight in stacked.projections(layer)}
         for key in filter(None, own.values()):

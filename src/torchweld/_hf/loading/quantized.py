@@ -17,7 +17,7 @@ from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
 from torchweld._hf import architectures, selection
 from torchweld._hf.experts import stacked
-from torchweld._hf.experts.layer import QuantExperts
+from torchweld._hf.experts.layer import has_quantized_experts
 from torchweld._hf.loading import experts, kv_scales, linears, skeleton
 from torchweld._ir import gpus
 from torchweld._ops import quantized_layer
@@ -135,6 +135,6 @@ def linears_to_quantize(model: PreTrainedModel) -> list[str]:
 def _hide_codes(model: PreTrainedModel) -> None:
     """Mamba's layers and their like read a linear layer's weight. Only in dense models is that promised to be codes."""
     tensors = (each for stack in architectures.text_stacks(model) for each in stack.parameters())
-    if any(each.dim() > 2 for each in tensors) or any(isinstance(each, QuantExperts) for each in model.modules()):
+    if any(each.dim() > 2 for each in tensors) or has_quantized_experts(model):
         for layer in (each for each in model.modules() if type(each) is QuantLinear):
             layer.__class__ = _QuantLinear

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchweld import LLM, SamplingParams
+from torchweld._hf.experts.layer import has_quantized_experts
 from torchweld._tools.bench import models, results, timing
 from torchweld._tools.bench.results import OURS, Record
 from torchweld._tools.bench.workloads import FEW_TOKENS, MANY_TOKENS
@@ -27,7 +28,7 @@ def copy_bandwidth() -> float:
 
 def runs(load: Callable[[], Any], quant: str | None, workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
     models.ensure_quantized(model := load(), quant)
-    if peers and models.has_quantized_experts(model):
+    if peers and has_quantized_experts(model):
         raise ValueError("stock torch.compile has no quantized experts to compare with, so add --no-peers")
     static = any(getattr(layer, "input_scale", None) is not None for layer in models.quant_linears(model).values())
     yield (whole := _measure(OURS, model, workload))

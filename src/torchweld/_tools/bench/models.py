@@ -13,7 +13,7 @@ from torchweld._checkpoint import files, nearest, rounding
 from torchweld._checkpoint.schemes import MXFP4, NVFP4, ON_LOAD, WeightOnly
 from torchweld._hf.attention import probe
 from torchweld._hf.experts import stacked
-from torchweld._hf.experts.layer import QuantExperts
+from torchweld._hf.experts.layer import has_quantized_experts
 from torchweld._hf.loading import configs, linears, loader, quantized, skeleton
 from torchweld._hf.quantize import quantized_experts
 from torchweld._ir.gpus import native_fp8
@@ -71,13 +71,9 @@ def quant_linears(model: PreTrainedModel) -> dict[str, rounding.Quantized]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, rounding.Quantized)}
 
 
-def has_quantized_experts(model: PreTrainedModel) -> bool:
-    return any(isinstance(layer, QuantExperts) for layer in model.modules())
-
-
 def quantize(model: PreTrainedModel, quant: str) -> None:
     """Quantizes as `load` would, or to FP4, or with a scale for each weight and input scales from random tokens."""
-    for name in [name for name, layer in stacked.layers(model) if stacked.is_understood(layer)]:
+    for name in stacked.understood(model):
         if quant not in ON_LOAD:
             raise ValueError(f"--quant {quant} does not cover experts; choose from {', '.join(ON_LOAD)}")
         model.set_submodule(name, quantized_experts(name, model.get_submodule(name), ON_LOAD[quant]))
