@@ -1,6 +1,7 @@
-"""`matmul`, `matmul_group` and `matmul_act` for weight-only layers, and for 16-bit ones where that is turned on."""
+"""The `matmul` fusions for weight-only layers, and for 16-bit ones on an H100, and `norm` before them."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -14,16 +15,11 @@ from support.weight_only import make_layer
 
 import torchweld
 from torchweld._compiler.backend import entry
+from torchweld._ir.gpus import NAMED
 from torchweld._kernels.linear.plan import LinearKernel
-from torchweld._ops import linear_family
 
 aten = torch.ops.aten
 DEPTH = 128
-
-
-@pytest.fixture
-def unquantized(monkeypatch):
-    monkeypatch.setattr(linear_family, "TAKES_UNQUANTIZED", True)
 
 
 def layer(name, depth, channels, biased=False):
@@ -53,9 +49,9 @@ def within_a_rounding(compiled, eager, *args):
     assert relative_error(actual, expected) <= 2**-7
 
 
-def fuse(function, *args, disable=(), **options):
+def fuse(function, *args, disable=(), gpu="h100", **options):
     """On a CPU the result must keep its bits."""
-    return rewrite(function, *args, passes=entry.pipeline(disable), **options)
+    return rewrite(function, *args, passes=entry.pipeline(disable, NAMED[gpu]), **options)
 
 
 def counts(result):
@@ -65,7 +61,7 @@ def counts(result):
 @pytest.mark.sweep
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", ["int4_zeros", "nvfp4", None])
-def test_three_projections_of_one_input_are_one_op(name, dynamic, unquantized):
+def test_three_projections_of_one_input_are_one_op(name, dynamic):
     layers = torch.nn.ModuleList(layer(name, DEPTH, channels, biased=True) for channels in (64, 16, 16))
     result = fuse(lambda x: [each(x) for each in layers], rows(), dynamic=dynamic)
     assert (counts(result), result.count(OPS.linear), result.count(aten.addmm)) == ((3, 1, 0), 1, 0)
@@ -74,21 +70,21 @@ def test_three_projections_of_one_input_are_one_op(name, dynamic, unquantized):
 @pytest.mark.sweep
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("name", "act"), [("int4", F.silu), (None, torch.nn.GELU("tanh"))], ids=["int4", "bf16"])
-def test_an_mlp_is_two_ops(name, act, dynamic, unquantized):
+def test_an_mlp_is_two_ops(name, act, dynamic):
     result = fuse(MLP(name, act=act), rows(), dynamic=dynamic, check=within_a_rounding)
     assert (counts(result), result.count(OPS.linear_act), result.count(OPS.linear)) == ((3, 1, 1), 1, 1)
     assert any(reason.startswith("matmul + gated ") for reason in result.fused)
 
 
-def test_16_bit_layers_stay_with_pytorch_by_default():
-    result = fuse(MLP(None), rows(), check=within_a_rounding)
+def test_16_bit_layers_stay_with_pytorch_where_the_kernel_is_untimed():
+    result = fuse(MLP(None), rows(), gpu="a100", check=within_a_rounding)
     assert (result.fused, result.count(aten.mm)) == ([], 3)
 
 
 def test_an_activation_with_no_gate():
     first = layer("int8", DEPTH, 32, biased=True)
     result = fuse(lambda x: F.relu(first(x)).square(), rows())
-    assert result.fused == ["weight-only INT8 matmul", "matmul + squared ReLU"]
+    assert result.fused[:2] == ["weight-only INT8 matmul", "matmul + squared ReLU"]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +111,7 @@ def test_a_fourth_weight_or_another_order_takes_another_launch():
     assert (counts(result), result.count(OPS.linear)) == ((5, 1, 0), 3)
 
 
-def test_16_bit_products_that_the_kernel_does_not_take(unquantized):
+def test_16_bit_products_that_the_kernel_does_not_take():
     def function(x, weight, bias):
         scaled = torch.addmm(bias, x, weight.t(), alpha=2)
         return (
@@ -130,9 +126,36 @@ def test_16_bit_products_that_the_kernel_does_not_take(unquantized):
     assert all(reason in result.missed for reason in ("it has 80 rows", "not a dense matrix", "scales a term"))
 
 
+class Block(torch.nn.Module):
+    def __init__(self, name, norm):
+        super().__init__()
+        self.norm, self.mlp = norm(DEPTH).bfloat16().requires_grad_(False), MLP(name)
+        self.norm.weight.normal_(1, 0.2)
+
+    def forward(self, x, residual):
+        return self.mlp(self.norm(total := x + residual)), total
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("norm", [torch.nn.RMSNorm, torchweld.nn.RMSNorm])
+@pytest.mark.parametrize("name", ["int4", None])
+def test_the_norm_before_a_linear_op_takes_the_row_kernel(name, norm, dynamic):
+    result = fuse(Block(name, norm), rows(), rows(), dynamic=dynamic)
+    assert (result.count(OPS.add_rms_norm), result.count(OPS.rms_norm), result.count(aten.rsqrt)) == (1, 0, 0)
+    assert (result.report.counts["norm"], "no quantization" in result.missed) == (1, name is None)
+
+
+def test_other_norms_stay_as_they_were():
+    result = fuse(Block("int4", torch.nn.RMSNorm), rows(), rows(), disable=["norm"])
+    assert (result.count(aten.rsqrt), result.missed) == (1, "norm is disabled")
+    result = fuse(Block(None, torch.nn.RMSNorm), rows(), rows(), gpu="a100", check=lambda compiled, _, *x: compiled(*x))
+    assert (result.count(aten.rsqrt), result.fused) == (1, [])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["int4_zeros", None])
-def test_through_inductor(name, device, unquantized):
+def test_through_inductor(name, device):
     model = MLP(name).to(device)
     compiled = torch.compile(model, backend="torchweld", fullgraph=True, dynamic=True)
     for tokens in (4, 24, 300):
@@ -155,19 +178,20 @@ def test_verify_passes_the_kernel_and_finds_a_fault_in_it(kernel_device, monkeyp
 
 
 @pytest.mark.parametrize("quant", ["int4", pytest.param(None, marks=pytest.mark.full)])
-def test_the_engine_fuses_each_layer(quant, device, unquantized):
+def test_the_engine_fuses_each_layer(quant, device):
     model = engines.original(num_hidden_layers=2, hidden_size=160).to(device)
     model = torchweld.quantize_(model, quant) if quant else model.half()
-    llm, params = engines.around(model, backend=entry.uncompiled), torchweld.SamplingParams(temperature=0, max_tokens=3)
+    llm = engines.around(model, backend=functools.partial(entry.uncompiled, gpu=NAMED["h100"]))
+    params = torchweld.SamplingParams(temperature=0, max_tokens=3)
     results = llm.generate(engines.PROMPTS[:2], params, use_tqdm=False)
-    assert [llm.report.counts[name] for name in ("matmul", "matmul_group", "matmul_act")] == [14, 4, 2]
+    assert [llm.report.counts[name] for name in ("matmul", "matmul_group", "matmul_act", "norm")] == [14, 4, 2, 4]
     engines.check_against_transformers(model, results, params)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["int4", None])
 @torch.no_grad()
-def test_the_kernels_of_an_mlp_on_a_gpu(name, unquantized):
+def test_the_kernels_of_an_mlp_on_a_gpu(name):
     model, x = MLP(name).cuda(), rows(device="cuda")
     compiled = torch.compile(model, backend="torchweld", fullgraph=True)
     within_a_rounding(compiled, model, x)

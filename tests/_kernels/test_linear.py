@@ -89,6 +89,16 @@ def test_every_format_folds(name, depth, run, kernel_device):
     assert_meets_contract(run(LinearOp(spec)), spec)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("folds", [1, 2])
+@pytest.mark.parametrize("name", [*FORMATS, None])
+def test_every_format_splits_its_depth(name, folds, run, monkeypatch, fresh_plans, kernel_device):
+    tiles = tiling.Tiling(16 // folds, 64 // folds, folds, 128, 3, 256, dots=2, splits=2)
+    monkeypatch.setattr(tiling, "choose", lambda *_: tiles)
+    spec = make_linear(name, 3, [70, 9], 1024, device=kernel_device, biased=True)
+    assert_meets_contract(run(LinearOp(spec)), spec)
+
+
 @pytest.mark.parametrize("name", ["int4_zeros", "nvfp4", None])
 def test_many_rows_go_through_a_bounded_workspace(name, run, monkeypatch, fresh_plans, kernel_device):
     monkeypatch.setattr(linear_family, "WORKSPACE_BYTES", 256 * 160 * 2)

@@ -304,6 +304,28 @@ class LinearOp(Op, Generic[T]):
 
 
 @dataclass(frozen=True)
+class Adapter(Generic[T]):
+    """base + x @ down.T @ up.T * scale, in the dtype of base. x and each product round to the dtype of down."""
+
+    base: T  # [tokens, channels]
+    down: T  # [rank, depth]
+    up: T  # [channels, rank]
+    scale: T  # fp32, with no axes
+
+
+@dataclass(frozen=True)
+class Lora(Generic[T]):
+    x: T  # [tokens, depth]
+    adapters: Sequence[Adapter[T]]  # of one rank and the same dtypes
+
+
+@dataclass(frozen=True)
+class LoraOp(Op, Generic[T]):
+    producer: Lora[T]
+    dependent_launch: bool = True
+
+
+@dataclass(frozen=True)
 class Experts(Generic[T]):
     """For each weight, [pairs, channels] in `dtype`. A pair is a row of x and one of its choices, in that order.
 

@@ -1,6 +1,6 @@
 """The ops under `torch.ops.torchweld`, by family. Importing this registers all of them."""
 
-from torchweld._ops import all_reduce, attention, experts, linear_family, matmul, registry, rope, rows
+from torchweld._ops import all_reduce, attention, experts, linear_family, lora, matmul, registry, rope, rows
 
 FAMILIES = (
     rows.ROWS,
@@ -9,6 +9,7 @@ FAMILIES = (
     rope.ROPE,
     matmul.MATMUL,
     linear_family.LINEAR,
+    lora.LORA,
     experts.EXPERTS,
 )
 

@@ -18,8 +18,6 @@ from torchweld._reference import packing, weights
 
 _SCALE_DTYPES = (*ACTIVATION_DTYPES, FP8, torch.float8_e8m0fnu)
 
-# Whether compiled graphs give this family their 16-bit linear layers too. Off until it has been timed against cuBLAS.
-TAKES_UNQUANTIZED = False
 WORKSPACE_BYTES = 128 << 20  # for the values of a weight that cuBLAS multiplies
 
 

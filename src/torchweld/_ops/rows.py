@@ -98,7 +98,7 @@ class RowFamily(Family):
         *(f"{producer.op_name}_{epilogue.op_name}" for producer, epilogue in _PAIRS),
         *(f"add_{producer.op_name}_{epilogue.op_name}" for producer, epilogue in _PAIRS if issubclass(producer, Norm)),
     )
-    fusion_names = (*dict.fromkeys(f"{p.fusion_name}_{e.op_name}" for p, e in _PAIRS), "quant")
+    fusion_names = (*dict.fromkeys(f"{p.fusion_name}_{e.op_name}" for p, e in _PAIRS), "quant", "norm")
 
     def name_of(self, op: RowOp[Any]) -> str:
         if type(op.producer) is Producer:

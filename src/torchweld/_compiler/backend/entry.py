@@ -17,16 +17,17 @@ from torchweld._compiler.passes.experts import ExpertsPass
 from torchweld._compiler.passes.fusion import FusionPass
 from torchweld._compiler.passes.in_place import write_in_place
 from torchweld._compiler.passes.linear import LinearPass
+from torchweld._compiler.passes.lora import LoraPass
 from torchweld._compiler.passes.matmul import MatmulPass
 from torchweld._compiler.passes.noop import NoOpEliminationPass
+from torchweld._compiler.passes.norm import NormPass
 from torchweld._compiler.passes.rope import RopePass
 from torchweld._ir.gpus import Gpu
-from torchweld._ops import linear_family
 
 
 def pipeline(disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher | None = None) -> list[hooks.Pass]:
     """The passes, in order. They treat every device as `gpu`, if that is given, and show each rewrite to `watcher`."""
-    fusions = (RopePass, FusionPass, MatmulPass, LinearPass, ExpertsPass, DependentLaunchPass)
+    fusions = (RopePass, FusionPass, MatmulPass, LinearPass, LoraPass, ExpertsPass, NormPass, DependentLaunchPass)
     return [NoOpEliminationPass(), *(fusion(disabled)._set_up(gpu, watcher) for fusion in fusions), CleanupPass()]
 
 
@@ -46,7 +47,7 @@ class _Backend:
         if lowering.declines_for_gradients(module):
             return lowering.as_stock(module, inputs, chosen.inductor)
         passes: list[hooks.Pass] = [*pipeline(chosen.disabled), functools.partial(force_path, chosen.all_reduce)]
-        key = repr((sorted(chosen.disabled), chosen.all_reduce, linear_family.TAKES_UNQUANTIZED))
+        key = repr((sorted(chosen.disabled), chosen.all_reduce))
         return lowering.through_inductor(module, inputs, passes, key, chosen.inductor)
 
     def reset(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torchweld._compiler.graph import calls, edit, walk
 from torchweld._compiler.recognize.notes import Notes
@@ -52,3 +52,14 @@ def insert_launch(launch: Launch, copies: Mapping[Node, Node], x: Node, position
             place = old.next if position[old] >= position[before] else before
             replacements[old] = edit.insert_view(place, new, old, relative=relative)
     return replacements
+
+
+def insert_launches(graph: Graph, launches: list[Launch], notes: Notes, watcher: edit.Watcher | None) -> None:
+    """Of ops whose input is `x`."""
+    replacements: dict[Node, Node] = {}
+    for launch in launches:
+        if (count := len(launch.members)) > 1:
+            notes.fuse("matmul_group", launch.members[0].root, f"one launch for {count} weights")
+        copies = edit.insert_copies(launch.before, launch.recomputed)
+        replacements |= insert_launch(launch, copies, launch.op.producer.x, notes.position)
+    edit.replace_all(graph, replacements, watcher)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler.graph import edit, facts, walk
+from torchweld._compiler.graph import facts, walk
 from torchweld._compiler.passes import wording
-from torchweld._compiler.passes.launches import Launch, grouped, insert_launch
+from torchweld._compiler.passes.launches import Launch, grouped, insert_launches
 from torchweld._compiler.passes.placement import late_operands
 from torchweld._compiler.passes.reporting import ReportingPass
 from torchweld._compiler.recognize import activation, linear
@@ -26,7 +26,7 @@ class LinearPass(ReportingPass):
         found: dict[Node, Projected] = {}
         for node in graph.nodes:
             with notes.attempt("matmul", node):
-                if each := linear.find(node):
+                if each := linear.find(node, notes):
                     check_enabled("matmul", self._disabled)
                     notes.fuse("matmul", node, wording.describe_linear(each.spec))
                     found[each.output] = each
@@ -43,13 +43,7 @@ class LinearPass(ReportingPass):
             siblings.setdefault(_input_of(each.spec), []).append(each)
         for members in siblings.values():
             launches += grouped(members, _together, _MOST_WEIGHTS, self._disabled, notes)
-        replacements: dict[Node, Node] = {}
-        for launch in launches:
-            if (count := len(launch.members)) > 1:
-                notes.fuse("matmul_group", launch.members[0].root, f"one launch for {count} weights")
-            copies = edit.insert_copies(launch.before, launch.recomputed)
-            replacements |= insert_launch(launch, copies, launch.op.producer.x, notes.position)
-        edit.replace_all(graph, replacements, self._watcher)
+        insert_launches(graph, launches, notes, self._watcher)
 
     def _with_activation(self, node: Node, found: dict[Node, Projected]) -> Launch | None:
         """Takes in as much of the activation at `node` as reads products alone."""

@@ -1,5 +1,6 @@
 """Where a fused op goes, and what it must store for other readers."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from torch.fx import Node
 
 from torchweld._compat import OpOverload
 from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.recognize import residual
 from torchweld._compiler.recognize.records import Consumed, Declined, Produced
 from torchweld._ir.specs import Epilogue, RowOp
 
@@ -19,7 +21,7 @@ class Group:
     """Equal epilogues of one value, in graph order."""
 
     value: Node
-    spec: Epilogue
+    spec: Epilogue | None
     consumers: list[Consumed] = field(default_factory=list)
 
 
@@ -30,6 +32,15 @@ class Fusion:
     consumers: list[Consumed]
     before: Node  # where the op goes
     recomputed: list[Node]  # operands that come after that place, with what they need
+
+
+def place_with_add(producer: Produced, group: Group, position: dict[Node, int], taken_sums: set[Node]) -> Fusion:
+    """With the residual add before the producer, if there is one that no other op has taken."""
+    extended = residual.with_add(producer)
+    if extended and taken_sums.isdisjoint(extended.residuals):
+        with contextlib.suppress(Declined):  # the norm may still fuse without the add
+            return place(extended, group, position)
+    return place(producer, group, position)
 
 
 def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion:
@@ -52,7 +63,7 @@ def place(producer: Produced, group: Group, position: dict[Node, int]) -> Fusion
     readers += producer.output.users if store_value else ()
     before = min(readers, key=position.__getitem__)
 
-    op = RowOp(producer.spec, group.spec, producer.add, store_value)
+    op = RowOp(producer.spec, group.spec, producer.add, store_value and group.spec is not None)
     stages = filter(None, (op.add, op.producer, op.epilogue))
     recomputed = late_operands(stages, position[before], position, producer.output if is_computed else None)
     return Fusion(op, producer, group.consumers, before, recomputed)

@@ -10,13 +10,14 @@ from torchweld import _compat
 from torchweld._compiler import recognize as _recognize
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.passes import all_reduce, attention, wording
-from torchweld._compiler.passes.placement import Fusion, Group, place
-from torchweld._compiler.recognize import norm, residual
+from torchweld._compiler.passes.placement import Fusion, Group, place, place_with_add
+from torchweld._compiler.recognize import norm
 from torchweld._compiler.recognize.attention import path_from
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Attended, Declined, Produced, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import Activation, Norm, Producer, Quantize
+from torchweld._ops.linear_family import LINEAR
 from torchweld._ops.matmul import MATMUL
 from torchweld._ops.rows import ROWS
 
@@ -84,6 +85,8 @@ class _Planner:
         return Declined(f"the value comes from {wording.origin(group.value)}, not from a norm or an activation")
 
     def unread(self, stage: Produced) -> None:
+        if any(calls.family_of(user) is LINEAR for held in walk.descendants(stage.output) for user in held.users):
+            return  # a weight-only layer wants its input as it is
         with self.notes.attempt(wording.fusion_name(stage.spec, None), stage.root):
             if isinstance(stage.spec, Norm) and (why := norm.why_unread(stage.output)):
                 raise Declined(why)
@@ -127,11 +130,7 @@ class _Planner:
             gated = self.findings.producers.get(walk.lineage(producer.spec.up)[0])
             if gated and isinstance(gated.spec, Norm):
                 raise Declined("this activation gates a norm, and Inductor does both in one kernel")
-        extended = residual.with_add(producer)
-        if extended and self.taken_sums.isdisjoint(extended.residuals):
-            with contextlib.suppress(Declined):  # the norm may still fuse without the add
-                return place(extended, group, self.position)
-        return place(producer, group, self.position)
+        return place_with_add(producer, group, self.position, self.taken_sums)
 
     def attend(self, producer: Attended, readers: list[attention.Reader]) -> None:
         readers.sort(key=lambda reader: -len(reader.group.consumers))

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
+from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Declined
 from torchweld._ir.specs import Linear, Weight
 from torchweld._ops import linear_family
@@ -22,11 +23,11 @@ class Projected:
     output: Node
 
 
-def find(node: Node) -> Projected | None:
+def find(node: Node, notes: Notes) -> Projected | None:
     if call := calls.read(node, LINEAR):
         picks, is_single = walk.results(node, 0), len(call.op.producer.weights) == 1 and call.op.activation is None
         return Projected(call.op.producer, node, picks[0]) if is_single and len(picks) == 1 else None
-    if linear_family.TAKES_UNQUANTIZED and walk.is_call(node, aten.mm.default, aten.addmm.default):
+    if walk.is_call(node, aten.mm.default, aten.addmm.default) and (gpu := notes.gpu_of(node)) and gpu.is_measured:
         return _unquantized(node)
     return None
 

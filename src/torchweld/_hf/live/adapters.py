@@ -5,9 +5,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
+
+from torchweld._ops import lora
+from torchweld._reference.lora import update
 
 
 class Lora(Module):
@@ -36,8 +38,9 @@ class Lora(Module):
         total = self.base_layer(x)
         dtype = total.dtype
         for down, up, bias, scale in self.terms:
-            x = x.to(down.dtype)
-            total = total + (F.linear(F.linear(x, down), up, bias).float() * scale).to(up.dtype)
+            if len(self.terms) == 1 and bias is None:
+                return lora.updated(x, total, down, up, scale)
+            total = total + update(x := x.to(down.dtype), down, up, bias, scale)
         return total.to(dtype)
 
 

@@ -27,9 +27,13 @@ def prefetch(operands: tl.tuple, row: tl.tensor, start: tl.tensor, shape: tl.tup
     if wanted:
         count = tl.minimum(shape.chunks * shape.block, shape.width - start)
         for index in tl.static_range(len(operands)):
-            address = operands[index].pointer + row * operands[index].stride + start
-            size = count * (operands[index].pointer.dtype.element_ty.primitive_bitwidth // 8)
-            tl.inline_asm_elementwise(_FROM_ONE_THREAD, "=r,l,r", [address, size], tl.int32, is_pure=False, pack=1)
+            prefetch_range(operands[index].pointer + row * operands[index].stride + start, count)
+
+
+@triton.jit
+def prefetch_range(address: tl.tensor, count: tl.tensor) -> None:
+    size = count * (address.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(_FROM_ONE_THREAD, "=r,l,r", [address, size], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -23,12 +23,16 @@ from torchweld._ir.specs import FP8, Linear
 from torchweld._kernels.common.launcher import Pointer
 from torchweld._kernels.common.operands import aligned, cdiv, constants
 
+_BLOCK = tl.constexpr(BLOCK)
+_NVFP4_UNIT = tl.constexpr(256.0)  # of a scaled code; with less, the largest scale would overflow
+_PAIR_PRODUCT = tl.constexpr("mul.bf16x2 $0, $1, $2;")
 _SCALE_KINDS = {FP8: "e4m3", torch.float8_e8m0fnu: "e8m0"}
 
 
 class Format(NamedTuple):
     bits: tl.constexpr  # 16 for values
     is_integer: tl.constexpr
+    is_nvfp4: tl.constexpr  # with narrow scaling, and whole words of scales
     depth: tl.constexpr
     stride: tl.constexpr  # of a row, in words or values
     group_size: tl.constexpr
@@ -37,7 +41,9 @@ class Format(NamedTuple):
     has_zeros: tl.constexpr
     has_global_scale: tl.constexpr
     # "narrow": in 16 bits, where that rounds once at most. "wide": in fp32. "after": the caller scales its sums.
+    # "blocks": the caller scales the sum of each BLOCK inputs.
     scaling: tl.constexpr
+    multiplies_in_ptx: tl.constexpr
     code_dtype: tl.constexpr
     dtype: tl.constexpr
 
@@ -51,18 +57,21 @@ class Weight(NamedTuple):
     global_scale: tl.tensor  # its value, or 1
 
 
-def format_of(spec: Linear[Operand], scales_sums: bool) -> Format:
-    """With `scales_sums`, tiles may leave out the `sum_scale` of their channels."""
+def format_of(spec: Linear[Operand], scales_sums: bool, scales_blocks: bool = False, on_sm_90: bool = False) -> Format:
+    """With `scales_sums`, tiles may leave out their `sum_scale`, and with `scales_blocks` their `block_scale`."""
     weight, depth, dtype = spec.weights[0], spec.x.shape[1], spec.x.dtype
     scale_dtype, size = (weight.scales or spec.x).dtype, spec.group_size or cdiv(depth, BLOCK) * BLOCK
     fits = scale_dtype == dtype or (scale_dtype, dtype) == (torch.float8_e8m0fnu, torch.bfloat16)
     is_narrow = (fits and weight.global_scale is None) or (spec.format, scale_dtype) == ("fp4", FP8)
     scaling = "wide" if not scales_sums else "after" if size >= depth else "narrow" if is_narrow else "wide"
+    scaling = "blocks" if scales_blocks and size < depth and size % BLOCK == 0 else scaling
+    is_nvfp4 = (spec.format, scale_dtype, size, scaling) == ("fp4", FP8, 16, "narrow") and cdiv(depth, size) % 4 == 0
     return Format(
         **constants(bits=BITS.get(spec.format or "", 16), depth=depth, stride=weight.codes.shape[1]),
         **constants(group_size=size, groups=cdiv(depth, size), scale_kind=_SCALE_KINDS.get(scale_dtype, scale_dtype)),
         **constants(has_zeros=weight.zeros is not None, has_global_scale=weight.global_scale is not None),
-        **constants(is_integer=spec.format in ("int4", "int8")),
+        **constants(is_integer=spec.format in ("int4", "int8"), is_nvfp4=is_nvfp4),
+        **constants(multiplies_in_ptx=on_sm_90 and dtype == torch.bfloat16),
         **constants(scaling=scaling, code_dtype=dtype if scales_sums else torch.float16, dtype=dtype),
     )
 
@@ -118,25 +127,48 @@ def _halves(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _floats(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _tiny_floats(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """The e2m1 or e4m3 codes at bit `AT` of each half. They become the low end of the exponent, subnormals included."""
     LOWEST: tl.constexpr = _mantissa_bits(DTYPE) - (1 if BITS == 4 else 3)
-    sign = _shifted(words, 16 - BITS - AT) & _mask(1, 15)
-    magnitude = _shifted(words, LOWEST - AT) & _mask(BITS - 1, LOWEST)
-    return _halves(sign | magnitude, DTYPE) * _number(2.0 ** (_exponent_bias(DTYPE) - (1 if BITS == 4 else 7)), DTYPE)
+    if BITS == 4 and tl.bfloat16 == DTYPE:  # one product makes both shifts, since its copies do not overlap
+        copies = (words >> AT // 8 * 8 & _mask(4, AT % 8)) * ((1 << 12 | 1 << LOWEST) >> AT % 8)
+        bits = copies & (_mask(1, 15) | _mask(3, LOWEST))
+    else:
+        sign = _shifted(words, 16 - BITS - AT) & _mask(1, 15)
+        bits = sign | _shifted(words, LOWEST - AT) & _mask(BITS - 1, LOWEST)
+    return _halves(bits, DTYPE)
 
 
 @triton.jit
-def _integers(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """The unsigned codes at bit `AT` of each half: in fp16 plus 1024, and in bf16 times 2 ** -133."""
-    codes = words >> AT & _mask(BITS, 0)
-    return _halves(codes | 0x64006400 if tl.float16 == DTYPE else codes, DTYPE)
+def _floats(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return _tiny_floats(words, AT, BITS, DTYPE) * _number(
+        2.0 ** (_exponent_bias(DTYPE) - (1 if BITS == 4 else 7)), DTYPE
+    )
+
+
+@triton.jit
+def _integers(words: tl.tensor, AT: tl.constexpr, BITS: tl.constexpr, format: tl.tuple) -> tl.tensor:
+    """The unsigned numbers at bit `AT` of each half, less the middle code, in `_unit`s.
+
+    Either nibble of a byte fits in the mantissa where it lies: under 1024 in fp16, and as a subnormal in bf16.
+    """
+    PLACE: tl.constexpr = 2 ** (AT % 8)
+    MIDDLE: tl.constexpr = 2 ** (format.bits - 1)
+    DTYPE: tl.constexpr = format.code_dtype
+    codes = words >> AT // 8 * 8 & _mask(BITS, AT % 8)
+    if tl.float16 == DTYPE:
+        codes, factor, term = codes | 0x64006400, _number(1 / PLACE, DTYPE), _number(-1024 / PLACE - MIDDLE, DTYPE)
+    else:
+        factor, term = _number(2.0**127 / PLACE, DTYPE), _number(-MIDDLE / 64, DTYPE)
+    return tl.fma(_halves(codes, DTYPE), factor, term)
 
 
 @triton.jit
 def _pair(words: tl.tensor, AT: tl.constexpr, format: tl.tuple) -> tl.tensor:
     if format.is_integer:
-        pair = _integers(words, AT, format.bits, format.code_dtype)
+        pair = _integers(words, AT, format.bits, format)
+    elif format.is_nvfp4:
+        pair = _tiny_floats(words, AT, 4, format.code_dtype)
     else:
         pair = _floats(words, AT, format.bits, format.code_dtype)
     return pair
@@ -212,10 +244,11 @@ def _scales(bits: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tens
 def _nvfp4_scales(
     weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, format: tl.tuple, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """They are so many that they are decoded in pairs too."""
+    """They are so many that they are decoded in pairs too. They also make up for the size of `_tiny_floats`."""
     rows = weight.scales.to(tl.pointer_type(tl.int32)) + channels[:, None] * (format.groups // 4)
     words = _load(rows, (starts // 64)[:, None] + tl.arange(0, WIDTH // 64)[None, :], format.groups // 4, format, WIDTH)
     scales = tl.join(_floats(words, 0, 8, format.code_dtype), _floats(words, 8, 8, format.code_dtype))
+    scales *= _number(2.0 ** (_exponent_bias(format.code_dtype) - 1) / _NVFP4_UNIT, format.code_dtype)
     return tl.reshape(scales, [channels.shape[0], WIDTH // 16])
 
 
@@ -234,22 +267,6 @@ def _spread(of_runs: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _centered(
-    codes: tl.tensor, weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, format: tl.tuple
-) -> tl.tensor:
-    """`_integers` less their zero points, exactly, in `_unit`s."""
-    DTYPE: tl.constexpr = format.code_dtype
-    WIDTH: tl.constexpr = codes.shape[1]
-    if format.has_zeros:
-        zeros = tl.split(_integers(_of_groups(weight.zeros, channels, starts, format, WIDTH), 0, 8, DTYPE))[0]
-        zeros = _spread(zeros if tl.float16 == DTYPE else zeros * _number(-(2.0**127), DTYPE), WIDTH)
-    else:
-        MIDDLE: tl.constexpr = 8 if format.bits == 4 else 128
-        zeros = _number(1024 + MIDDLE if tl.float16 == DTYPE else -MIDDLE / 64, DTYPE)
-    return codes - zeros if tl.float16 == DTYPE else tl.fma(codes, _number(2.0**127, DTYPE), zeros)
-
-
-@triton.jit
 def load_tile(
     weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, format: tl.tuple, WIDTH: tl.constexpr
 ) -> tl.tensor:
@@ -264,12 +281,16 @@ def load_tile(
     else:
         DTYPE: tl.constexpr = format.code_dtype
         tile = _codes(weight, channels, starts, format, WIDTH)
-        if format.is_integer:
-            tile = _centered(tile, weight, channels, starts, format)
-        IS_NVFP4: tl.constexpr = format.scale_kind == "e4m3" and format.group_size == 16
-        if IS_NVFP4 and format.scaling == "narrow" and format.groups % 4 == 0:
-            tile *= _spread(_nvfp4_scales(weight, channels, starts, format, WIDTH), WIDTH)
-        elif format.scaling != "after":
+        if format.has_zeros:
+            zeros = _integers(_of_groups(weight.zeros, channels, starts, format, WIDTH), 0, 8, format)
+            tile = tl.fma(_spread(tl.split(zeros)[0], WIDTH), _number(-1.0, DTYPE), tile)
+        if format.is_nvfp4:
+            scales = _spread(_nvfp4_scales(weight, channels, starts, format, WIDTH), WIDTH)
+            if format.multiplies_in_ptx:  # for a plain product, LLVM parts each pair and joins it again
+                tile = tl.inline_asm_elementwise(_PAIR_PRODUCT, "=r,r,r", [tile, scales], tl.bfloat16, True, 2)
+            else:
+                tile *= scales
+        elif format.scaling == "narrow" or format.scaling == "wide":
             bits = _of_groups(weight.scales, channels, starts, format, WIDTH)
             if format.scaling == "narrow":
                 tile *= _spread(_scales(bits, format.scale_kind, DTYPE), WIDTH)
@@ -277,6 +298,15 @@ def load_tile(
                 scales = _wide_scales(bits, weight, format)
                 tile = (tile.to(tl.float32) * _spread(scales, WIDTH)).to(format.dtype)
     return tile
+
+
+@triton.jit
+def block_scale(weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, format: tl.tuple) -> tl.tensor:
+    """The fp32 factor [rows, 1] that a tile of BLOCK inputs leaves out."""
+    scale = 1.0
+    if format.scaling == "blocks":
+        scale = _wide_scales(_of_groups(weight.scales, channels, starts, format, _BLOCK), weight, format)
+    return scale
 
 
 @triton.jit
@@ -288,5 +318,6 @@ def sum_scale(weight: tl.tuple, channels: tl.tensor, format: tl.tuple) -> tl.ten
             bits = tl.load(weight.scales + channels).to(tl.int32)
             scale = _wide_scales(bits, weight, format)
         elif format.scaling == "narrow":
-            scale = weight.global_scale * _unit(format.is_integer, format.code_dtype)
+            UNIT: tl.constexpr = _NVFP4_UNIT if format.is_nvfp4 else _unit(format.is_integer, format.code_dtype)
+            scale = weight.global_scale * UNIT
     return scale

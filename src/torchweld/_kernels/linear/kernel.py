@@ -11,8 +11,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from torchweld._kernels.common.prefetch import prefetch_runs
 from torchweld._kernels.common.producers import activate
 from torchweld._kernels.common.steps import round_to
-from torchweld._kernels.common.weights import Weight, load_tile, sum_scale
-from torchweld._kernels.matmul.kernel import diagonal_sum, pick, tile_channels
+from torchweld._kernels.common.weights import Weight, block_scale, load_tile, sum_scale
+from torchweld._kernels.matmul.kernel import diagonal_sum, locate, pick, tile_channels
 
 
 @triton.jit
@@ -33,12 +33,24 @@ def _fetch_scale_and_bias(
 
 
 @triton.jit
-def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.tensor = 1.0) -> tl.tensor:
     """The sum is made outside the dot, so Triton waits for that within the step. It would fold a plain `+` back in.
 
     Otherwise Triton 3.6 decodes the next tile into registers that an H100's tensor cores have yet to read.
     """
-    return tl.fma(tl.dot(left, right), 1.0, total)
+    return tl.fma(tl.dot(left, right), scale, total)
+
+
+@triton.jit
+def _add_tile(
+    total: tl.tensor, weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, right: tl.tensor, format: tl.tuple
+) -> tl.tensor:
+    left = load_tile(weight, channels, starts, format, right.shape[0])
+    if format.bits == 16:  # the tensor cores read these from shared memory
+        total = tl.dot(left, right, total)
+    else:
+        total = add_product(total, left, right, block_scale(weight, channels, starts, format))
+    return total
 
 
 @triton.jit
@@ -65,16 +77,16 @@ def linear_kernel(
     first_token = tl.program_id(0) % token_tiles * shape.tokens
     start, which = tl.program_id(0) // token_tiles * shape.channels, tl.full([], 0, tl.int32)
     if not shape.gated:
-        for index in tl.static_range(len(weights.codes) - 1):
-            is_past = (which == index) & (start >= weights.widths[index])
-            start -= tl.where(is_past, tl.cdiv(weights.widths[index], shape.channels) * shape.channels, 0)
-            which += is_past.to(tl.int32)
+        which, start = locate(weights.widths, start, shape.channels)
+    SPAN: tl.constexpr = format.depth // shape.splits
+    first_input = tl.program_id(1) * SPAN if shape.splits > 1 else 0
 
     if DEPENDENT_LAUNCH:
         if shape.early_bytes > 0:
             for index in tl.static_range(2 if shape.gated else 1):
                 early = tile_channels(weights, which + index, start, shape.channels, shape).to(tl.int64)
-                prefetch_runs(pick(weights.codes, which + index) + early * format.stride, shape.early_bytes)
+                early = early * format.stride + first_input // (1 if format.bits == 16 else 32 // format.bits)
+                prefetch_runs(pick(weights.codes, which + index) + early, shape.early_bytes)
         gdc_wait()
         gdc_launch_dependents()
 
@@ -85,22 +97,25 @@ def linear_kernel(
     fetched_up = _fetch_scale_and_bias(weights, up, which + 1, start, format, shape) if shape.gated else fetched
 
     channels = tile_channels(weights, which, start, shape.folds * shape.channels, shape)
-    row_starts = tl.arange(0, shape.folds * shape.channels) // shape.channels * shape.step
+    RUN: tl.constexpr = shape.dots * shape.step  # of a fold, in one pass of the loop
+    row_starts = tl.arange(0, shape.folds * shape.channels) // shape.channels * RUN
     folded = tl.arange(0, shape.folds * shape.tokens)
     token = (first_token + folded % shape.tokens)[None, :]
-    inputs = (folded // shape.tokens * shape.step)[None, :] + tl.arange(0, shape.step)[:, None]
+    inputs = (folded // shape.tokens * RUN)[None, :] + tl.arange(0, shape.step)[:, None]
     x += token.to(tl.int64) * format.depth + inputs
     total = tl.zeros([shape.folds * shape.channels, shape.folds * shape.tokens], tl.float32)
     total_up = total
-    for done in tl.range(0, format.depth, shape.folds * shape.step, num_stages=shape.stages):
-        starts, inside = done + row_starts, token < token_count
-        if format.depth % (shape.folds * shape.step) != 0:  # a fold past the end repeats the last tile, against zeros
-            starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
-            inside &= done + inputs < format.depth
-        right = tl.load(x + done, inside, 0.0)
-        total = add_product(total, load_tile(own, channels, starts, format, shape.step), right)
-        if shape.gated:
-            total_up = add_product(total_up, load_tile(up, channels, starts, format, shape.step), right)
+    for passed in tl.range(0, SPAN, shape.folds * RUN, num_stages=shape.stages):
+        for dot in tl.static_range(shape.dots):
+            done = first_input + passed + dot * shape.step
+            starts, inside = done + row_starts, token < token_count
+            if format.depth % (shape.folds * RUN) != 0:  # a fold past the end repeats the last tile, against zeros
+                starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
+                inside &= done + inputs < format.depth
+            right = tl.load(x + done, inside, 0.0)
+            total = _add_tile(total, own, channels, starts, right, format)
+            if shape.gated:
+                total_up = _add_tile(total_up, up, channels, starts, right, format)
 
     value, width = _product(total, fetched, shape), pick(weights.widths, which)
     if shape.activated:
@@ -108,8 +123,33 @@ def linear_kernel(
         value = activate(activation, round_to(value, format.dtype), factor, (), 0)
     tokens, columns = first_token + tl.arange(0, shape.tokens)[:, None], start + tl.arange(0, shape.channels)[None, :]
     stored = (tokens < token_count) & (columns < width) if shape.ragged else tokens < token_count
-    product = pick(products, which)
-    tl.store(product + tokens.to(tl.int64) * width + columns, tl.trans(value.to(product.dtype.element_ty)), stored)
+    product, rows = pick(products, which), tokens.to(tl.int64) * shape.splits + tl.program_id(1)
+    tl.store(product + rows * width + columns, tl.trans(value.to(product.dtype.element_ty)), stored)
+
+
+@triton.jit(repr=lambda kernel: kernel.constants["NAME"])
+def reduce_kernel(
+    partials: tl.tuple,  # fp32 [tokens, splits, channels]
+    weights: tl.tuple,
+    products: tl.tuple,
+    SPLITS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    NAME: tl.constexpr,
+    SOURCE_DIGEST: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """Sums the splits of one token, in order."""
+    which, start = locate(weights.widths, tl.program_id(0) * CHANNELS, CHANNELS)
+    token, width, columns = tl.program_id(1), pick(weights.widths, which), start + tl.arange(0, CHANNELS)
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+    total, inside = tl.zeros([CHANNELS], tl.float32), columns < width
+    for split in tl.static_range(SPLITS):
+        total += tl.load(pick(partials, which) + (token * SPLITS + split) * width + columns, inside)
+    if weights.biases is not None:
+        total += tl.load(pick(weights.biases, which) + columns, inside).to(tl.float32)
+    tl.store(pick(products, which) + token * width + columns, total, inside)
 
 
 @triton.jit(repr=lambda kernel: kernel.constants["NAME"], do_not_specialize=["first", "count"])

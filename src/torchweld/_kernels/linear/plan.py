@@ -5,10 +5,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from torchweld._ir.formats import BITS
+from torchweld._ir.formats import BITS, BLOCK
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Linear, LinearOp, Weight
@@ -17,9 +18,10 @@ from torchweld._kernels.common.launcher import Count, Launcher, Pointer, identit
 from torchweld._kernels.common.operands import aligned, cdiv, constant, constants, pointer
 from torchweld._kernels.common.weights import format_of, scales_pointer
 from torchweld._kernels.linear import tiling
-from torchweld._kernels.linear.kernel import linear_kernel, unpack_kernel
+from torchweld._kernels.linear.kernel import linear_kernel, reduce_kernel, unpack_kernel
 
 _UNPACKED_TILE = (32, 256)
+_REDUCED_CHANNELS = 512
 
 
 class _Weights(NamedTuple):
@@ -38,6 +40,9 @@ class _Shape(NamedTuple):
     channels: tl.constexpr
     folds: tl.constexpr
     step: tl.constexpr
+    dots: tl.constexpr
+    splits: tl.constexpr
+    warps: tl.constexpr
     stages: tl.constexpr
     early_bytes: tl.constexpr
     ragged: tl.constexpr  # a tile may reach past a weight's last channel
@@ -72,21 +77,28 @@ class LinearKernel:
         )
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]
+        self._reducer = functools.cache(self._reducer)  # type: ignore[method-assign]
 
     def __call__(self, tensors: list[Tensor], tokens: int) -> None:
         launcher, grid = self._choose(tokens)
-        launcher(grid, tensors, tokens)
+        if (splits := grid[1]) == 1:
+            launcher(grid, tensors, tokens)
+            return
+        partials = [tensors[0].new_empty((tokens, splits, width), dtype=torch.float32) for width in self._widths]
+        launcher(grid, tensors := tensors + partials, tokens)
+        self._reducer(splits)((sum(cdiv(width, _REDUCED_CHANNELS) for width in self._widths), tokens), tensors)
 
     def _choose(self, tokens: int) -> tuple[Launcher, tuple[int, int]]:
         tiles = tiling.choose(self._problem._replace(tokens=tokens), self._gpu)
         programs = cdiv(tokens, tiles.tokens) * sum(cdiv(width, tiles.channels) for width in self._widths)
-        return self._launcher(tiles), (programs, 1)
+        return self._launcher(tiles), (programs, tiles.splits)
 
     def _launcher(self, tiles: tiling.Tiling) -> Launcher:
         op, spec, is_gated = self._op, self._op.producer, self._problem.is_gated
         shape = _Shape(
             **constants(**tiles._asdict(), ragged=any(width % tiles.channels for width in self._widths)),
-            **constants(biased=spec.weights[0].bias is not None, activated=op.activation is not None, gated=is_gated),
+            **constants(biased=spec.weights[0].bias is not None and tiles.splits == 1),
+            **constants(activated=op.activation is not None, gated=is_gated),
         )
         arguments = (
             aligned(spec.x),
@@ -94,12 +106,20 @@ class LinearKernel:
             tuple(Pointer(index) for index in range(-len(self._widths), 0)),
             op.activation and producers.activation_source(op.activation, is_gated),
             Count(0),
-            format_of(spec, scales_sums=True),
+            format_of(spec, scales_sums=True, scales_blocks=tiles.step == BLOCK, on_sm_90=self._gpu.is_measured),
             shape,
             *identity("linear_act" if op.activation else "linear", self._gpu),
         )
-        options = launch_options(self._gpu, op.dependent_launch, num_warps=4, num_stages=tiles.stages)
+        options = launch_options(self._gpu, op.dependent_launch, num_warps=tiles.warps, num_stages=tiles.stages)
         return Launcher(linear_kernel, arguments, options)
+
+    def _reducer(self, splits: int) -> Launcher:
+        """Its tensors end in the products, and then the splits' sums."""
+        count = len(self._widths)
+        last = tuple(Pointer(index) for index in range(-2 * count, 0))
+        operands = last[count:], _bind(self._op.producer.weights), last[:count]
+        arguments = (*operands, splits, _REDUCED_CHANNELS, *identity("linear_reduce", self._gpu))
+        return Launcher(reduce_kernel, arguments, launch_options(self._gpu, self._op.dependent_launch, num_warps=4))
 
 
 class UnpackKernel:

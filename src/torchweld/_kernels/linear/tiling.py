@@ -33,6 +33,9 @@ class Tiling(NamedTuple):
     step: int  # of the depth, for each fold
     stages: int
     early_bytes: int  # of each channel, prefetched while the kernel before is finishing
+    dots: int = 1
+    splits: int = 1
+    warps: int = 4
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:

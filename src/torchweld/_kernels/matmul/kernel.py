@@ -34,6 +34,17 @@ def pick(choices: tl.tuple, which: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def locate(widths: tl.tuple, start: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
+    """The weight and its channel, where all weights are laid end to end, each in whole tiles."""
+    which = tl.full([], 0, tl.int32)
+    for index in tl.static_range(len(widths) - 1):
+        is_past = (which == index) & (start >= widths[index])
+        start -= tl.where(is_past, tl.cdiv(widths[index], CHANNELS) * CHANNELS, 0)
+        which += is_past.to(tl.int32)
+    return which, start
+
+
+@triton.jit
 def tile_channels(
     weights: tl.tuple, which: tl.tensor, start: tl.tensor, COUNT: tl.constexpr, shape: tl.tuple
 ) -> tl.tensor:
@@ -124,10 +135,7 @@ def matmul_kernel(
     first_token = tl.program_id(0) % token_tiles * shape.tokens
     start, which = tl.program_id(0) // token_tiles * shape.channels, tl.full([], 0, tl.int32)
     if not shape.activated:
-        for index in tl.static_range(len(weights.codes) - 1):
-            is_past = (which == index) & (start >= weights.widths[index])
-            start -= tl.where(is_past, tl.cdiv(weights.widths[index], shape.channels) * shape.channels, 0)
-            which += is_past.to(tl.int32)
+        which, start = locate(weights.widths, start, shape.channels)
     own = _own_weight(weights, which, start, shape)
     up = _own_weight(weights, which + 1, start, shape) if shape.gated else own
 

@@ -21,7 +21,7 @@ from torchweld._tools.bench.timing import DEVICE
 from torchweld.nn import QuantLinear
 
 _FP4 = {"nvfp4": WeightOnly(NVFP4), "mxfp4": WeightOnly(MXFP4)}
-QUANTS = (*ON_LOAD, "fp8-static", *_FP4)
+QUANTS = (*ON_LOAD, "fp8-static", *_FP4, "none")
 # Where Llama-3.1-8B differs from the defaults of LlamaConfig.
 _LLAMA_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -93,7 +93,8 @@ def quantize(model: PreTrainedModel, quant: str) -> None:
 
 def ensure_quantized(model: PreTrainedModel, quant: str | None) -> None:
     if not quant_linears(model) and not has_quantized_experts(model):
-        quantize(model, quant or "fp8")
+        if quant != "none":
+            quantize(model, quant or "fp8")
     elif quant is not None:
         raise ValueError(f"the model is already quantized, so leave out --quant {quant}")
 

@@ -64,7 +64,8 @@ class Setup:
         """Enter this before `load`, so that the two start side by side. The log is vllm.log in `output`."""
         config = json.loads(self.config.to_json_string())
         config["architectures"] = self.config.architectures or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
-        config.setdefault("quantization_config", vllm_peer.QUANTIZATION_CONFIGS[self.quant or "fp8"])
+        if self.quant != "none":
+            config.setdefault("quantization_config", vllm_peer.QUANTIZATION_CONFIGS[self.quant or "fp8"])
         output.mkdir(parents=True, exist_ok=True)
         return vllm_peer.start(python, config, output / "vllm.log", **self.options | options)
 

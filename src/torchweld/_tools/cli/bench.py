@@ -80,7 +80,7 @@ def model(
     ],
     quant: Annotated[
         str | None,
-        typer.Option(help="As for generate, or fp8-static, nvfp4 or mxfp4.", show_default="the checkpoint's, or fp8"),
+        typer.Option(help="As for generate, or fp8-static, nvfp4, mxfp4, none.", show_default="as stored, or fp8"),
     ] = None,
     random_weights: Annotated[bool, typer.Option("--random-weights", help="Read only the model's config.")] = False,
     layers: Annotated[int | None, typer.Option(min=1, help="With random weights, the number of layers.")] = None,
