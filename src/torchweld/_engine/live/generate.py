@@ -1,6 +1,6 @@
 """Greedy and sampled decoding for transformers' `generate`, with its processors, criteria and random numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 
 from torchweld._compat import generation
+from torchweld._engine.live import sampling
 from torchweld._engine.live.lockstep import Lockstep
 from torchweld._engine.runner import Runner
 from torchweld._hf.live import adapters, twin
@@ -70,7 +71,7 @@ def prompts_of(
 def decode(
     batch: Lockstep,
     input_ids: Tensor,
-    process: Callable[[Tensor, Tensor], Tensor],
+    processors: Iterable[Any],
     criteria: Any,
     config: GenerationConfig,
     streamer: Any,
@@ -82,20 +83,22 @@ def decode(
     pad = generation.pad_token(config) if any(hasattr(each, "eos_token_id") for each in criteria) else None
     pad = None if pad is None else pad.to(input_ids.device)
     is_open = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    width, logits = input_ids.shape[1], batch.prefill()
+    width, process, logits = input_ids.shape[1], sampling.quickened(processors), batch.prefill()
     while True:
         scores = process(input_ids, logits)
         all_scores = None if all_scores is None else (*all_scores, scores)
         all_logits = None if all_logits is None else (*all_logits, logits)
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+        tokens, *is_drawn = sampling.draw(scores) if config.do_sample else [scores.argmax(-1)]
         tokens = tokens if pad is None else tokens.where(is_open, pad)
         input_ids = torch.cat([input_ids, tokens[:, None]], 1)
         is_open = is_open & ~criteria(input_ids, all_scores)
-        wait = _to_host(torch.stack([tokens, is_open.long()]))
+        wait = _to_host(torch.stack([tokens, is_open, *is_drawn]))
         # The device starts on the next step while the host learns whether that was needed.
         is_ahead = input_ids.device.type in _RUN_AHEAD and input_ids.shape[1] < criteria.max_length
         logits = batch.decode(tokens) if is_ahead else logits
-        chosen, open_rows = wait()
+        chosen, open_rows, *drawn_rows = wait()
+        if not all(each.all() for each in drawn_rows):
+            raise RuntimeError("a row's scores hold NaN or inf, or allow no token, so there is nothing to sample from")
         if streamer is not None:
             streamer.put(chosen)
         if not open_rows.any():
