@@ -123,3 +123,10 @@ def test_the_all_reduce_builds_with_ordered_flags_and_a_bounded_wait(arch, built
         built(compile_kernels.build_all_reduces, arch)
         == [{"orders_memory": True, "gives_up": True, "vector_loads": True}] * 4
     )
+
+
+@pytest.mark.sweep(arch=["sm_90"])
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_the_lora_kernels_build(arch, built):
+    kernels = built(compile_kernels.build_lora, arch)
+    assert kernels == [{"name": f"torchweld_lora_{name}", "spilled_bytes": 0} for name in ("shrink", "expand")]

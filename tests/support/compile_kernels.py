@@ -21,7 +21,7 @@ from support.rope import make_rope
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
 from torchweld._ir.operands import mapped
-from torchweld._ir.specs import Activate, AttentionOp, ExpertsOp, LinearOp, MatmulOp
+from torchweld._ir.specs import Activate, Adapter, AttentionOp, ExpertsOp, LinearOp, Lora, LoraOp, MatmulOp
 from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel, signal_peers
 from torchweld._kernels.common.launcher import Launcher
 
@@ -143,6 +143,13 @@ def build_experts(arch, name, tokens, dtype=torch.bfloat16):
     )
     (kernel,) = build_op(ExpertsOp(dataclasses.replace(small, weights=weights)), gpu)
     yield _matmul_facts(kernel, arch)
+
+
+def build_lora(arch):
+    gpu, dtype = use_absent_gpu(arch), torch.bfloat16
+    x, base, down, up = (torch.empty(shape, dtype=dtype) for shape in [(1, 4096), (1, 300), (16, 4096), (300, 16)])
+    for kernel in build_op(LoraOp(Lora(x, [Adapter(base, down, up, torch.ones(()))])), gpu):
+        yield {"name": kernel.name, "spilled_bytes": spilled_bytes(kernel) if arch == "sm_90" else 0}
 
 
 def build_rope(arch):
