@@ -105,7 +105,7 @@ def test_many_rows_go_through_a_bounded_workspace(name, run, monkeypatch, fresh_
     spec, sizes, addmm = make_linear(name, 257, [300, 8], 160, device=kernel_device, biased=True), [], torch.addmm
     monkeypatch.setattr(torch, "addmm", lambda *args, out: sizes.append(args[2].shape[1]) or addmm(*args, out=out))
     assert_meets_contract(run(LinearOp(spec)), spec)
-    assert sizes == ([256, 44, 8] if name else [300, 8])
+    assert sizes == ([256, 44, 8] if name else [])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The linear family: an input that is not quantized, by several weights of any one format."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ WORKSPACE_BYTES = 128 << 20  # for the values of a weight that cuBLAS multiplies
 
 
 def most_tokens(format: str | None, dtype: torch.dtype) -> int:
-    """That our kernel takes. Untimed: by count, unpacking a weight takes as long as multiplying it by 256 tokens."""
+    """That our kernel takes. On an H100 it is still the faster way at these counts."""
     return 0 if dtype == torch.float32 else 256 if format else 64
 
 
@@ -73,19 +74,18 @@ def _through_cublas(spec: Linear[Operand], weight: Weight[Operand], gpu: Gpu) ->
     """A quantized weight is unpacked first, as many channels at a time as fit in the workspace."""
     from torchweld._kernels.linear.plan import UnpackKernel  # a CPU needs no Triton
 
-    channels, depth = weight.codes.shape[0], spec.x.shape[1]
+    if not spec.format:
+        operands = operator.itemgetter(*(each.index for each in (spec.x, weight.codes, weight.bias) if each))
+        return lambda *tensors: torch.nn.functional.linear(*operands(tensors))
+    channels, depth, unpack = weight.codes.shape[0], spec.x.shape[1], UnpackKernel(spec, weight, gpu)
     step = min(max(WORKSPACE_BYTES // (depth * spec.x.dtype.itemsize) // 256 * 256, 256), channels)
-    unpack = UnpackKernel(spec, weight, gpu) if spec.format else None
 
     def multiply(x: Tensor, values: Tensor, bias: Tensor | None, out: Tensor) -> Tensor:
         return torch.mm(x, values.t(), out=out) if bias is None else torch.addmm(bias, x, values.t(), out=out)
 
     def run(*tensors: Tensor) -> Tensor:
         x, bias = tensors[spec.x.index], None if weight.bias is None else tensors[weight.bias.index]
-        product = x.new_empty((x.shape[0], channels))
-        if unpack is None:
-            return multiply(x, tensors[weight.codes.index], bias, product)
-        workspace = x.new_empty((step, depth))
+        product, workspace = x.new_empty((x.shape[0], channels)), x.new_empty((step, depth))
         for first in range(0, channels, step):
             part = slice(first, first + (count := min(step, channels - first)))
             unpack([*tensors, workspace], first, count)

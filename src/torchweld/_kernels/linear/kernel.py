@@ -43,10 +43,16 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.t
 
 @triton.jit
 def _add_tile(
-    total: tl.tensor, weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, right: tl.tensor, format: tl.tuple
+    total: tl.tensor,
+    weight: tl.tuple,
+    channels: tl.tensor,
+    starts: tl.tensor,
+    right: tl.tensor,
+    format: tl.tuple,
+    OVERLAPS: tl.constexpr,
 ) -> tl.tensor:
     left = load_tile(weight, channels, starts, format, right.shape[0])
-    if format.bits == 16:  # the tensor cores read these from shared memory
+    if format.bits == 16 or OVERLAPS:  # the tensor cores read these from shared memory
         total = tl.dot(left, right, total)
     else:
         total = add_product(total, left, right, block_scale(weight, channels, starts, format))
@@ -113,9 +119,11 @@ def linear_kernel(
                 starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
                 inside &= done + inputs < format.depth
             right = tl.load(x + done, inside, 0.0)
-            total = _add_tile(total, own, channels, starts, right, format)
+            total = _add_tile(total, own, channels, starts, right, format, shape.overlaps)
             if shape.gated:
-                total_up = _add_tile(total_up, up, channels, starts, right, format)
+                total_up = _add_tile(total_up, up, channels, starts, right, format, shape.overlaps)
+        if shape.overlaps:
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
     value, width = _product(total, fetched, shape), pick(weights.widths, which)
     if shape.activated:

@@ -43,6 +43,7 @@ class _Shape(NamedTuple):
     dots: tl.constexpr
     splits: tl.constexpr
     warps: tl.constexpr
+    overlaps: tl.constexpr
     stages: tl.constexpr
     early_bytes: tl.constexpr
     ragged: tl.constexpr  # a tile may reach past a weight's last channel
@@ -74,6 +75,7 @@ class LinearKernel:
             bits=BITS[spec.format] if spec.format else 16,
             scale_bits=group_bits / spec.group_size if spec.group_size else 0,
             is_gated=is_gated,
+            is_activated=op.activation is not None,
         )
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]
@@ -106,7 +108,12 @@ class LinearKernel:
             tuple(Pointer(index) for index in range(-len(self._widths), 0)),
             op.activation and producers.activation_source(op.activation, is_gated),
             Count(0),
-            format_of(spec, scales_sums=True, scales_blocks=tiles.step == BLOCK, on_sm_90=self._gpu.is_measured),
+            format_of(
+                spec,
+                scales_sums=True,
+                scales_blocks=tiles.step == BLOCK and not tiles.overlaps,
+                on_sm_90=self._gpu.is_measured,
+            ),
             shape,
             *identity("linear_act" if op.activation else "linear", self._gpu),
         )

@@ -15,6 +15,7 @@ _EARLY_BYTES = 9_000_000  # as in `matmul/tiling.py`
 _MOST_RESIDENT = 4  # programs, for their registers
 _USABLE = 0.9  # of shared memory, for pipelines
 _MOST_STAGES = 5
+_SHORTEST_SPLIT = 1024  # of the depth
 
 
 class Problem(NamedTuple):
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
     bits: int  # of a code or value
     scale_bits: float  # of scales and zero points, for each input
     is_gated: bool
+    is_activated: bool = False
 
 
 class Tiling(NamedTuple):
@@ -36,6 +38,17 @@ class Tiling(NamedTuple):
     dots: int = 1
     splits: int = 1
     warps: int = 4
+    overlaps: bool = False
+
+
+def _splits(problem: Problem, programs: int, tokens: int, gpu: Gpu) -> int:
+    """Folds multiply the tensor cores' work, so with more tokens programs share out the depth instead."""
+    if problem.bits == 16 or problem.is_activated or tokens < _FEWEST_COLUMNS:
+        return 1
+    room, splits = gpu.multiprocessors * (_PROGRAMS_WANTED if tokens <= 32 else 2) // programs, 1
+    while 2 * splits <= min(room, problem.depth // _SHORTEST_SPLIT) and problem.depth % (2 * splits * BLOCK) == 0:
+        splits *= 2
+    return splits
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
@@ -45,18 +58,22 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     def programs() -> int:
         return cdiv(problem.tokens, tokens) * cdiv(problem.channels, _ROWS // folds)
 
-    while tokens > _MOST_FOLDED_COLUMNS // 2 and 2 * programs() <= gpu.multiprocessors:
+    splits = _splits(problem, programs(), tokens, gpu)
+    while splits == 1 and tokens > _MOST_FOLDED_COLUMNS // 2 and 2 * programs() <= gpu.multiprocessors:
         tokens //= 2
-    wanted = gpu.multiprocessors * (_PROGRAMS_WANTED if problem.bits < 16 else 0.5)  # values need no decoding
+    wanted = gpu.multiprocessors * (_MOST_RESIDENT if problem.bits < 16 else 0.5)  # values need no decoding
     most_folds = min(_MOST_FOLDS, _MOST_FOLDED_COLUMNS // tokens, problem.depth // BLOCK)
-    while 2 * folds <= most_folds and programs() <= wanted:
+    if problem.bits < 16 and tokens >= _FEWEST_COLUMNS and programs() * splits > gpu.multiprocessors:
+        most_folds = 1
+    while splits == 1 and 2 * folds <= most_folds and programs() <= wanted:
         folds *= 2
     tokens = max(tokens, _FEWEST_COLUMNS // folds)
 
-    count, resident = 1 + problem.is_gated, min(cdiv(programs(), gpu.multiprocessors), _MOST_RESIDENT)
+    count, resident = 1 + problem.is_gated, min(cdiv(programs() * splits, gpu.multiprocessors), _MOST_RESIDENT * (1 + (tokens <= 4)))
     stage_bytes = BLOCK * (count * _ROWS * (problem.bits + problem.scale_bits) + folds * tokens * 16) / 8
     # With 4 bits, a double step makes a row's load a whole cache line, and halves the loop's own cost.
-    is_double = problem.bits == 4 and folds * tokens <= 32 and problem.depth % (2 * BLOCK * folds) == 0
+    is_double = problem.bits == 4 and folds * tokens <= 32 and problem.depth % (2 * BLOCK * folds * splits) == 0
+    is_double &= not (problem.is_gated and folds > 1)
     is_double &= 3 * resident * 2 * stage_bytes <= _USABLE * gpu.shared_bytes
     step, stage_bytes = BLOCK * (1 + is_double), stage_bytes * (1 + is_double)
     while resident > 1 and 3 * resident * stage_bytes > _USABLE * gpu.shared_bytes:
@@ -64,6 +81,6 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     # A decoded tile that does not stay in registers passes through shared memory too.
     room = min(_USABLE * gpu.shared_bytes / resident, gpu.shared_bytes - _ROWS * step * 2)
     stages = min(max(int(room / stage_bytes), 1), _MOST_STAGES)
-    row_bytes = problem.depth * problem.bits // 8
-    early = min(_EARLY_BYTES // (count * problem.channels), row_bytes) // 256 * 256 if row_bytes % 16 == 0 else 0
-    return Tiling(tokens, _ROWS // folds, folds, step, stages, early if problem.tokens <= tokens else 0)
+    row_bytes = problem.depth // splits * problem.bits // 8
+    early = min(_EARLY_BYTES // (count * problem.channels * splits), row_bytes) // 256 * 256 if row_bytes % 16 == 0 else 0
+    return Tiling(tokens, _ROWS // folds, folds, step, stages, early if problem.tokens <= tokens else 0, splits=splits)
