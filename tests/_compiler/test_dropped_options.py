@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.cases import activations
 from support.checks import assert_same_bits
 from support.graphs import rewrite
+from support.weight_only import make_layer
 
 FP8 = torch.float8_e4m3fn
 
@@ -40,3 +41,9 @@ def test_codes_that_a_guard_sets_to_negative_zero_keep_its_sign():
     x = activations(4, 64) * torch.tensor([[1], [1e-6], [0], [1]]).bfloat16()
     codes, _ = rewrite(function, x).function(x)
     assert (codes[1:3].view(torch.uint8) == 128).all()
+
+
+def test_the_cpp_wrapper_is_turned_off_with_a_warning(caplog):
+    layer, x = make_layer("int4", 8, 128), torch.randn(4, 128).bfloat16()
+    assert_same_bits(torch.compile(layer, backend="torchweld", options={"cpp_wrapper": True})(x), layer(x))
+    assert "without Inductor's cpp_wrapper" in caplog.text

@@ -26,6 +26,9 @@ def through_inductor(
     """`key` tells these passes from others in the compile caches; None turns the caches off."""
     dynamo_graph.pin_constants(module)
     patches = roundings.with_emulation(inductor_options)
+    if patches.get("cpp_wrapper", inductor_config.cpp_wrapper):  # it crashes on an op that returns a list of one
+        _log.warning("torchweld's ops are Python calls, so it compiles without Inductor's cpp_wrapper")
+        patches["cpp_wrapper"] = False
     stored = None
     if key is not None and (_report.is_collecting() or _log.isEnabledFor(logging.INFO)):
         stored = report_cache.path_for(module, key)
