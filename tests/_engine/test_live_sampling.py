@@ -21,7 +21,8 @@ def rows_with_ties(device):
 @pytest.mark.parametrize("top_k", [1, 7, 50, 6000])
 @pytest.mark.parametrize("top_p", [0.0, 0.317, 0.953])
 def test_top_p_after_top_k_keeps_the_tokens_that_transformers_keeps(top_k, top_p, device, monkeypatch):
-    monkeypatch.setattr(torch, "sort", functools.partial(torch.sort, stable=True))  # or it may order ties in any way
+    if device == "cpu":  # to order ties as a GPU does
+        monkeypatch.setattr(torch, "sort", functools.partial(torch.sort, stable=True))
     theirs = LogitsProcessorList([TemperatureLogitsWarper(0.8), TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)])
     ours, scores = sampling.quickened(theirs), rows_with_ties(device)
     assert len(ours) == 2
@@ -39,6 +40,7 @@ def test_other_warpers_stay_as_they_are():
 
 def test_a_seed_draws_what_multinomial_draws(device):
     scores = rows_with_ties(device)
+    scores[8] = 1e9
     torch.manual_seed(3)
     theirs = [torch.multinomial(scores.softmax(-1), 1)[:, 0].tolist() for _ in range(20)]
     torch.manual_seed(3)

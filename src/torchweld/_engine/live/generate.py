@@ -83,7 +83,8 @@ def decode(
     pad = generation.pad_token(config) if any(hasattr(each, "eos_token_id") for each in criteria) else None
     pad = None if pad is None else pad.to(input_ids.device)
     is_open = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    width, process, logits = input_ids.shape[1], sampling.quickened(processors), batch.prefill()
+    process = sampling.quickened(processors) if input_ids.is_cuda else processors
+    width, logits = input_ids.shape[1], batch.prefill()
     while True:
         scores = process(input_ids, logits)
         all_scores = None if all_scores is None else (*all_scores, scores)

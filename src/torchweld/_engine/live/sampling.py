@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 
 def quickened(processors: Iterable[Any]) -> LogitsProcessorList:
-    """With one step for a top-p that follows a top-k."""
+    """With one step for a top-p that follows a top-k. It breaks ties as a stable sort does, which a CPU's is not."""
     steps: Any = LogitsProcessorList()
     for each in processors:
         if steps and _is_plain(steps[-1], TopKLogitsWarper) and _is_plain(each, TopPLogitsWarper):
@@ -43,5 +43,6 @@ def _top_k_and_p(top_k: int, top_p: float, input_ids: Tensor, scores: Tensor) ->
 
 def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens that `torch.multinomial` would draw from the softmax, and whether each row has a distribution."""
+    scores = scores - scores.amax(-1, keepdim=True)  # large scores would round the noise away
     keys, tokens = (scores - torch.empty_like(scores).exponential_().log_()).max(-1)
     return tokens, keys.abs() < math.inf
