@@ -11,7 +11,7 @@ from support.interpreter import INTERPRETED, exact_arithmetic, on_this_gpu
 from support.weight_only import FORMATS, exact_products, make_layer, make_linear
 
 from torchweld._ir.gpus import NAMED
-from torchweld._ir.specs import Activate, LinearOp, Weight
+from torchweld._ir.specs import Activate, Linear, LinearOp, Weight
 from torchweld._kernels.linear import tiling
 from torchweld._ops import linear_family
 from torchweld._ops.linear_family import LINEAR
@@ -140,6 +140,21 @@ def test_tokens_do_not_reach_one_another_and_any_layout_is_taken(run, kernel_dev
     assert actual[3].isnan().all()
 
 
+@pytest.mark.parametrize("depth", [512, 576, 640])
+def test_an_infinite_value_gives_an_infinite_product(depth, run, kernel_device):
+    x, values = (torch.ones(rows, depth, dtype=torch.float16, device=kernel_device) for rows in (1, 8))
+    values[0, -1] = torch.inf
+    assert run(LinearOp(Linear(x, [Weight(values)])), 132)[0].tolist() == [[torch.inf, *[depth] * 7]]
+
+
+@pytest.mark.parametrize("name", ["int4", None])
+def test_a_narrow_deep_layer_is_folded_and_split(name, run, kernel_device):
+    tiles = tiling.choose(tiling.Problem(2, 8, 8192, 4 if name else 16, 0, False), NAMED["h100"])
+    spec = make_linear(name, 2, [8], 8192, device=kernel_device, biased=True)
+    assert (tiles.folds, tiles.splits) == (4, 2)
+    assert_meets_contract(run(LinearOp(spec), 132), spec)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_no_rows_unpack_no_weight(dtype, run, kernel_device):
     products = run(LinearOp(make_linear("int4", 0, [24, 8], 128, dtype, kernel_device)))
@@ -177,10 +192,10 @@ def test_a_models_widths_meet_the_contract(name, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize("tokens", [2, 16, 300])
 def test_a_cuda_graph_sees_a_stored_weight(tokens):
-    layer, other = (make_layer("int4_zeros", 256, 512, device="cuda") for _ in range(2))
-    layer(x := torch.randn(tokens, 512, device="cuda").bfloat16())
+    layer, other = (make_layer("int4_zeros", 256, 4096, device="cuda") for _ in range(2))
+    layer(x := torch.randn(tokens, 4096, device="cuda").bfloat16())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         product = layer(x)
     layer.store_(other.unpacked())

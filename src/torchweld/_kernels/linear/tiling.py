@@ -1,5 +1,6 @@
 """How a linear op is split among programs. The numbers come from counts of bytes and instructions, and are untimed."""
 
+import math
 from typing import NamedTuple
 
 from torchweld._ir.formats import BLOCK
@@ -65,11 +66,22 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     most_folds = min(_MOST_FOLDS, _MOST_FOLDED_COLUMNS // tokens, problem.depth // BLOCK)
     if problem.bits < 16 and tokens >= _FEWEST_COLUMNS and programs() * splits > gpu.multiprocessors:
         most_folds = 1
+    if problem.bits == 16:  # a fold past the end meets zeros, which would turn an infinite value into NaN
+        most_folds = min(most_folds, math.gcd(problem.depth, _MOST_FOLDS * BLOCK) // BLOCK)
     while splits == 1 and 2 * folds <= most_folds and programs() <= wanted:
         folds *= 2
+    if splits == 1 and not problem.is_activated:  # a narrow, deep layer
+        while (
+            2 * splits * programs() <= gpu.multiprocessors
+            and problem.depth % (2 * splits * folds * _SHORTEST_SPLIT) == 0
+        ):
+            splits *= 2
     tokens = max(tokens, _FEWEST_COLUMNS // folds)
 
-    count, resident = 1 + problem.is_gated, min(cdiv(programs() * splits, gpu.multiprocessors), _MOST_RESIDENT * (1 + (tokens <= 4)))
+    count, resident = (
+        1 + problem.is_gated,
+        min(cdiv(programs() * splits, gpu.multiprocessors), _MOST_RESIDENT * (1 + (tokens <= 4))),
+    )
     stage_bytes = BLOCK * (count * _ROWS * (problem.bits + problem.scale_bits) + folds * tokens * 16) / 8
     # With 4 bits, a double step makes a row's load a whole cache line, and halves the loop's own cost.
     is_double = problem.bits == 4 and folds * tokens <= 32 and problem.depth % (2 * BLOCK * folds * splits) == 0
@@ -82,5 +94,7 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     room = min(_USABLE * gpu.shared_bytes / resident, gpu.shared_bytes - _ROWS * step * 2)
     stages = min(max(int(room / stage_bytes), 1), _MOST_STAGES)
     row_bytes = problem.depth // splits * problem.bits // 8
-    early = min(_EARLY_BYTES // (count * problem.channels * splits), row_bytes) // 256 * 256 if row_bytes % 16 == 0 else 0
+    early = (
+        min(_EARLY_BYTES // (count * problem.channels * splits), row_bytes) // 256 * 256 if row_bytes % 16 == 0 else 0
+    )
     return Tiling(tokens, _ROWS // folds, folds, step, stages, early if problem.tokens <= tokens else 0, splits=splits)
