@@ -29,6 +29,11 @@ def by_chunks(x, cos, sin):
     return sin * torch.cat([second.neg(), first], dim=3) + cos * x
 
 
+def by_halves(x, cos, sin, first_half=lambda a, b, c, s: a * c - b * s, second_half=lambda a, b, c, s: b * c + a * s):
+    parts = *x.chunk(2, -1), cos, sin
+    return torch.cat([first_half(*parts), second_half(*parts)], -1)
+
+
 def in_fp32(x, cos, sin):
     return rotated(x.float(), cos.float(), sin.float()).to(x.dtype)
 
@@ -114,6 +119,35 @@ def test_columns_that_are_not_rotated():
         return layer(rotate)(qkv, cos, sin, caches, slots)
 
     assert fuse(function, *inputs()).report.counts == {"rope_cache": 1}
+
+
+def with_half_angles(rotate, width=SIZE // 2):
+    return lambda qkv, cos, sin, *others: layer(rotate)(qkv, cos[..., :width], sin[..., :width], *others)
+
+
+@pytest.mark.parametrize("rotated_width", [SIZE, 16])
+def test_halves_that_share_their_angles(rotated_width):
+    def rotate(x, cos, sin):
+        if rotated_width == SIZE:
+            return by_halves(x, cos, sin)
+        turned = by_halves(x[..., :rotated_width], cos, sin, second_half=lambda a, b, c, s: s * a + c * b)
+        return torch.cat([turned, x[..., rotated_width:]], -1)
+
+    result = fuse(with_half_angles(rotate, rotated_width // 2), *inputs())
+    assert (result.fused, result.missed, result.count(torch.ops.aten.cat)) == (["RoPE + cache write"], "", 0)
+
+
+@pytest.mark.sweep(case=[0, 2])
+@pytest.mark.parametrize("case", range(5))
+def test_halves_that_turn_otherwise_are_left_alone(case):
+    halves = [
+        {"second_half": lambda a, b, c, s: b * s + a * c},
+        {"second_half": lambda a, b, c, s: b * c - a * s},
+        {"first_half": lambda a, b, c, s: b * s - a * c},
+        {"first_half": lambda a, b, c, s: torch.sub(a * c, b * s, alpha=2)},
+        {"first_half": lambda a, b, c, s: a * c - b * (2 * s)},
+    ][case]
+    assert fuse(with_half_angles(lambda *parts: by_halves(*parts, **halves)), *inputs()).fused == []
 
 
 def _adding(cache, new, slots):

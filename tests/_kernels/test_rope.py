@@ -29,6 +29,8 @@ def with_caches(op, outputs):
         {"tokens": 2, "size": 80, "rotated": 40, "heads": (20, 10), "batch": 1},
         {"dtype": torch.float32, "size": 6, "heads": (7, 1)},
         {"wide": True, "size": 128, "heads": (32, 8), "batch": 1},
+        {"halved": True, "size": 64, "fp8": True},
+        {"halved": True, "tokens": 2, "size": 48, "rotated": 20},
         {"fp8": True},
         {"fp8": True, "tokens": 3, "size": 48},
     ],

@@ -9,14 +9,15 @@ from torchweld._ir.specs import CacheWrite, Producer, RopeOp, Rotation
 
 
 def make_rope(batch=3, tokens=1, heads=(6, 2), size=32, rotated=None, dtype=torch.bfloat16, device="cpu", **flags):
-    """One token for each sequence goes to a row and a slot of its own. The `flags` are `normed`, `fp8` and `wide`."""
+    """One token for each sequence goes to a row and a slot of its own. The `flags`: normed, fp8, wide, halved."""
     q, k, v = (
         torch.randn(batch, tokens, count, size, dtype=dtype, device=device).transpose(1, 2)
         for count in (*heads, heads[1])
     )
     inner = torch.float32 if flags.get("wide") else dtype
-    angles = 100 * torch.rand(batch, 1, tokens, rotated or size, device=device)
-    rotation = Rotation(angles.cos().to(inner), angles.sin().to(inner), inner, dtype)
+    repeats = 2 if flags.get("halved") else 1
+    angles = 100 * torch.rand(batch, 1, tokens, (rotated or size) // repeats, device=device)
+    rotation = Rotation(angles.cos().to(inner), angles.sin().to(inner), inner, dtype, repeats)
     rows = torch.randperm(batch + 2, device=device)[:batch] if tokens == 1 else None
     slots = torch.randperm(tokens + 8, device=device)[: batch if tokens == 1 else tokens]
     shape = (batch + 2 * (tokens == 1), heads[1], tokens + 8, size)

@@ -353,13 +353,14 @@ class ExpertsOp(Op, Generic[T]):
 class Rotation(Generic[T]):
     """rotated_dtype(x * cos + cat(-x[half:], x[:half]) * sin), with each op rounded to `inner_dtype`.
 
-    Columns past the width of `cos` are only cast.
+    Columns past those that `cos` covers are only cast.
     """
 
     cos: T  # broadcasts to [batch, 1, tokens, width]
     sin: T
     inner_dtype: torch.dtype
     rotated_dtype: torch.dtype
+    repeats: int = 1  # 2 if the angles are those of one half, and serve both
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ def _check(op: RopeOp[Tensor]) -> None:
         check_operand(name, angles, ACTIVATION_DTYPES, q)
         *sizes, width = (1, 1, 1, 1, *angles.shape)[-4:]
         broadcasts = all(have in (1, want) for have, want in zip(sizes, (batch, 1, tokens), strict=True))
-        if not (broadcasts and angles.dim() <= 4 and width == cos.shape[-1] <= size and width % 2 == 0):
+        covered = width * op.rotation.repeats
+        if not (broadcasts and angles.dim() <= 4 and width == cos.shape[-1] and covered <= size and covered % 2 == 0):
             raise ValueError(f"{name} must broadcast to {[batch, 1, tokens]} by an even width of at most {size}")
     check_rows(RowOp(op.queries))
     for name, rows, quant, cache in (

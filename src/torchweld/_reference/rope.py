@@ -9,9 +9,10 @@ from torchweld._ir.specs import CacheWrite, Norm, Producer, Quantize, RopeOp, Ro
 
 def _rotated(rows: Producer[Tensor], rotation: Rotation[Tensor]) -> Tensor:
     x = _reference.run(RowOp(rows))["value"] if isinstance(rows, Norm) else rows.x
-    width, inner = rotation.cos.shape[-1], rotation.inner_dtype
+    cos, sin = (each.to(rotation.inner_dtype).tile(rotation.repeats) for each in (rotation.cos, rotation.sin))
+    width, inner = cos.shape[-1], rotation.inner_dtype
     turning, first, second = x[..., :width].to(inner), x[..., : width // 2], x[..., width // 2 : width]
-    turned = turning * rotation.cos.to(inner) + torch.cat([-second, first], -1).to(inner) * rotation.sin.to(inner)
+    turned = turning * cos + torch.cat([-second, first], -1).to(inner) * sin
     return torch.cat([turned.to(rotation.rotated_dtype), x[..., width:].to(rotation.rotated_dtype)], -1)
 
 

@@ -101,9 +101,13 @@ def _orders(pair: tuple[Node, Node] | None) -> list[tuple[Node, Node]]:
 
 
 def rotation(node: Node) -> Rotated | None:
-    """From the sum x * cos + half_turned(x) * sin."""
     if not (idioms.is_float(node) and len(facts.shape(node)) == 4):
         return None
+    return _as_one_sum(node) or _by_halves(node)
+
+
+def _as_one_sum(node: Node) -> Rotated | None:
+    """x * cos + half_turned(x) * sin."""
     for straight, turned in _orders(idioms.addends(node)):
         for half_turned, sin in _orders(idioms.factors(turned)):
             x = _half_turned(half_turned)
@@ -116,6 +120,37 @@ def rotation(node: Node) -> Rotated | None:
                 _check_angles(sin, x)
                 angles = walk.before_widening(cos), walk.before_widening(sin)
                 return _extended(Rotated(Rotation(*angles, dtype, dtype), x, [node]))
+    return None
+
+
+def _by_halves(node: Node) -> Rotated | None:
+    """cat([first * cos - second * sin, second * cos + first * sin], -1), for the two halves of some x."""
+    halves, width = _joined(node), facts.fixed(facts.width(node))
+    if not (halves and width and walk.is_call(halves[0], aten.sub.Tensor) and walk.arguments(halves[0])["alpha"] == 1):
+        return None
+    difference, half = (walk.operand(halves[0]), walk.operand(halves[0], 1)), width // 2
+    for total in _orders(idioms.addends(halves[1])):
+        products = (*difference, *total)
+        terms = list(map(_times_half, products, (0, half, half, 0), (half, width, width, half)))
+        if None in terms or terms[:2] != terms[2:]:
+            continue
+        (x, cos), (same, sin) = filter(None, terms[:2])
+        if same is x and facts.same_shape(x, node):
+            dtype = facts.dtype(node)
+            if any(facts.dtype(each) != dtype for each in (*products, *halves)):
+                raise Declined("its products differ in dtype")
+            _check_angles(cos, halves[0])
+            _check_angles(sin, halves[0])
+            angles = walk.before_widening(cos), walk.before_widening(sin)
+            return _extended(Rotated(Rotation(*angles, dtype, dtype, repeats=2), x, [node]))
+    return None
+
+
+def _times_half(product: Node, start: int, end: int) -> tuple[Node, Node] | None:
+    """(x, angles) if `product` is x[..., start:end] * angles."""
+    for half, angles in _orders(idioms.factors(product) if idioms.is_float(product) else None):
+        if (columns := _columns(half)) and columns[1:] == (start, end) and facts.same_shape(half, product):
+            return columns[0], angles
     return None
 
 
@@ -141,7 +176,7 @@ def _extended(rotated: Rotated) -> Rotated:
     parts, turning = _joined(user), _columns(rotated.x)
     if parts and parts[0] is last and turning and turning[1] == 0 and facts.same_shape(turning[0], user):
         whole, _, end = turning
-        is_whole_so_far = facts.equal(facts.width(spec.cos), end)
+        is_whole_so_far = facts.equal(facts.width(spec.cos) * spec.repeats, end)
         if is_whole_so_far and _columns(parts[1]) == (whole, end, facts.fixed(facts.width(whole))):
             return _extended(replace(later, x=whole))
     return rotated

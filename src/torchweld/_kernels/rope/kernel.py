@@ -27,7 +27,8 @@ def _rotated(
     partners = tl.where(columns < HALF, columns + HALF, columns - HALF)
     x = tl.load(rows + columns, tile.inside, 0.0).to(tl.float32)
     partner = tl.load(rows + partners, turns, 0.0).to(tl.float32)
-    cos, sin = tl.load(cos + columns, turns, 0.0).to(tl.float32), tl.load(sin + columns, turns, 0.0).to(tl.float32)
+    angles = columns if shape.repeats == 1 else columns % HALF
+    cos, sin = tl.load(cos + angles, turns, 0.0).to(tl.float32), tl.load(sin + angles, turns, 0.0).to(tl.float32)
     if stream.is_normed:
         weights = producers.fetch_weight_and_bias(stream.norm, tile)
         partner_weights = producers.fetch_weight_and_bias(stream.norm, Tile(tile.rows, partners, 0, turns, 0))

@@ -40,6 +40,7 @@ class _Shape(NamedTuple):
     size: tl.constexpr
     block: tl.constexpr
     rotated: tl.constexpr  # the first columns of a head
+    repeats: tl.constexpr  # of the angles, along those
     inner_dtype: tl.constexpr
     dtype: tl.constexpr
 
@@ -80,7 +81,8 @@ class RopeKernel:
         block = next_power_of_2(size)
         at_once = min(max(_VALUES_OF_A_PROGRAM // block, 1), next_power_of_2(key_heads))
         shape = _Shape(
-            **constants(heads=at_once, size=size, block=block, rotated=rotation.cos.shape[-1]),
+            **constants(heads=at_once, size=size, block=block),
+            **constants(rotated=rotation.cos.shape[-1] * rotation.repeats, repeats=rotation.repeats),
             **constants(inner_dtype=rotation.inner_dtype, dtype=rotation.rotated_dtype),
         )
         places = (as_heads(rotation.cos.index), as_heads(rotation.sin.index), aligned(write.slots), aligned(write.rows))
