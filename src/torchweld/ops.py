@@ -86,7 +86,7 @@ def attention(
     `lengths` of their slots, and with `causal` its queries stand at the last of those and see `window`
     slots each. `mask` is True where a slot is seen, or is added to the scores.
     """
-    tensors = (queries, keys, values, lengths, mask, key_scale, value_scale)
+    tensors = (queries, keys, values, lengths, mask, key_scale, value_scale, None)
     return _functional.attention(tensors, None, scale, causal, window, softcap)[0]
 
 
@@ -106,7 +106,7 @@ def attention_quant(
     value_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`attention` then `quantize`: (codes, scale)."""
-    tensors = (queries, keys, values, lengths, mask, key_scale, value_scale)
+    tensors = (queries, keys, values, lengths, mask, key_scale, value_scale, None)
     return _functional.with_scale(_functional.attention(tensors, quant, scale, causal, window, softcap), quant)
 
 

@@ -28,6 +28,8 @@ def test_llm_gives_the_tokens_of_a_plain_loop(kind, quant, device, tmp_path):
     expected = architectures.greedy_answers(quantize_(looped(original := mixture(kind)), quant))
     llm = architectures.engine(save(tmp_path, original), quant=quant, device=device, gpu_memory_utilization=0.1)
     assert architectures.answers(llm) == expected
+    assert architectures.path_of(llm) == (architectures.PAGED, "")
+    assert llm.report.counts["rope_cache"] == original.config.num_hidden_layers
     assert len(experts_fused(llm.report)) == 2
 
 

@@ -264,7 +264,6 @@ def test_autocast_float64_and_function_transforms_work(llama_folder):
 @pytest.mark.parametrize(
     ("kind", "config", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1}, "its attention takes s_aux"),
         ("llama4_text", {"moe_layers": [], "attention_chunk_size": 8}, "neither causal nor a sliding window"),
         ("diffllama", {}, "does more with its cached keys"),
         ("llama", {"head_dim": 20}, "multiple of 8"),

@@ -228,7 +228,7 @@ def test_opcheck(case, device):
 
 def test_the_public_functions(device):
     spec = make_attention(device, lengths=RAGGED, window=40, softcap=4.0, scale=0.2, fp8=True, dtype=FP32)
-    q, k, v, options = spec.queries, spec.keys, spec.values, dict(list(vars(spec).items())[3:-2])
+    q, k, v, options = spec.queries, spec.keys, spec.values, dict(list(vars(spec).items())[3:11])
     rows = ops.attention(q, k, v, **options)
     assert relative_error(rows, exact(spec)) < 1e-5
     quant = ops.Quant(group_size=64)

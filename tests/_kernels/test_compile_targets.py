@@ -116,6 +116,20 @@ def test_attention_builds_and_fits_in_shared_memory(arch, built):
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("fp8", [False, True])
+def test_paged_attention_with_sinks_builds_for_sm_90(fp8, built):
+    kernels = built(compile_kernels.build_sinks, "sm_90", fp8)
+    assert {kernel["name"].rpartition("_")[2] for kernel in kernels} == {
+        "split",
+        "merge",
+        "prefix",
+        "decode",
+        "prefill",
+    }
+    assert all(each["shared_bytes"] <= SHARED_KB["sm_90"] * 1024 and not each["spilled_bytes"] for each in kernels)
+
+
 @pytest.mark.sweep(arch=["sm_90", "sm_80"])
 @pytest.mark.parametrize("arch", [arch for arch in SHARED_KB if arch.startswith("sm")])
 def test_the_all_reduce_builds_with_ordered_flags_and_a_bounded_wait(arch, built):

@@ -21,6 +21,7 @@ def make_attention(
     fp8=False,
     mask=None,
     causal=True,
+    sinks=False,
     **fields,
 ):
     """Slots that no query may see hold NaN. Queries lie token by token, as they do in a model."""
@@ -30,6 +31,8 @@ def make_attention(
     if fp8:
         fields |= {"key_scale": torch.tensor([0.023], device=device), "value_scale": torch.tensor(0.031, device=device)}
         k, v = k / 0.023, v / 0.031
+    if sinks:  # from one that hardly counts to one that takes most of the weight
+        fields |= {"sinks": torch.linspace(7, -1, heads[0], device=device).to(dtype)}
     lengths = None if lengths is None else torch.tensor(lengths, device=device)
     mask = None if mask is None else MASKS[mask](batch, heads[0], queries, slots, dtype).to(device)
     spec = Attention(q, k, v, causal=causal, lengths=lengths, mask=mask, **fields)
@@ -94,7 +97,9 @@ def exact(spec):
         q, k, v, scale, gain = _operands(dataclasses.replace(spec, **own), torch.float64)
         scores = q @ k.mT * scale
         scores = spec.softcap * torch.tanh(scores / spec.softcap) if spec.softcap else scores
-        rows.append(((scores + bias[row]).softmax(-1).nan_to_num(0) @ v * gain).transpose(1, 2).flatten(2))
+        scores = scores + bias[row]
+        kept = 1 if spec.sinks is None else (scores.logsumexp(-1, True) - spec.sinks.view(-1, 1, 1)).sigmoid()
+        rows.append(((scores.softmax(-1) * kept).nan_to_num(0) @ v * gain).transpose(1, 2).flatten(2))
     return torch.cat(rows)
 
 
@@ -103,6 +108,10 @@ def assert_within_contract(rows, spec):
     q, k, v, scale, gain = _operands(spec, spec.queries.dtype)
     bias = bias_of(spec)
     sees = (bias > torch.finfo(q.dtype).min).any(-1, keepdim=True)  # PyTorch's kernels differ on the other queries
+    if spec.sinks is not None:  # as one more slot, of zeros
+        k, v = (F.pad(each, (0, 0, 0, 1)) for each in (k, v))
+        bias = F.pad(bias.to(q.dtype).expand(-1, q.shape[1], -1, -1), (0, 1))
+        bias[..., -1] = spec.sinks[:, None]
     theirs = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), scale=scale).where(sees, 0)
     sees = sees.expand_as(theirs).transpose(1, 2).flatten(2)
     uncapped = exact(dataclasses.replace(spec, softcap=None)).where(sees, 0)

@@ -17,6 +17,7 @@ from support.cases import EPILOGUES, activations, dtype_of, make_op
 from support.experts import make_experts
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
+from support.paging import make_paged
 from support.rope import make_rope
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
@@ -154,7 +155,7 @@ def build_lora(arch):
 
 def build_rope(arch):
     gpu = use_absent_gpu(arch)
-    for case in ({}, {"tokens": 5, "normed": True, "size": 80, "rotated": 40, "fp8": arch != "sm_80"}):
+    for case in ({"halved": True}, {"tokens": 5, "normed": True, "size": 80, "rotated": 40, "fp8": arch != "sm_80"}):
         for kernel in build_op(make_rope(**case), gpu):
             yield {"name": kernel.name}
 
@@ -167,7 +168,7 @@ def build_attention(arch):
         ({**bf16, "lengths": [9], "slots": 1024, "fp8": fp8}, "token" if fp8 else "int8_token"),
         ({**bf16, "batch": 16, "size": 256, "mask": "padded", "causal": False}, "int8_group32"),
         ({**bf16, "batch": 1, "queries": 1700, "slots": 1700}, "static" if fp8 else "int8_static"),
-        ({"queries": 70, "size": 256, "window": 9, "softcap": 2.0, "mask": "bias"}, "none"),
+        ({"queries": 70, "size": 256, "window": 9, "softcap": 2.0, "mask": "bias", "sinks": True}, "none"),
         ({"lengths": [9], "slots": 9, "size": 256, "dtype": torch.float32}, "none"),
         ({"queries": 70, "size": 256, "dtype": torch.float32, "mask": "bias"}, "none"),
     ]:
@@ -175,6 +176,18 @@ def build_attention(arch):
         op = AttentionOp(spec, EPILOGUES[epilogue](spec.queries))
         for built in build_op(op, gpu):
             yield {"name": built.name, "shared_bytes": built.metadata.shared}
+
+
+def build_sinks(arch, fp8):
+    """Every launch of a paged step, with gpt-oss's heads."""
+    gpu, case = use_absent_gpu(arch), {"heads": (64, 8), "size": 64, "dtype": torch.bfloat16, "fp8": fp8, "sinks": True}
+    for chunks, more, epilogue in [
+        ([(1, 2000)], {"window": 128}, "token"),
+        ([*[(1, 273 + row) for row in range(32)], (40, 300)], {"shared": 272}, "static"),
+    ]:
+        spec = make_paged("cpu", chunks, **case, **more).spec
+        for kernel in build_op(AttentionOp(spec, EPILOGUES[epilogue](spec.queries)), gpu):
+            yield {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "spilled_bytes": spilled_bytes(kernel)}
 
 
 def build_all_reduces(arch):

@@ -219,6 +219,7 @@ class Attention(Generic[T]):
     value_scale: T | None = None
     sizes_vary: bool = False  # from call to call, so a kernel that must be planned for each size does not pay
     paging: Paging[T] | None = None
+    sinks: T | None = None  # [heads]: one more score in each softmax, neither scaled nor capped, with a value of zero
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,9 @@ def _check(spec: Attention[Tensor]) -> None:
             check_operand(name, scale, (torch.float32,), q)
             if scale.numel() != 1:
                 raise ValueError(f"{name} must have one element, but has shape {list(scale.shape)}")
+    if spec.sinks is not None:
+        check_operand("sinks", spec.sinks, ACTIVATION_DTYPES, q)
+        check_shape("sinks", spec.sinks, q.shape[1:2])
     _check_visibility(spec)
 
 
@@ -97,7 +100,7 @@ def _with_epilogue(op: AttentionOp[Tensor], value: Tensor) -> dict[str, Tensor]:
 
 def _may_be_faster_in_pytorch(spec: Attention[Operand]) -> bool:
     """Our kernel skips what a boolean mask hides, and PyTorch's does not."""
-    if spec.keys.dtype == FP8 or spec.lengths is not None or spec.window or spec.softcap:
+    if spec.keys.dtype == FP8 or spec.lengths is not None or spec.window or not reference.has_plain_softmax(spec):
         return False
     return spec.mask is None or (spec.mask.dtype == spec.queries.dtype and not spec.causal)
 
@@ -186,7 +189,7 @@ class _PagedPlan:
 
         self._spec = spec = op.producer
         self._choice = _EpilogueChoice(op, gpu, device, PagedKernels)
-        self._may_be_dense = not (spec.window or spec.softcap)
+        self._may_be_dense = not spec.window and reference.has_plain_softmax(spec)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         assert self._spec.paging is not None
@@ -228,7 +231,8 @@ class AttentionFamily(Family):
 
     def empty_outputs(self, op: AttentionOp[Tensor]) -> list[Tensor]:
         spec = op.producer
-        sized = [each for each in (spec.queries, spec.keys, spec.values, spec.mask, spec.lengths) if each is not None]
+        given = spec.queries, spec.keys, spec.values, spec.mask, spec.lengths, spec.sinks
+        sized = [each for each in given if each is not None]
         if all(isinstance(size, int) for each in sized for size in each.shape):  # or else at run time, with no guard
             _check(spec)
         outputs.check_epilogue(op.epilogue, spec.queries)

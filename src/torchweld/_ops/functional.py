@@ -93,26 +93,40 @@ def act_quant(x: Tensor, function: str, up: Tensor | None, quant: Quant) -> tupl
 
 
 def _attention_op(*arguments: Any) -> AttentionOp[Any]:
-    q, k, v, lengths, mask, key_scale, value_scale, operand, scale, causal, window, softcap, *settings = arguments
+    q, k, v, lengths, mask, key_scale, value_scale, sinks, operand, *constants = arguments
+    scale, causal, window, softcap, *settings = constants
     scale, softcap = (None if each is None else float(each) for each in (scale, softcap))
     window = None if window is None else operator.index(window)
     spec = Attention(
-        q, k, v, scale, bool(causal), lengths, mask, window, softcap, key_scale, value_scale, sizes_vary=True
+        q,
+        k,
+        v,
+        scale,
+        bool(causal),
+        lengths,
+        mask,
+        window,
+        softcap,
+        key_scale,
+        value_scale,
+        sizes_vary=True,
+        sinks=sinks,
     )
     return AttentionOp(spec, conventions.quantize(operand, *settings) if settings else None)
 
 
 def _paged_attention_op(*arguments: Any) -> AttentionOp[Any]:
-    q, k, v, key_scale, value_scale, table, sizes, scale, window, softcap = arguments
-    dense = _attention_op(q, k, v, None, None, key_scale, value_scale, None, scale, True, window, softcap)
+    q, k, v, key_scale, value_scale, sinks, table, sizes, scale, window, softcap = arguments
+    dense = _attention_op(q, k, v, None, None, key_scale, value_scale, sinks, None, scale, True, window, softcap)
     return AttentionOp(dataclasses.replace(dense.producer, paging=Paging(table, sizes)))
 
 
 def paged_attention(tensors: Sequence[Any], scale: float | None, window: int | None, softcap: float | None) -> Tensor:
-    """`tensors` are the queries, the keys, the values, their two scales or None, and the fields of `Paging`."""
+    """`tensors` are the queries, keys and values, two scales and the sinks or None, and the fields of `Paging`."""
     return eager.call(ATTENTION, _paged_attention_op, tensors, scale, window, softcap)[0]
 
 
 def attention(tensors: Sequence[Any], quant: Quant | None, *constants: Any) -> list[Tensor]:
+    """`tensors` and `constants` are as `_attention_op` names them."""
     operand, settings = (None, ()) if quant is None else unpack(quant, tensors[0])
     return eager.call(ATTENTION, _attention_op, (*tensors, operand), *constants, *settings)

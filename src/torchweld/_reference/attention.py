@@ -1,5 +1,7 @@
 """Attention. Where PyTorch's own can compute it, that is used, so that a CPU gives the same bits with either."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,11 @@ from torchweld._ir.specs import Attention
 
 def dequantized(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     return tensor if scale is None else (tensor.float() * scale.reshape(())).to(dtype)
+
+
+def has_plain_softmax(spec: Attention[Any]) -> bool:
+    """As PyTorch's attention has."""
+    return spec.softcap is None and spec.sinks is None
 
 
 def through_pytorch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
@@ -26,10 +33,10 @@ def attend(spec: Attention[Tensor], may_look: bool = False) -> Tensor:
         slots = int(spec.lengths.max().clamp(0, capacity))
     keys = dequantized(spec.keys[:, :, :slots], spec.key_scale, spec.queries.dtype)
     values = dequantized(spec.values[:, :, :slots], spec.value_scale, spec.queries.dtype)
-    hides_nothing_else = spec.lengths is None and spec.mask is None and spec.window is None and spec.softcap is None
+    hides_nothing_else = spec.lengths is None and spec.mask is None and spec.window is None
     if 0 in (slots, spec.queries.numel()):
         rows = spec.queries.new_zeros(batch, count, heads * head_size)
-    elif hides_nothing_else and (not spec.causal or count in (1, slots)):
+    elif hides_nothing_else and has_plain_softmax(spec) and (not spec.causal or count in (1, slots)):
         rows = through_pytorch(spec.queries, keys, values, None, spec.causal and count > 1, spec.scale)
     else:
         rows = _masked(spec, keys, values, may_look)
@@ -47,7 +54,7 @@ def _masked(spec: Attention[Tensor], keys: Tensor, values: Tensor, may_look: boo
     bias = torch.where(seen, bias, -torch.inf)
 
     def compute(keys: Tensor, values: Tensor) -> Tensor:
-        if spec.softcap is None and (bias.dtype == keys.dtype or (bias.is_cpu and bias.dtype == torch.float32)):
+        if has_plain_softmax(spec) and (bias.dtype == keys.dtype or (bias.is_cpu and bias.dtype == torch.float32)):
             return through_pytorch(spec.queries, keys, values, bias, False, spec.scale)
         return _spelled_out(spec, keys, values, bias)
 
@@ -71,6 +78,14 @@ def _within_reach(spec: Attention[Tensor], slot_count: int) -> Tensor:
     return behind >= 0 if spec.window is None else (behind >= 0) & (behind < spec.window)
 
 
+def softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Of [batch, heads, queries, slots]. What a sink takes is missing from the sum of the weights."""
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
+
+
 def _spelled_out(spec: Attention[Tensor], keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     queries = spec.queries.float().unflatten(1, (keys.shape[1], -1))
     scale = queries.shape[-1] ** -0.5 if spec.scale is None else spec.scale
@@ -79,6 +94,6 @@ def _spelled_out(spec: Attention[Tensor], keys: Tensor, values: Tensor, bias: Te
         if spec.softcap is not None:
             scores = spec.softcap * torch.tanh(scores / spec.softcap)
         blind = (bias == -torch.inf).all(-1, keepdim=True)
-        weights = (scores + bias).masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        weights = softmax((scores + bias).masked_fill(blind, 0), spec.sinks).masked_fill(blind, 0)
         heads = (weights.unflatten(1, (keys.shape[1], -1)) @ values.float()[:, :, None]).flatten(1, 2)
     return heads.transpose(1, 2).flatten(2).to(spec.queries.dtype)

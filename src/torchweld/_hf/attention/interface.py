@@ -9,11 +9,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from torchweld import ops
 from torchweld._hf.attention import kv_codes
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8
 from torchweld._ops import functional
-from torchweld._reference.attention import dequantized
+from torchweld._reference.attention import dequantized, softmax
 
 WITH_MASKS = "torchweld"
 PAGED = "torchweld_paged"  # transformers builds no mask for it, so the cache must say what is seen
@@ -54,25 +53,30 @@ def attend(
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
+) -> tuple[Tensor, Tensor | None]:
+    """`s_aux` is transformers' name for sinks. Only with them does it return weights, if asked."""
     keys, values, count = as_cached(key), as_cached(value), query.shape[2]
     if keys.paging is not None:
-        tensors = (query, keys.operand(), values.operand(), keys.scale, values.scale, *keys.paging)
+        tensors = (query, keys.operand(), values.operand(), keys.scale, values.scale, s_aux, *keys.paging)
         rows = functional.paged_attention(tensors, scaling, keys.window, softcap)
         return rows.unflatten(-1, (query.shape[1], -1)), None
     is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
+    causal = attention_mask is None and wants_causal(module, is_causal)
+    if s_aux is not None and (is_beyond_the_op or kwargs.get("output_attentions")):  # SDPA has no sinks
+        scores = _scores(query, keys.plain(query.dtype), scaling, softcap, kwargs.get("position_bias"))
+        return _spelled_out(scores, values.plain(query.dtype), attention_mask, causal, s_aux, dropout)
     # transformers' own function warns that it returns no weights.
     if is_beyond_the_op or (kwargs.get("output_attentions") and softcap is None):
         plain = keys.plain(query.dtype), values.plain(query.dtype)
         if softcap is not None:  # that function has no soft cap, so the scores go in as a bias, beside queries of zero
-            kwargs["position_bias"] = _capped_scores(query, plain[0], scaling, softcap, kwargs.get("position_bias"))
+            kwargs["position_bias"] = _scores(query, plain[0], scaling, softcap, kwargs.get("position_bias"))
             query = torch.zeros_like(query)
         return sdpa_attention_forward(module, query, *plain, attention_mask, dropout, scaling, is_causal, **kwargs)
 
     if keys.scale is not None and not kv_codes.has_fp8(query.device):
         keys, values = (replace(each, tensor=each.plain(query.dtype), scale=None) for each in (keys, values))
-    causal = attention_mask is None and wants_causal(module, is_causal)
     k, v, scales = keys.operand(), values.operand(), (keys.scale, values.scale)
     if torch.is_autocast_enabled(query.device.type):
         query = query.to(torch.get_autocast_dtype(query.device.type))
@@ -82,25 +86,29 @@ def attend(
         # These are the first tokens, though a static cache has more slots. So many products pay for widening once.
         k, v = (dequantized(each[:, :, :count], scale, query.dtype) for each, scale in zip((k, v), scales, strict=True))
         scales = (None, None)
-    rows = ops.attention(
-        query,
-        k,
-        v,
-        causal=causal,
-        mask=attention_mask,
-        scale=scaling,
-        softcap=softcap,
-        key_scale=scales[0],
-        value_scale=scales[1],
-    )
+    dense = (query, k, v, None, attention_mask, *scales, s_aux)
+    (rows,) = functional.attention(dense, None, scaling, causal, None, softcap)
     return rows.unflatten(-1, (query.shape[1], -1)), None
 
 
-def _capped_scores(query: Tensor, keys: Tensor, scaling: float | None, softcap: float, bias: Tensor | None) -> Tensor:
+def _scores(query: Tensor, keys: Tensor, scaling: float | None, softcap: float | None, bias: Tensor | None) -> Tensor:
     keys = keys.repeat_interleave(query.shape[1] // keys.shape[1], 1)
     scores = query @ keys.mT * (query.shape[3] ** -0.5 if scaling is None else scaling)
-    capped = softcap * torch.tanh(scores / softcap)
+    capped = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     return capped if bias is None else capped + bias
+
+
+def _spelled_out(
+    scores: Tensor, values: Tensor, mask: Tensor | None, causal: bool, sinks: Tensor, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """The output and the weights."""
+    if causal and scores.shape[2] > 1:
+        mask = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril()
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    weights = torch.nn.functional.dropout(softmax(scores, sinks), dropout).to(values.dtype)
+    heads = weights @ values.repeat_interleave(scores.shape[1] // values.shape[1], 1)
+    return heads.transpose(1, 2).contiguous(), weights
 
 
 for _name in NAMES:

@@ -51,21 +51,25 @@ class _Mask:
 
 
 @dataclass(frozen=True)
+class _Layer:
+    window: int | None
+    has_sinks: bool
+
+
+@dataclass(frozen=True)
 class _Handed:
     role: str
     tensor_shape: torch.Size
     layer: int
-    windows: dict[int, int | None]
+    seen: dict[int, _Layer]
 
 
 class _Cache(DynamicCache):
-    windows: dict[int, int | None]
+    seen: dict[int, _Layer]
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         super().update(keys, values, layer_idx, *args, **kwargs)
-        return _Handed("key", keys.shape, layer_idx, self.windows), _Handed(
-            "value", values.shape, layer_idx, self.windows
-        )
+        return _Handed("key", keys.shape, layer_idx, self.seen), _Handed("value", values.shape, layer_idx, self.seen)
 
 
 def _mask(
@@ -83,10 +87,10 @@ def _mask(
 
 
 def _attend(
-    module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+    module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, s_aux: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
     handed = [(each.role, each.layer) if isinstance(each, _Handed) else None for each in (key, value)]
-    if None in handed or handed != [("key", key.layer), ("value", key.layer)] or key.layer in key.windows:
+    if None in handed or handed != [("key", key.layer), ("value", key.layer)] or key.layer in key.seen:
         raise _Lacking("its layers do not each attend once to their own cached keys and values")
     if not (isinstance(attention_mask, _Mask) and interface.wants_causal(module, kwargs.get("is_causal"))):
         raise _Lacking("its mask is neither causal nor a sliding window")
@@ -94,7 +98,9 @@ def _attend(
         raise _Lacking(f"its attention takes {extras[0]}")
     if key.tensor_shape != value.tensor_shape or query.shape[3] not in HEAD_SIZES:
         raise _Lacking("its head sizes are not all one multiple of 8 up to 256")
-    key.windows[key.layer] = attention_mask.window
+    if s_aux is not None and s_aux.shape != query.shape[1:2]:
+        raise _Lacking("its attention sinks are not one for each head")
+    key.seen[key.layer] = _Layer(attention_mask.window, s_aux is not None)
     return query.transpose(1, 2).contiguous(), None
 
 
@@ -112,11 +118,11 @@ def _using(model: PreTrainedModel, name: str) -> Iterator[None]:
         hf.set_attention(model, before)
 
 
-def _windows(model: PreTrainedModel) -> tuple[int | None, ...]:
+def _layers(model: PreTrainedModel) -> list[_Layer]:
     if not hf.has_dot_product_attention(model):
         raise _Lacking("its attention is more than scaled dot products")
     cache, token = _Cache(config=model.config), torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    cache.windows = {}
+    cache.seen = {}
     try:
         with torch.no_grad(), _using(model, _PROBING):
             model(
@@ -127,9 +133,9 @@ def _windows(model: PreTrainedModel) -> tuple[int | None, ...]:
             )
     except (AttributeError, TypeError) as error:
         raise _Lacking(f"it does more with its cached keys, values or mask than pass them on ({error})") from None
-    if list(cache.windows) != list(range(model.config.get_text_config().num_hidden_layers)):
+    if list(cache.seen) != list(range(model.config.get_text_config().num_hidden_layers)):
         raise _Lacking("not all of its layers go through transformers' attention interface")
-    return tuple(cache.windows.values())
+    return list(cache.seen.values())
 
 
 def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
@@ -138,13 +144,16 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
     vars(model)[ATTRIBUTE] = AttentionSupport(own)
     try:
         try:
-            windows = _windows(weightless.eval())
+            layers = _layers(weightless.eval())
         except RuntimeError:  # it reads values, as experts and some RoPE do
-            windows = _windows(model)
+            layers = _layers(model)
     except Exception as error:  # the model's own attention is always right
         keep_own(model, str(error) if isinstance(error, _Lacking) else f"a trial forward failed ({error!r:.200})")
     else:
-        if own == "eager":
+        windows = tuple(layer.window for layer in layers)
+        # With sinks ours returns weights too, to a call that asks for them.
+        can_replace_eager = all(layer.has_sinks for layer in layers) and not model.config.output_attentions
+        if own == "eager" and not can_replace_eager:
             keep_own(model, "that is eager, and returns weights where ours would not; LLM uses ours", windows)
         else:
             vars(model)[ATTRIBUTE] = AttentionSupport(own, windows)

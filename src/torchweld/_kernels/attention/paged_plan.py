@@ -92,6 +92,8 @@ class PagedKernels(Kernels):
         assert spec.paging is not None
         shape = sweep_shape(spec, tiles, causal, self._gpu)
         operands = self._operands(shape)._replace(q=as_heads(spec.queries.index, _by_token))
+        if partials is self._prefix:  # the decode items count the sinks
+            operands = operands._replace(sinks=None)
         epilogue, value = (BoundEpilogue(), None) if partials else (self._epilogue, self._value)
         tensors = (
             operands,

@@ -35,6 +35,7 @@ class _Operands(NamedTuple):
     scale: float
     softcap: float | None
     window: int | None
+    sinks: Pointer | None  # of the softmax; a kernel's `sink` is where its epilogue stores
 
 
 class Partials(NamedTuple):
@@ -166,6 +167,7 @@ class Kernels:
             scale=self._head_size**-0.5 if spec.scale is None else spec.scale,
             softcap=spec.softcap,
             window=spec.window,
+            sinks=aligned(spec.sinks),
         )
 
     def _counts_arrivals(self, merged_block: int) -> bool:

@@ -137,6 +137,23 @@ def outcome(state: tl.tuple, shape: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def read_sinks(operands: tl.tuple, queries: tl.tuple) -> tl.tensor:
+    """As scores. Only the first split has them, so that they count once."""
+    counts = queries.exists & (tl.program_id(1) == 0)
+    return tl.load(operands.sinks + queries.head, counts, HIDDEN).to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def with_sinks(found: tl.tuple, sinks: tl.tensor) -> tl.tuple:
+    """They join an outcome. As a first state, a large one would make 16-bit weights underflow."""
+    largest, total, weighted = found
+    raised = tl.maximum(largest, sinks)
+    shift = tl.where(raised == HIDDEN, 0.0, raised)
+    fading = tl.exp2(largest - shift)
+    return raised, tl.fma(total, fading, tl.exp2(sinks - shift)), weighted * fading[:, None]
+
+
+@triton.jit
 def normalized(weighted: tl.tensor, total: tl.tensor) -> tl.tensor:
     """A query that saw nothing gives zeros."""
     return weighted * (1.0 / tl.where(total == 0, 1.0, total))

@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld._kernels.attention.softmax import normalized, nothing_seen, outcome, read_queries, sweep
+from torchweld._kernels.attention.softmax import (
+    normalized,
+    nothing_seen,
+    outcome,
+    read_queries,
+    read_sinks,
+    sweep,
+    with_sinks,
+)
 from torchweld._kernels.attention.visibility import Queries, own_share, visible_slots
 from torchweld._kernels.common.operands import Tile, store_rows
 from torchweld._kernels.common.steps import round_to
@@ -30,6 +38,7 @@ def attend(
 ) -> tl.tuple:
     """The softmax's outcome for this program's split of `ranges`."""
     scaled_queries = read_queries(operands, queries, shape)
+    sinks = None if operands.sinks is None else read_sinks(operands, queries)  # the sweep hides their latency
     begin, end = own_share(ranges, wanted_splits, shape) if shape.is_split else (ranges.begin, ranges.end)
     state, inner_begin, inner = nothing_seen(shape), 0, 0
     if not (shape.few_rows or shape.biased):  # there is arithmetic to save, in the steps that hide nothing
@@ -39,7 +48,10 @@ def attend(
             state, scaled_queries, (inner_begin, inner_begin + inner, 0, 0), operands, queries, ranges, shape, True
         )
     state = sweep(state, scaled_queries, (begin, end, inner_begin, inner), operands, queries, ranges, shape, False)
-    return outcome(state, shape)
+    found = outcome(state, shape)
+    if operands.sinks is not None:
+        found = with_sinks(found, sinks)
+    return found
 
 
 @triton.jit
