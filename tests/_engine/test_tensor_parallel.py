@@ -3,16 +3,19 @@
 import copy
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import checkpoints, packed
+from support import architectures, checkpoints, mixtures, packed
 from support.checks import relative_error, typical_error
 from support.graphs import in_layers, rewrites
+from support.mixtures import EXPERTS, looped, mixture
 from support.models import byte_tokenizer, save, tiny_decoder
 from support.packed import PACKINGS
 from support.ranks import Ranks
+from support.saving import output
 from torch._dynamo.utils import counters
 
 import torchweld
@@ -20,7 +23,10 @@ from torchweld import LLM, SamplingParams
 from torchweld._checkpoint import files, rounding
 from torchweld._checkpoint.shards import Shards
 from torchweld._engine.parallel import groups
+from torchweld._hf.experts import parts as expert_parts
+from torchweld._hf.live.weights import Weights
 from torchweld._hf.loading import loader, quantized
+from torchweld._hf.tensor_parallel import experts
 from torchweld._ir import gpus
 from torchweld._ops.weight_only import WeightOnlyLinear
 
@@ -30,6 +36,8 @@ GREEDY = SamplingParams(temperature=0, max_tokens=12)
 TOKENS = torch.arange(256).view(4, 64)
 # Half of the MLP is one and a half blocks, and half of the keys is half a block.
 WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "num_hidden_layers": 2, "initializer_range": 0.04}
+BY_WIDTH, WHOLE = [(4, 64)] * 2, [(2, 128)] * 2  # each rank's experts and columns, of 4 by 128
+SAMPLES = os.environ.get("TORCHWELD_MORE_SAMPLE_CHECKPOINTS")
 
 
 @pytest.fixture(scope="module")
@@ -207,6 +215,112 @@ def test_a_packed_checkpoint_gives_one_ranks_tokens(two, name, tmp_path):
         assert (tokens, counts["all_reduce_norm"]) == (plain, 4)
 
 
+def held(model):
+    part = expert_parts.of(next(filter(expert_parts.is_split, model.modules())))
+    return len(part.experts), len(part.columns)
+
+
+def _on_loading_experts(folder, quant=None, update=None):
+    model = loader.read(files.resolve(folder), quant, "float32", CPU, tp := groups.join(2, CPU))
+    if update is not None:
+        weights = Weights(model, tp)
+        for name, value in torchweld.load(update, device="cpu").named_parameters():
+            assert weights.specs()[name].shape == value.shape
+            weights.write(name, value)
+    return output(model).numpy(), held(model)
+
+
+def check_experts(results, expected, split, error=relative_error):
+    (logits, _), (others, _) = results
+    assert (logits == others).all()
+    assert error(torch.from_numpy(logits), output(expected)) < 1e-5
+    assert [each for _, each in results] == split
+
+
+@pytest.mark.sweep(kind=["glm4_moe", "gpt_oss"])
+@pytest.mark.parametrize(("quant", "split"), [(None, BY_WIDTH), ("int4", WHOLE)], ids=["by width", "whole"])
+@pytest.mark.parametrize("kind", mixtures.CONFIGS)
+def test_split_experts_give_one_ranks_logits_also_after_an_update(two, kind, quant, split, tmp_path):
+    shared = {"n_shared_experts": 2} if kind == "glm4_moe" else {}
+    old, new = (save(tmp_path / name, mixture(kind, head_dim=64, **shared)) for name in ("old", "new"))
+    check_experts(two.run(_on_loading_experts, old, quant), torchweld.load(old, quant, device="cpu"), split)
+    check_experts(two.run(_on_loading_experts, old, quant, new), torchweld.load(new, quant, device="cpu"), split)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_unquantized_experts_of_an_odd_width_and_number(two, kind, tmp_path):
+    sizes = {"intermediate_size": 40, "moe_intermediate_size": 40, "num_experts": 3, "num_local_experts": 3}
+    check_experts(
+        two.run(_on_loading_experts, save(tmp_path, model := mixture(kind, **sizes))), model, [(1, 40), (2, 40)]
+    )
+
+
+@pytest.mark.sweep(name=["fp8_block"], width=[128])
+@pytest.mark.parametrize("width", [128, 256])
+@pytest.mark.parametrize("name", ["fp8_block", "ct_block", "ct_int8_static"])
+def test_8_bit_experts(two, name, width, tmp_path):
+    """No input scale depends on the split, so only the order of the sums differs."""
+    expected = mixtures.write(tmp_path, mixture(head_dim=64, moe_intermediate_size=width), checkpoints.LAYOUTS[name])
+    split = WHOLE if "block" in name and width == 128 else [(4, width // 2)] * 2
+    check_experts(two.run(_on_loading_experts, tmp_path), expected, split, typical_error)
+
+
+@pytest.mark.sweep(name=["awq"])
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [("awq", BY_WIDTH), ("gptq", WHOLE), ("gptq_rows", BY_WIDTH), ("modelopt_nvfp4", BY_WIDTH), ("ct_mxfp4", BY_WIDTH)],
+)
+def test_packed_experts(two, name, split, tmp_path):
+    expected = packed.write(tmp_path, looped(mixture()), PACKINGS[name])
+    check_experts(two.run(_on_loading_experts, tmp_path), expected, split, typical_error)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("quant", ["fp8", "int8", "fp8-weights"])
+def test_experts_with_scales_from_a_ranks_own_columns_are_as_close_as_one_ranks(two, quant, tmp_path):
+    original = mixture("mixtral", initializer_range=0.04)
+    (logits, split), _ = two.run(_on_loading_experts, save(tmp_path, original), quant)
+    expected, whole = output(original), output(torchweld.load(tmp_path, quant, device="cpu"))
+    assert split == BY_WIDTH[0]
+    assert 0 < typical_error(torch.from_numpy(logits), expected) < 1.1 * typical_error(whole, expected)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not SAMPLES, reason="TORCHWELD_MORE_SAMPLE_CHECKPOINTS is not set")
+@pytest.mark.parametrize(("name", "split"), [("gpt_oss_mxfp4", BY_WIDTH), ("qwen3_moe_w4a16", [(3, 128)] * 2)])
+def test_experts_that_the_vendors_tools_wrote(two, name, split):
+    expected = torchweld.load(folder := Path(SAMPLES, name), dtype="float32", device="cpu")
+    check_experts(two.run(_on_loading_experts, folder), expected, split)
+
+
+def _on_running(folder):
+    return architectures.answers(architectures.engine(folder, device="cpu", tensor_parallel_size=2, backend=None))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "kind", ["granite_swa", "granitemoe_swa", "qwen2_moe", "olmoe", "phimoe", "deepseek_v3", "glm4_moe_lite", "youtu"]
+)
+def test_other_plans_for_experts_and_attention(two, kind, tmp_path):
+    """They split sinks, leave the experts out, gather heads, are missing, or have latent attention."""
+    expected = architectures.greedy_answers(model := architectures.tiny(kind))
+    assert two.run(_on_running, save(tmp_path, model)) == [expected] * 2
+
+
+def test_experts_whose_activation_mixes_columns_are_not_split_by_width(monkeypatch):
+    layer = mixture().get_submodule(EXPERTS)
+    assert experts.choose_part(EXPERTS, layer, None, 1, 2).columns == range(64, 128)
+    monkeypatch.setattr(type(layer), "_apply_gate", lambda _, both: both.chunk(2, -1)[0].softmax(-1))
+    assert experts.choose_part(EXPERTS, layer, None, 1, 2) == expert_parts.Part(range(2, 4), range(128), 4, 128)
+
+
+def test_experts_that_can_be_split_neither_way_are_an_error():
+    model = mixture(moe_intermediate_size=48)
+    with pytest.raises(ValueError, match=f"=8 cannot split {EXPERTS}: it has only 4 experts, and their width of 48"):
+        experts.choose_part(EXPERTS, model.get_submodule(EXPERTS), None, 0, 8)
+
+
 def _on_a_refusal(folder, quant, size=2):
     with pytest.raises(ValueError, match=r".") as error:
         LLM(folder, quant, device="cpu", tensor_parallel_size=size, backend=None)
@@ -229,7 +343,7 @@ def test_sizes_that_the_layers_do_not_allow_are_errors(two, llama_folder, origin
     [
         ("llama", {}, 3, "does not divide the model's 4 attention heads; choose from 1, 2, 4"),
         ("llama", {"num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 96}, 3, "4 key-value heads"),
-        ("mixtral", {}, 2, "works for plain dense decoders"),
+        ("llama4_text", {}, 2, "plain linear layers and experts, but .* has .*experts.gate_up_proj"),
         ("cohere", {"use_qk_norm": True}, 2, "its plan leaves out model.layers.0.self_attn.q_norm.weight"),
         ("gpt2", {}, 2, "GPT2LMHeadModel has none"),
         ("llama", {}, 1.5, "a whole number"),

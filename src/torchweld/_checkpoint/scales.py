@@ -56,6 +56,10 @@ class Scales:
         """For a layer that transformers leaves out on purpose."""
         self._unused = {key for key in self._unused if not key.startswith(f"{layer}.")}
 
+    def leave(self, layers: set[str]) -> None:
+        """For linear layers that another rank reads."""
+        self._unused = {key for key in self._unused if key.rpartition(".")[0] not in layers}
+
     def check_all_used(self) -> None:
         if self._unused:
             raise ValueError(f"{min(self._unused)} is unused: the quantization config and the dtypes give it no place")

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from torchweld._checkpoint import rounding
 from torchweld._compat import hf, modules
+from torchweld._hf.experts import parts
 from torchweld._hf.experts.layer import QuantExperts
 from torchweld._hf.loading import linears
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
@@ -60,6 +61,7 @@ class Weights:
     def __init__(self, model: PreTrainedModel, tp: TensorParallelGroup | None = None) -> None:
         self._tp, self._dtype = tp, model.dtype
         self._targets: dict[str, _Target] = {}
+        self._takers: dict[str, Callable[[Tensor], Tensor]] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
             own: dict[str, _Target] = dict(module.named_parameters(prefix, recurse=False))
             if isinstance(module, rounding.Quantized):
@@ -69,6 +71,7 @@ class Weights:
             if isinstance(module, QuantExperts):
                 own |= {f"{prefix}.{name}": _Stacked(module, name) for name in module.weight_shapes}
             self._targets |= {_plain(name): each for name, each in own.items()}
+            self._takers |= parts.takers(prefix, module)
         self._whole: dict[str, Tensor] = {}
         if tp is not None:
             with torch.device("meta"):
@@ -122,6 +125,8 @@ class Weights:
     def _own_part(self, name: str, value: Tensor) -> Tensor:
         if self._tp is None:
             return value
+        if name in self._takers:
+            return self._takers[name](value)
         for axis, (share, whole) in enumerate(zip(self._shape(name), value.shape, strict=True)):
             value = value.narrow(axis, self._tp.rank * (whole // share) // self._tp.size * share, share)
         weight = f"{name.removesuffix('.bias')}.weight"

@@ -12,7 +12,7 @@ from torchweld._checkpoint.scales import is_scale
 from torchweld._checkpoint.schemes import ON_LOAD
 from torchweld._checkpoint.shards import Shards
 from torchweld._hf.attention import kv_rounding, probe
-from torchweld._hf.loading import adapters, configs, quantized, skeleton
+from torchweld._hf.loading import adapters, configs, experts, quantized, skeleton
 from torchweld._hf.tensor_parallel import splitting
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld._ir import gpus
@@ -140,8 +140,9 @@ def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:
 def _read_parts(
     empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, device: torch.device, narrow: quantized.Narrow
 ) -> PreTrainedModel:
-    built = skeleton.build(empty, shards, dtype)
-    narrow(built, shards)
+    built = skeleton.build(empty, shards, dtype, stored := experts.StoredExperts(empty, shards))
+    narrow(built, shards, lambda _: None)
+    experts.read_unquantized(built.model, built.places, stored, device)
     for key, name in built.places.items():
         built.model.get_parameter(name).data = shards.read(key, device, dtype)
     return built.model

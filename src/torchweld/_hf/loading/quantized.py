@@ -23,7 +23,8 @@ from torchweld._ir import gpus
 from torchweld._ops import quantized_layer
 from torchweld.nn import QuantLinear, _QuantLinear
 
-Narrow = Callable[[skeleton.Skeleton, Shards], None]  # picks the parts of the matrices that are to be read
+# Picks the parts of the matrices that are to be read. It is told the scheme of an experts layer's down projections.
+Narrow = Callable[[skeleton.Skeleton, Shards, Callable[[str], AnyScheme | None]], None]
 
 _pretended_gpu: contextvars.ContextVar[gpus.Gpu | None] = contextvars.ContextVar("torchweld_gpu", default=None)
 
@@ -50,7 +51,10 @@ def read(
         # AutoGPTQ gave every layer a bias.
         if not (key.endswith(".bias") and key in shards.entries and not shards.read(key).any()):
             raise ValueError(f"{key} is unused: {type(model).__name__} has no place for it")
-    narrow(built, shards)
+    downs = {name.removesuffix(f".{stacked.DOWN}"): key for key, name in built.places.items() if key in stored.shapes}
+    narrow(
+        built, shards, lambda owner: stored.down_scheme(downs[owner], owner, recipe, gpu) if owner in downs else None
+    )
     for key in built.left_out:
         scales.skip(key.rpartition(".")[0])
     experts.read(model, built.places, stored, recipe, gpu, scales, device)
@@ -94,7 +98,7 @@ def quantize(
     """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
     linears_to_quantize(empty)  # raises before anything is read
     built = skeleton.build(empty, shards, dtype, stored := experts.StoredExperts(empty, shards))
-    narrow(built, shards)
+    narrow(built, shards, lambda _: scheme)
     model, firsts, names = built.model, dict[str, rounding.Quantized](), linears_to_quantize(built.model)
     experts.quantize(model, built.places, stored, scheme, device)
     keys = {model.get_parameter(name): key for key, name in built.places.items()}  # a tied weight has several names
