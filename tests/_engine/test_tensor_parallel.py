@@ -14,7 +14,7 @@ from support.graphs import in_layers, rewrites
 from support.mixtures import EXPERTS, looped, mixture
 from support.models import byte_tokenizer, save, tiny_decoder
 from support.packed import PACKINGS
-from support.ranks import Ranks
+from support.ranks import Ranks, own_part
 from support.saving import output
 from torch._dynamo.utils import counters
 
@@ -26,9 +26,10 @@ from torchweld._engine.parallel import groups
 from torchweld._hf.experts import parts as expert_parts
 from torchweld._hf.live.weights import Weights
 from torchweld._hf.loading import loader, quantized
-from torchweld._hf.tensor_parallel import experts
+from torchweld._hf.tensor_parallel import experts, sums
 from torchweld._ir import gpus
 from torchweld._ops.weight_only import WeightOnlyLinear
+from torchweld.distributed import all_reduce
 
 CPU = torch.device("cpu")
 PROMPTS = [[5], list(range(20, 57)), list(range(100, 109))]
@@ -292,6 +293,74 @@ def test_experts_with_scales_from_a_ranks_own_columns_are_as_close_as_one_ranks(
 def test_experts_that_the_vendors_tools_wrote(two, name, split):
     expected = torchweld.load(folder := Path(SAMPLES, name), dtype="float32", device="cpu")
     check_experts(two.run(_on_loading_experts, folder), expected, split)
+
+
+def _on_generating_with_experts(folder, quant, size, device):
+    # On a GPU the ranks share it.
+    options = {
+        "tensor_parallel_size": size,
+        "gpu_memory_utilization": 0.1,
+        "backend": "torchweld" if size > 1 else None,
+    }
+    llm = architectures.engine(folder, quant=quant, device=device, **options)
+    unfused = [str(each) for each in llm.report.missed if each.fusion == "all_reduce_norm"]
+    return architectures.answers(llm), llm.report.counts.get("all_reduce_norm"), unfused
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "width", "fused"), [("glm4_moe", 128, 4), ("gpt_oss", 256, 2)])
+def test_split_experts_give_one_ranks_tokens_and_every_sum_fuses(two, kind, width, fused, device, tmp_path):
+    """The first has whole experts beside shared ones. The second is split by width, and has no plan for attention."""
+    sizes = {"intermediate_size": width, "num_hidden_layers": 2, "n_shared_experts": 2, "initializer_range": 0.1}
+    folder, device = save(tmp_path, mixture(kind, head_dim=64, **sizes)), "cuda:0" if device == "cuda" else device
+    tokens, _, _ = _on_generating_with_experts(folder, "int4", 1, device)
+    assert two.run(_on_generating_with_experts, folder, "int4", 2, device) == [(tokens, fused, [])] * 2
+    assert len({token for answer in tokens for token in answer}) > 12
+
+
+SUMS = {
+    "after a view": (lambda a, b: all_reduce(a.t()).view(2, 8) + all_reduce(b.view(2, 8)), 1),
+    "read twice": (lambda a, b: ((total := all_reduce(a)) + all_reduce(b)) * total, 2),
+    "of two dtypes": (lambda a, b: all_reduce(a.bfloat16()) + all_reduce(b), 2),
+    "plus what every rank has": (lambda a, b: all_reduce(a) + b, 1),
+}
+
+
+def _on_postponing_sums(name):
+    counts, terms = [], [own_part(4, 4, dtype=torch.float32, seed=seed) for seed in (0, 1)]
+
+    def backend(module, inputs):
+        sums.postpone(module, dist.group.WORLD.group_name)
+        counts.append(sum("all_reduce" in str(node.target) for node in module.graph.nodes))
+        return module.forward
+
+    function = SUMS[name][0]
+    torch.testing.assert_close(torch.compile(function, backend=backend, fullgraph=True)(*terms), function(*terms))
+    return counts
+
+
+@pytest.mark.sweep(name=["after a view", "read twice"])
+@pytest.mark.parametrize("name", SUMS)
+def test_all_reduces_merge_only_where_the_result_stays_the_same(two, name):
+    assert two.run(_on_postponing_sums, name) == [[SUMS[name][1]]] * 2
+
+
+def _on_counting_sums(folder):
+    counts = []
+
+    def backend(module, inputs):
+        counts.append(sum("all_reduce" in str(node.target) for node in module.graph.nodes))
+        return module.forward
+
+    llm = architectures.engine(folder, device="cpu", tensor_parallel_size=2, backend=backend)
+    return architectures.answers(llm), set(counts)
+
+
+@pytest.mark.full
+def test_routed_and_shared_experts_share_one_all_reduce(two, tmp_path):
+    """A layer's graph so has two: that of the layer before it, and the attention's."""
+    expected = architectures.greedy_answers(model := mixture("glm4_moe", num_hidden_layers=2))
+    assert two.run(_on_counting_sums, save(tmp_path, model)) == [(expected, {2})] * 2
 
 
 def _on_running(folder):

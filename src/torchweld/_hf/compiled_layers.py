@@ -25,13 +25,13 @@ from torchweld._compat.compiler import maybe_mark_dynamic
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import isolation
 from torchweld._hf.decoder import Decoder, LayerOutput, rerouted
+from torchweld._hf.tensor_parallel import sums
 from torchweld.distributed import all_reduce
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 Axes = Callable[[Tensor], list[int]]
 
 _GRAPHS_PER_LAYER = 8  # room for models whose layers all differ
-_ALL_REDUCE = ["_c10d_functional.all_reduce", "_c10d_functional.wait_tensor"]
 
 
 def _added(terms: tuple[Tensor, ...], group: Any) -> Tensor:
@@ -129,6 +129,8 @@ def _compile(
     module: GraphModule,
     inputs: list[Any],
 ) -> Callable[..., Any]:
+    if group_name is not None:
+        sums.postpone(module, group_name)
     returns_terms = chained and _return_terms_of_last_add(module)
     is_partial = returns_terms and _return_partial_term(module, group_name)
     with _report.collecting() as report:
@@ -163,9 +165,7 @@ def _return_partial_term(module: GraphModule, group_name: str | None) -> bool:
     if term.target is F.dropout and term.args[2:3] == (False,) and term.args[0] is term.prev:  # it is not training
         wait = term.prev
     summing, others = wait.prev, [each for each in output.all_input_nodes if each is not term]
-    if [str(summing.target), str(wait.target)] != _ALL_REDUCE or summing.args[1:] != ("sum", group_name):
-        return False
-    if wait.args != (summing,) or len(others) != 1 or not term.users or len(wait.users) > 1:
+    if not sums.term_of(wait, group_name) or wait.args != (summing,) or len(others) != 1 or not term.users:
         return False
     output.args = ((others[0], summing.args[0]),)
     for node in dict.fromkeys((term, wait, summing)):
