@@ -10,7 +10,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torchweld._compat import hf
-from torchweld._hf import architectures
+from torchweld._hf import architectures, written_weights
 from torchweld._hf.experts import stacked
 from torchweld._hf.loading import linears
 
@@ -49,8 +49,9 @@ def _heads(module: Module) -> Iterator[Module]:
     if isinstance(module, PreTrainedModel):  # as `load` chooses
         stacks = architectures.text_stacks(module)
         inside = {layer for stack in stacks for layer in stack.modules()}
+        written = written_weights.layers(module)
         for name, layer in module.named_modules():
-            if is_candidate(layer) and (layer not in inside or hf.is_kept_in_fp32(module, name)):
+            if name in written or (is_candidate(layer) and (layer not in inside or hf.is_kept_in_fp32(module, name))):
                 yield layer
         heads = [module.get_output_embeddings(), *(getattr(stack, "pooler", None) for stack in stacks)]
         yield from (head for head in heads if isinstance(head, Module))

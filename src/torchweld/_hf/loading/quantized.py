@@ -15,7 +15,7 @@ from torchweld._checkpoint.scales import Scales
 from torchweld._checkpoint.schemes import AnyScheme, Recipe, Scheme, WeightOnly
 from torchweld._checkpoint.shards import Shards
 from torchweld._compat import hf
-from torchweld._hf import architectures, selection
+from torchweld._hf import architectures, selection, written_weights
 from torchweld._hf.experts import stacked
 from torchweld._hf.experts.layer import has_quantized_experts
 from torchweld._hf.loading import experts, kv_scales, linears, skeleton
@@ -58,7 +58,7 @@ def read(
     for key in built.left_out:
         scales.skip(key.rpartition(".")[0])
     experts.read(model, built.places, stored, recipe, gpu, scales, device)
-    holders = defaultdict[object, list[str]](list)
+    holders, written = defaultdict[object, list[str]](list), written_weights.layers(empty)
     for name, module in model.named_modules():
         for weight in module.parameters(recurse=False):
             holders[weight].append(name)
@@ -74,6 +74,10 @@ def read(
         if hf.is_kept_in_fp32(model, owner) and not is_int8:  # as T5 does
             what = f"{key} holds FP8 codes" if isinstance(scheme, Scheme) else packed.holding(key, shards)
             raise ValueError(f"{what}, but {type(model).__name__} casts that layer's input to its weight's dtype")
+        if owner in written:
+            raise ValueError(
+                f"{packed.holding(key, shards)}, but {type(model).__name__} rewrites that weight as it runs"
+            )
         if len(tied := holders[linear.weight]) > 1:
             raise ValueError(f"{packed.holding(key, shards)}, but {tied[0]} and {tied[1]} share that weight")
         model.set_submodule(owner, linears.from_codes(key, scheme, linear.bias, shards, scales, device))
@@ -129,6 +133,7 @@ def linears_to_quantize(model: PreTrainedModel) -> list[str]:
     if any(stacked.layers(model)):  # elsewhere they are quantized, and stored state dicts have them so
         heads += selection.routers(model)
     chosen = {layer for stack in stacks for layer in stack.modules()}
+    chosen -= set(map(model.get_submodule, written_weights.layers(model)))
     chosen -= {layer for head in heads if isinstance(head, torch.nn.Module) for layer in head.modules()}
     chosen = {layer for layer in chosen if linears.is_linear(layer) or linears.is_transposed_linear(layer)}
     if not chosen:

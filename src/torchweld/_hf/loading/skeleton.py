@@ -2,6 +2,7 @@
 
 transformers renames tensors, ties them and sets up buffers in ways that differ by model. So it is handed
 a stand-in for each large matrix, one row of NaN that poses as many, and we see where each lands.
+Those that it cuts up or joins are handed to it whole, in a second try.
 """
 
 import copy
@@ -63,15 +64,29 @@ def check_size(empty: PreTrainedModel, shards: Shards) -> None:
             )
 
 
-def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: StoredExperts | None = None) -> Skeleton:
-    stand_ins = {key: _stand_in(shape, dtype) for key, shape in experts.shapes.items()} if experts else {}
+def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: StoredExperts) -> Skeleton:
+    built = _build(empty, shards, dtype, experts, set())
+    if _changed_stand_in(built) is None:
+        return built
+    whole = {key for key in built.left_out if key in shards.entries and not shards.entries[key].holds_codes}
+    del built  # what transformers has joined takes memory
+    if name := _changed_stand_in(built := _build(empty, shards, dtype, experts, whole)):
+        raise ValueError(f"transformers rearranges or casts {name} on load, so it cannot be read as codes or in parts")
+    return built
+
+
+def _build(
+    empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: StoredExperts, whole: set[str]
+) -> Skeleton:
+    """The tensors in `whole` are read now, however large."""
+    stand_ins = {key: _stand_in(shape, dtype) for key, shape in experts.shapes.items() if key not in whole}
     tensors = {}
     for key, entry in shards.entries.items():
-        if is_scale(key) or key in stand_ins or (experts and key in experts.hidden):
+        if is_scale(key) or key in stand_ins or key in experts.hidden:
             continue
         if dtype == torch.float16 and hf.is_kept_in_fp32(empty, key) and not entry.holds_codes:
             tensors[key] = shards.read(key)
-        elif _is_read_later(key, entry):
+        elif _is_read_later(key, entry) and key not in whole:
             stand_ins[key] = _stand_in(entry.shape, dtype)
         elif entry.holds_codes:
             raise ValueError(f"{key} holds 8-bit codes, but only the weights of linear layers may")
@@ -92,10 +107,7 @@ def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: S
     check_complete(model, info)
     names = {_identity(parameter): name for name, parameter in model.named_parameters()}
     places = {key: names[_identity(each)] for key, each in stand_ins.items() if _identity(each) in names}
-    left_out = sorted(stand_ins.keys() - places.keys())
-    if left_out:
-        _check_no_stand_in_was_changed(model, set(places.values()))
-    return Skeleton(model, places, left_out, sorted(info["unexpected_keys"]))
+    return Skeleton(model, places, sorted(stand_ins.keys() - places.keys()), sorted(info["unexpected_keys"]))
 
 
 def check_complete(model: PreTrainedModel, info: dict[str, Any]) -> None:
@@ -124,7 +136,9 @@ def _identity(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
-def _check_no_stand_in_was_changed(model: PreTrainedModel, placed: set[str]) -> None:
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name not in placed and tensor.is_floating_point() and tensor.sum().isnan():
-            raise ValueError(f"transformers rearranges or casts {name} on load, so it cannot be quantized or split")
+def _changed_stand_in(built: Skeleton) -> str | None:
+    """The name of a tensor that transformers has made out of stand-ins."""
+    tensors = (*built.model.named_parameters(), *built.model.named_buffers()) if built.left_out else ()
+    placed = set(built.places.values())
+    floats = ((name, each) for name, each in tensors if name not in placed and each.is_floating_point())
+    return next((name for name, each in floats if each.sum().isnan()), None)
