@@ -60,3 +60,10 @@ def test_codes_that_a_model_would_rewrite_are_refused(tmp_path):
     store_as_codes(save(tmp_path, rwkv(1)), key := "rwkv.blocks.1.attention.output.weight")
     with pytest.raises(ValueError, match=f"{key} holds 8-bit codes, but RwkvForCausalLM rewrites that weight"):
         load(tmp_path, device="cpu")
+
+
+def test_experts_in_one_matrix_get_a_warning_and_a_remark(tmp_path, caplog):
+    llm = engine(save(tmp_path, tiny("dbrx")), quant="fp8", device="cpu")
+    remarks = [each.module for each in llm.report.missed if "never quantized" in each.reason]
+    assert remarks == [f"transformer.blocks.{n}.ffn.experts.mlp" for n in range(4)]
+    assert caplog.text.count("DbrxExpertGLU runs as transformers wrote it") == 1

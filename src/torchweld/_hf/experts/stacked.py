@@ -45,11 +45,12 @@ def is_understood(layer: Any) -> bool:
     return {name for name, _ in layer.named_parameters(recurse=False)} == weights | biases and flags <= _FLAGS
 
 
-def layers(model: PreTrainedModel) -> Iterator[tuple[str, Module]]:
-    """Those of the text side that hold unquantized experts in one tensor, understood or not."""
+def layers(model: PreTrainedModel, flat_too: bool = False) -> Iterator[tuple[str, Module]]:
+    """Those of the text side that hold unquantized experts in one tensor, understood or not. A flat one is a matrix."""
     inside = {layer for stack in architectures.text_stacks(model) for layer in stack.modules()}
     for name, layer in model.named_modules():
-        is_stacked = any(weight.dim() > 2 for weight in layer.parameters(recurse=False))
+        axes = {own: each.dim() for own, each in layer.named_parameters(recurse=False) if not own.endswith("bias")}
+        is_stacked = any(count > 2 or (flat_too and count == 2 and own != "weight") for own, count in axes.items())
         if layer in inside and is_stacked and "expert" in f"{name} {type(layer).__name__}".lower():
             yield name, layer
 
@@ -63,7 +64,7 @@ def remarks(model: PreTrainedModel) -> list[Remark]:
     reason = "{} runs as transformers wrote it, and is never quantized: it is not one of the ExpertsInterface's"
     return [
         Remark("matmul", name, "", reason.format(type(layer).__name__))
-        for name, layer in layers(model)
+        for name, layer in layers(model, flat_too=True)
         if not is_understood(layer)
     ]
 
