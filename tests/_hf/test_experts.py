@@ -43,6 +43,7 @@ def test_experts_compute_what_linear_layers_would(kind, quant, tmp_path):
     )
     assert loaded.get_submodule(EXPERTS).down_proj.expert(0).in_features == 128
     assert all(each.dim() < 3 for each in loaded.parameters())
+    loaded.set_attn_implementation(original.config._attn_implementation)  # with sinks, ours rounds unlike eager code
     assert_same_bits(output(quantize_(original, quant)), output(loaded))
 
 
