@@ -120,12 +120,12 @@ def test_a_batch_may_outgrow_a_step_and_the_cache(monkeypatch, device, caplog):
     assert not slow_paths(caplog)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["llama", "diffllama"])  # the second keeps its own attention
 @pytest.mark.usefixtures("uncompiled")
 def test_a_step_ahead_leaves_no_trace(kind, monkeypatch, caplog):
     monkeypatch.setattr(generate, "_RUN_AHEAD", ("cpu",))
     monkeypatch.setattr(lockstep, "_FIRST_ANSWER", 1)
-    models, inputs = pair(kind, num_hidden_layers=2, num_local_experts=4), padded([15, 3])
+    models, inputs = pair(kind, num_hidden_layers=2), padded([15, 3])
     asked = {"return_dict_in_generate": True, "output_logits": True}
     for call in ({"eos_token_id": list(range(0, 260, 5)), "max_new_tokens": 99}, {"max_new_tokens": 35}):
         ours, theirs = both(models, "generate", **inputs, **asked, **call, pad_token_id=1)
