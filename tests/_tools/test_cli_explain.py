@@ -112,7 +112,7 @@ def test_a_model_that_reads_values_needs_its_weights(tmp_path):
     [
         (["--gpu", "h1000"], "choose from a100"),
         (["--require", "norm_quant"], "FUSION=COUNT"),
-        (["--require", "norm=3"], "unknown fusion 'norm'"),
+        (["--require", "norms=3"], "unknown fusion 'norms'"),
         (["--quant", "fp4"], "choose from fp8"),
     ],
 )

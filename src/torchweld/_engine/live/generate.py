@@ -83,7 +83,7 @@ def decode(
     pad = generation.pad_token(config) if any(hasattr(each, "eos_token_id") for each in criteria) else None
     pad = None if pad is None else pad.to(input_ids.device)
     is_open = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    process = sampling.quickened(processors) if input_ids.is_cuda else processors
+    process: Any = sampling.quickened(processors) if input_ids.is_cuda else processors
     width, logits = input_ids.shape[1], batch.prefill()
     while True:
         scores = process(input_ids, logits)

@@ -21,7 +21,7 @@ def quickened(processors: Iterable[Any]) -> LogitsProcessorList:
     return steps
 
 
-def _is_plain(warper: Any, kind: type) -> bool:
+def _is_plain(warper: Any, kind: Any) -> bool:
     return type(warper) is kind and warper.filter_value == -math.inf and warper.min_tokens_to_keep == 1
 
 
