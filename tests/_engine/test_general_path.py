@@ -12,12 +12,12 @@ from support.processes import torchweld_command
 from torchweld import LLM, SamplingParams, load, quantize_
 from torchweld._ops.weight_only import WeightOnlyLinear
 
-SAMPLE = ["qwen3_5_text", "lfm2", "granitemoehybrid", "gemma4_text", "deepseek_v3", "gpt_oss", "mpt", "rwkv"]
+SAMPLE = ["qwen3_5_text", "lfm2", "granitemoehybrid", "gemma4_text", "diffllama", "gpt_oss", "mpt", "rwkv"]
 
 
 @pytest.mark.parametrize(
     "kind",
-    [*SAMPLE, *(pytest.param(each, marks=pytest.mark.full) for each in ("qwen3_next", "mamba2", "glm4_moe_lite"))],
+    [*SAMPLE, *(pytest.param(each, marks=pytest.mark.full) for each in ("qwen3_next", "mamba2"))],
 )
 def test_mixed_batches_give_transformers_tokens(kind, device):
     """`make models` does this for every architecture, and compiles."""

@@ -6,6 +6,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import torch
 import triton
 from support import compile_kernels
 from support.cases import CELLS, EPILOGUES, PRODUCERS
@@ -99,6 +100,16 @@ def test_experts_build_and_fit_in_shared_memory(arch, name, tokens, built):
     # Codes on both sides stay in shared memory, so nothing is decoded into the registers of running products.
     assert name.endswith("_codes") or not (kernel["leaves_products_running"] or kernel["flushes_subnormals"]), kernel
     assert kernel["spilled_bytes"] == 0 or arch != "sm_90", kernel
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("heads", "kind"), [(16, "bf16"), (128, "bf16"), (20, "fp8"), (16, "fp32")])
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_latent_attention_builds_and_fits_in_shared_memory(arch, heads, kind, built):
+    dtype, fp8 = torch.float32 if kind == "fp32" else torch.bfloat16, kind == "fp8" and arch not in ("sm_80", "gfx942")
+    kernels = built(compile_kernels.build_latents, arch, heads, dtype, fp8)
+    assert bool(kernels) == (kind != "fp32" or arch in ("sm_90", "sm_100"))
+    assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 
 
 @pytest.mark.sweep(arch=["sm_90", "sm_100"])

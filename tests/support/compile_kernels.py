@@ -17,7 +17,7 @@ from support.cases import EPILOGUES, activations, dtype_of, make_op
 from support.experts import make_experts
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
-from support.paging import make_paged
+from support.paging import make_latent, make_paged
 from support.rope import make_rope
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
@@ -188,6 +188,14 @@ def build_sinks(arch, fp8):
         spec = make_paged("cpu", chunks, **case, **more).spec
         for kernel in build_op(AttentionOp(spec, EPILOGUES[epilogue](spec.queries)), gpu):
             yield {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "spilled_bytes": spilled_bytes(kernel)}
+
+
+def build_latents(arch, heads, dtype=torch.bfloat16, fp8=False):
+    """With DeepSeek's sizes."""
+    gpu, chunks = use_absent_gpu(arch), [*[(1, 273 + row) for row in range(32)], (40, 300)]
+    spec = make_latent("cpu", chunks, 512, 64, heads, shared=272, dtype=dtype, fp8=fp8).spec
+    for kernel in build_op(AttentionOp(spec), gpu):
+        yield {"name": kernel.name, "shared_bytes": kernel.metadata.shared}
 
 
 def build_all_reduces(arch):

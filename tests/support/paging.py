@@ -57,3 +57,25 @@ def make_paged(device, chunks, shared=0, padded=False, unused=torch.nan, **case)
     keys, values = (pool.to(like.dtype) for pool in pools)
     spec = dataclasses.replace(dense[0], queries=queries, keys=keys, values=values, paging=paging)
     return Paged(spec, [(each, own.tolist()) for each, own in zip(dense, places, strict=True)])
+
+
+def make_latent(device, chunks, latent_size=64, rotary_size=16, heads=4, **case):
+    """The oracle's keys are whole, and its values are their latents, with zeros for the rotary part."""
+    size, scale = latent_size + rotary_size, 0.11
+    spec, sequences = make_paged(device, chunks, heads=(heads, 1), size=size, scale=scale, **case)
+    latents, rotary = (each.contiguous() for each in spec.keys.split([latent_size, rotary_size], -1))
+    spec = dataclasses.replace(spec, keys=rotary, values=latents, value_scale=spec.key_scale, is_latent=True)
+    if spec.key_scale is not None:  # other scales for the same products
+        queries = torch.cat([spec.queries[..., :latent_size], spec.queries[..., latent_size:] / 2], -1)
+        spec = dataclasses.replace(spec, queries=queries, key_scale=spec.key_scale * 2)
+    own = [
+        (each, each.keys.float().index_fill(3, torch.arange(latent_size, size, device=device), 0), places)
+        for each, places in sequences
+    ]
+    return Paged(
+        spec,
+        [
+            (dataclasses.replace(each, values=values.to(each.keys.dtype), value_scale=each.key_scale), places)
+            for each, values, places in own
+        ],
+    )

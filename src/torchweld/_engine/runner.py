@@ -71,6 +71,8 @@ def choose_backend(backend: Any, disabled: Iterable[str], device: torch.device) 
 def _set_up_attention(model: PreTrainedModel, disabled: frozenset[str], options: Options) -> probe.AttentionSupport:
     if "attention" in disabled:
         probe.keep_own(model, "attention is disabled")
+    else:
+        probe.absorb_latents(model)
     support = probe.support_of(model)
     holds_codes = support.windows and kv_codes.has_fp8(model.device)  # or else each step would widen the whole cache
     if options.kv_cache_dtype != "auto":

@@ -220,6 +220,13 @@ class Attention(Generic[T]):
     sizes_vary: bool = False  # from call to call, so a kernel that must be planned for each size does not pay
     paging: Paging[T] | None = None
     sinks: T | None = None  # [heads]: one more score in each softmax, neither scaled nor capped, with a value of zero
+    # With paging: `values` are latents, and a slot's key is its value followed by its entry in `keys`, the rotary part.
+    is_latent: bool = False
+
+    @property
+    def sized_like_output(self) -> T:
+        """Its last axis is the head size of the result."""
+        return self.values if self.is_latent else self.queries
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from torchweld._reference import attention as reference
 from torchweld._reference import paged_attention
 
 HEAD_SIZES = range(8, 257, 8)  # that the kernels take
+LATENT_SIZES, ROTARY_SIZES = range(8, 513, 8), range(8, 129, 8)
 
 # Measured on an H100. Up to these sizes our kernel with its epilogue is ahead of cuDNN and a quantize kernel.
 _MOST_QUERIES = 127
@@ -44,9 +45,9 @@ def _check(spec: Attention[Tensor]) -> None:
         check_shape("keys", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
     else:
         check_shape("queries", q, (*q.shape[:2], 1, q.shape[3]))
-        check_shape("keys", k, (*k.shape[:2], PAGE_SIZE, q.shape[3]))
+        check_shape("keys", k, (*k.shape[:2], PAGE_SIZE, q.shape[3] - spec.is_latent * v.shape[-1]))
         check_operand("table", spec.paging.table, (torch.int32,), q)
-    check_shape("values", v, k.shape)
+    check_shape("values", v, (*k.shape[:3], v.shape[-1]) if spec.is_latent and spec.paging else k.shape)
     if q.shape[1] == 0 or q.shape[3] == 0:
         raise ValueError(f"queries need heads that are not empty, but have shape {list(q.shape)}")
     if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
@@ -91,7 +92,12 @@ def _outputs_of(op: AttentionOp[Any]) -> outputs.Outputs:
 
 def _gpu_for(spec: Attention[Any], device: torch.device) -> Gpu | None:
     needs = Needs.FP8 if spec.keys.dtype == FP8 else Needs.KERNELS
-    return gpu_for(device, needs) if spec.queries.shape[3] in HEAD_SIZES else None
+    gpu, size = gpu_for(device, needs), spec.sized_like_output.shape[3]
+    if not spec.is_latent:
+        return gpu if size in HEAD_SIZES else None
+    if gpu and spec.queries.dtype == torch.float32 and size > HEAD_SIZES[-1] and not gpu.large_shared_memory:
+        return None  # the smallest tiles take 104 KB
+    return gpu if size in LATENT_SIZES and spec.keys.shape[3] in ROTARY_SIZES else None
 
 
 def _with_epilogue(op: AttentionOp[Tensor], value: Tensor) -> dict[str, Tensor]:
@@ -128,7 +134,7 @@ class _EpilogueChoice:
     """Runs an op's epilogue in its kernels where they can, or else in a row kernel after them."""
 
     def __init__(self, op: AttentionOp[Operand], gpu: Gpu, device: torch.device, kernels: Callable[..., Any]) -> None:
-        (_, heads, _, head_size), quant = op.producer.queries.shape, op.epilogue
+        heads, head_size, quant = op.producer.queries.shape[1], op.producer.sized_like_output.shape[3], op.epilogue
         self._width = heads * head_size
         self.after = rows.plan_epilogue(op, op.producer.queries.dtype, self._width, device)
         stored = _outputs_of(plain := dataclasses.replace(op, epilogue=None))
@@ -189,7 +195,7 @@ class _PagedPlan:
 
         self._spec = spec = op.producer
         self._choice = _EpilogueChoice(op, gpu, device, PagedKernels)
-        self._may_be_dense = not spec.window and reference.has_plain_softmax(spec)
+        self._may_be_dense = not (spec.window or spec.is_latent) and reference.has_plain_softmax(spec)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         assert self._spec.paging is not None
@@ -236,8 +242,8 @@ class AttentionFamily(Family):
         if all(isinstance(size, int) for each in sized for size in each.shape):  # or else at run time, with no guard
             _check(spec)
         outputs.check_epilogue(op.epilogue, spec.queries)
-        batch, heads, count, head_size = spec.queries.shape
-        return _outputs_of(op)(spec.queries, (batch, count, heads * head_size))
+        batch, heads, count, _ = spec.queries.shape
+        return _outputs_of(op)(spec.queries, (batch, count, heads * spec.sized_like_output.shape[3]))
 
     def reference(self, op: AttentionOp[Tensor]) -> dict[str, Tensor]:
         return _with_epilogue(op, _attend(op.producer, may_look=op.producer.queries.is_cpu))

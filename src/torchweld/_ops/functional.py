@@ -116,14 +116,16 @@ def _attention_op(*arguments: Any) -> AttentionOp[Any]:
 
 
 def _paged_attention_op(*arguments: Any) -> AttentionOp[Any]:
-    q, k, v, key_scale, value_scale, sinks, table, sizes, scale, window, softcap = arguments
+    q, k, v, key_scale, value_scale, sinks, table, sizes, scale, window, softcap, is_latent = arguments
     dense = _attention_op(q, k, v, None, None, key_scale, value_scale, sinks, None, scale, True, window, softcap)
-    return AttentionOp(dataclasses.replace(dense.producer, paging=Paging(table, sizes)))
+    return AttentionOp(dataclasses.replace(dense.producer, paging=Paging(table, sizes), is_latent=is_latent))
 
 
-def paged_attention(tensors: Sequence[Any], scale: float | None, window: int | None, softcap: float | None) -> Tensor:
+def paged_attention(
+    tensors: Sequence[Any], scale: float | None, window: int | None, softcap: float | None, is_latent: bool = False
+) -> Tensor:
     """`tensors` are the queries, keys and values, two scales and the sinks or None, and the fields of `Paging`."""
-    return eager.call(ATTENTION, _paged_attention_op, tensors, scale, window, softcap)[0]
+    return eager.call(ATTENTION, _paged_attention_op, tensors, scale, window, softcap, is_latent)[0]
 
 
 def attention(tensors: Sequence[Any], quant: Quant | None, *constants: Any) -> list[Tensor]:

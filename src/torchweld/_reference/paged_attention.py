@@ -22,15 +22,19 @@ def as_dense(spec: Attention[Tensor], queries: Tensor, block_table: int, slots: 
         return wide[pages, :, offsets].view(cache.dtype).transpose(0, 1)[None]
 
     keys, values = gathered(spec.keys), gathered(spec.values)
+    if spec.is_latent:
+        values = attention.dequantized(values, spec.value_scale, queries.dtype)
+        keys = torch.cat([values, attention.dequantized(keys, spec.key_scale, queries.dtype)], -1)
+        spec = dataclasses.replace(spec, key_scale=None, value_scale=None, is_latent=False)
     return dataclasses.replace(spec, queries=queries.transpose(0, 2), keys=keys, values=values, paging=None)
 
 
 def attend(spec: Attention[Tensor]) -> Tensor:
     """Prefix items only save reading, so they play no part here."""
     assert spec.paging is not None
-    sizes, (tokens, heads, _, head_size) = WorkSizes(*spec.paging.sizes.tolist()), spec.queries.shape
+    sizes, (tokens, heads, _, _) = WorkSizes(*spec.paging.sizes.tolist()), spec.queries.shape
     items = spec.paging.table[sizes.start : sizes.end].view(-1, len(WorkItem._fields))
-    rows = spec.queries.new_zeros(tokens, 1, heads * head_size)
+    rows = spec.queries.new_zeros(tokens, 1, heads * spec.sized_like_output.shape[3])
     for item in map(WorkItem._make, items[: sizes.decodes + sizes.prefills].tolist()):
         if item.tokens and item.length:
             own = slice(item.first, item.first + item.tokens)

@@ -1,5 +1,6 @@
 """The function that transformers' attention modules call, and what a cache hands it."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from torchweld._hf.attention import kv_codes
+from torchweld._hf.attention import kv_codes, latent
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8
 from torchweld._ops import functional
 from torchweld._reference.attention import dequantized, softmax
@@ -39,6 +40,18 @@ def as_cached(tensor: Tensor | Cached) -> Cached:
     return tensor if isinstance(tensor, Cached) else Cached(tensor)
 
 
+@dataclass(frozen=True)
+class Unexpanded:
+    """What the cache gave for a latent."""
+
+    cached: Any
+
+
+def unexpanded(latents: Any, rotary: Any) -> tuple[Unexpanded, Any]:
+    """Stands in for a module's `expand_kv`."""
+    return Unexpanded(latents), rotary
+
+
 def wants_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
     return getattr(module, "is_causal", True) if is_causal is None else is_causal
 
@@ -46,7 +59,7 @@ def wants_causal(module: torch.nn.Module, is_causal: bool | None) -> bool:
 def attend(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor | Cached,
+    key: Tensor | Cached | Unexpanded,
     value: Tensor | Cached,
     attention_mask: Tensor | None,
     dropout: float = 0.0,
@@ -57,12 +70,19 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`s_aux` is transformers' name for sinks. Only with them does it return weights, if asked."""
+    if isinstance(key, Unexpanded):
+        latents, rotary = as_cached(key.cached), as_cached(value)
+        if latents.paging is not None:
+            paged = functools.partial(_over_latents, latents, rotary, s_aux, scaling or query.shape[3] ** -0.5, softcap)
+            return latent.absorbed(module, query, rotary.tensor.shape[3], paged), None
+        key, value = getattr(type(module), latent.EXPAND)(module, latents.plain(query.dtype), rotary.plain(query.dtype))
     keys, values, count = as_cached(key), as_cached(value), query.shape[2]
     if keys.paging is not None:
         tensors = (query, keys.operand(), values.operand(), keys.scale, values.scale, s_aux, *keys.paging)
         rows = functional.paged_attention(tensors, scaling, keys.window, softcap)
         return rows.unflatten(-1, (query.shape[1], -1)), None
     is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
+    is_beyond_the_op = is_beyond_the_op or keys.tensor.shape[3] != values.tensor.shape[3]
     causal = attention_mask is None and wants_causal(module, is_causal)
     if s_aux is not None and (is_beyond_the_op or kwargs.get("output_attentions")):  # SDPA has no sinks
         scores = _scores(query, keys.plain(query.dtype), scaling, softcap, kwargs.get("position_bias"))
@@ -89,6 +109,14 @@ def attend(
     dense = (query, k, v, None, attention_mask, *scales, s_aux)
     (rows,) = functional.attention(dense, None, scaling, causal, None, softcap)
     return rows.unflatten(-1, (query.shape[1], -1)), None
+
+
+def _over_latents(
+    latents: Cached, rotary: Cached, sinks: Tensor | None, scale: float, softcap: float | None, query: Tensor
+) -> Tensor:
+    assert latents.paging is not None
+    tensors = (query, rotary.operand(), latents.operand(), rotary.scale, latents.scale, sinks, *latents.paging)
+    return functional.paged_attention(tensors, scale, latents.window, softcap, is_latent=True)
 
 
 def _scores(query: Tensor, keys: Tensor, scaling: float | None, softcap: float | None, bias: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ from transformers.cache_utils import (
 )
 
 from torchweld._compat import hf
-from torchweld._hf.attention import kv_codes
+from torchweld._hf.attention import kv_codes, latent
 from torchweld._hf.attention.interface import NAMES, as_cached
 from torchweld._ops.fixed_buffers import FixedBuffers
 
@@ -106,7 +106,7 @@ def cache_parameter(module: torch.nn.Module) -> str | None:
 def install(attention: torch.nn.Module, k_scale: Tensor | None, v_scale: Tensor | None) -> None:
     """A layer with no scales needs this too: Dynamo does not tell layers apart by their hooks."""
     keyword = cache_parameter(attention)
-    if keyword is None or hasattr(attention, "kv_lora_rank"):
+    if keyword is None or (hasattr(attention, "kv_lora_rank") and latent.EXPAND not in vars(attention)):
         kind = type(attention).__name__
         raise ValueError(f"the checkpoint has a k_scale and a v_scale for {kind}, which caches no keys and values")
     position = list(inspect.signature(attention.forward).parameters).index(keyword)

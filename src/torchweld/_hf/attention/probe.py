@@ -17,8 +17,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 
 from torchweld._compat import generation, hf
 from torchweld._compiler.report import Remark
-from torchweld._hf.attention import interface
-from torchweld._ops.attention import HEAD_SIZES
+from torchweld._hf.attention import interface, latent
+from torchweld._ops.attention import HEAD_SIZES, LATENT_SIZES, ROTARY_SIZES
 
 ATTRIBUTE = "_torchweld_attention"  # of a model, and so of those that users have pickled
 _PROBING = "torchweld_probe"
@@ -89,6 +89,7 @@ def _mask(
 def _attend(
     module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, s_aux: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    key, is_latent = (key.cached, True) if isinstance(key, interface.Unexpanded) else (key, False)
     handed = [(each.role, each.layer) if isinstance(each, _Handed) else None for each in (key, value)]
     if None in handed or handed != [("key", key.layer), ("value", key.layer)] or key.layer in key.seen:
         raise _Lacking("its layers do not each attend once to their own cached keys and values")
@@ -96,12 +97,23 @@ def _attend(
         raise _Lacking("its mask is neither causal nor a sliding window")
     if extras := [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _UNUSED_TENSORS]:
         raise _Lacking(f"its attention takes {extras[0]}")
-    if key.tensor_shape != value.tensor_shape or query.shape[3] not in HEAD_SIZES:
+    if not is_latent and (key.tensor_shape != value.tensor_shape or query.shape[3] not in HEAD_SIZES):
         raise _Lacking("its head sizes are not all one multiple of 8 up to 256")
     if s_aux is not None and s_aux.shape != query.shape[1:2]:
         raise _Lacking("its attention sinks are not one for each head")
     key.seen[key.layer] = _Layer(attention_mask.window, s_aux is not None)
-    return query.transpose(1, 2).contiguous(), None
+    output = query.transpose(1, 2).contiguous()
+    return _of_latents(module, output, key.tensor_shape, value.tensor_shape) if is_latent else output, None
+
+
+def _of_latents(module: Any, query: Tensor, latents: torch.Size, rotary: torch.Size) -> Tensor:
+    """An output of the right shape, for a query of [batch, tokens, heads, size]."""
+    heads, size = query.shape[2:]
+    if (latents[1], rotary[1]) != (1, 1) or latents[3] not in LATENT_SIZES or rotary[3] not in ROTARY_SIZES:
+        raise _Lacking("its latent and rotary part are not multiples of 8, up to 512 and 128")
+    if reason := latent.obstacle(module, heads, size, latents[3], rotary[3]):
+        raise _Lacking(reason)
+    return query.new_zeros(*query.shape[:3], module.kv_b_proj.out_features // heads - (size - rotary[3]))
 
 
 AttentionInterface.register(_PROBING, _attend)
@@ -148,7 +160,7 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
         except RuntimeError:  # it reads values, as experts and some RoPE do
             layers = _layers(model)
     except Exception as error:  # the model's own attention is always right
-        keep_own(model, str(error) if isinstance(error, _Lacking) else f"a trial forward failed ({error!r:.200})")
+        keep_own(model, _reason(error))
     else:
         windows = tuple(layer.window for layer in layers)
         # With sinks ours returns weights too, to a call that asks for them.
@@ -159,6 +171,22 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
             vars(model)[ATTRIBUTE] = AttentionSupport(own, windows)
             hf.set_attention(model, interface.WITH_MASKS)
             generation.batch_with(_for_generate_batch)
+
+
+def absorb_latents(model: PreTrainedModel) -> None:
+    """Gives our attention to a model with latents, if it can take it. That pays only on a paged cache."""
+    for module in (modules := latent.modules(model)):
+        vars(module)[latent.EXPAND] = interface.unexpanded
+    try:
+        if modules:
+            windows = tuple(layer.window for layer in _layers(model))
+            vars(model)[ATTRIBUTE] = AttentionSupport(support_of(model).own, windows)
+    except Exception as error:
+        keep_own(model, _reason(error))
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, _Lacking) else f"a trial forward failed ({error!r:.200})"
 
 
 def _for_generate_batch(model: PreTrainedModel) -> str | None:
@@ -175,6 +203,8 @@ def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...
     own, message = support_of(model).own, f"{type(model).__name__} keeps its own attention: {reason}"
     vars(model)[ATTRIBUTE] = AttentionSupport(own, windows, (Remark("attention", *_first_attention(model), message),))
     hf.set_attention(model, own)
+    for module in latent.modules(model):
+        vars(module).pop(latent.EXPAND, None)
     if _caps_scores(model):
         model.set_attn_implementation("eager")  # transformers' SDPA function drops the cap
     _log.info(message)

@@ -50,6 +50,8 @@ class _SweepShape(NamedTuple):
     group: tl.constexpr  # heads that share their keys
     head_size: tl.constexpr
     block: tl.constexpr
+    rotary_size: tl.constexpr  # 0, unless the values are latents
+    rotary_block: tl.constexpr
     rows: tl.constexpr
     few_rows: tl.constexpr
     step: tl.constexpr
@@ -122,14 +124,14 @@ def _dot_dtype(spec: Attention[Operand]) -> torch.dtype:
 
 
 def _block(spec: Attention[Operand]) -> int:
-    return max(next_power_of_2(spec.queries.shape[3]), 32)
+    return max(next_power_of_2(spec.sized_like_output.shape[3]), 32)
 
 
 def problem_of(spec: Attention[Operand], batch: int, queries: int, slots: int) -> tiling.Problem:
     heads, key_heads, is_fp8 = spec.queries.shape[1], spec.keys.shape[1], spec.keys.dtype == FP8
     is_plain = spec.mask is None and spec.softcap is None and spec.window is None and not is_fp8
     sizes = (batch * key_heads, queries * heads // key_heads, slots, _block(spec), _dot_dtype(spec).itemsize)
-    return tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain)
+    return tiling.Problem(*sizes, is_fp8, _is_masked(spec), is_plain, spec.is_latent)
 
 
 def tiling_of(spec: Attention[Operand], gpu: Gpu, batch: int, queries: int, slots: int) -> tiling.Tiling:
@@ -141,7 +143,8 @@ class Kernels:
 
     def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         self._op, self._gpu, spec = op, gpu, op.producer
-        (_, self._heads, _, self._head_size), self._key_heads = spec.queries.shape, spec.keys.shape[1]
+        self._heads, self._key_heads = spec.queries.shape[1], spec.keys.shape[1]
+        self._head_size = spec.sized_like_output.shape[3]
         self._width = self._heads * self._head_size
         self._name = "attention" if op.epilogue is None else "attention_quant"
         (self._epilogue,) = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, gpu)
@@ -164,7 +167,7 @@ class Kernels:
             lengths=aligned(spec.lengths),
             key_scale=pointer(spec.key_scale),
             value_scale=pointer(spec.value_scale),
-            scale=self._head_size**-0.5 if spec.scale is None else spec.scale,
+            scale=spec.queries.shape[3] ** -0.5 if spec.scale is None else spec.scale,
             softcap=spec.softcap,
             window=spec.window,
             sinks=aligned(spec.sinks),
@@ -271,11 +274,13 @@ class AttentionKernels(Kernels):
 
 
 def sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries: bool, gpu: Gpu) -> _SweepShape:
-    _, heads, _, head_size = spec.queries.shape
+    heads, head_size = spec.queries.shape[1], spec.sized_like_output.shape[3]
+    rotary_size = spec.keys.shape[3] if spec.is_latent else 0
     dot_dtype, few_rows = _dot_dtype(spec), tiles.rows == tiling.FEW_ROWS
-    widens_fp8 = spec.keys.dtype == FP8 and dot_dtype == torch.float16
+    widens_fp8 = spec.keys.dtype == FP8 and dot_dtype == torch.float16 and not spec.is_latent
     return _SweepShape(
         **constants(heads=heads, group=heads // spec.keys.shape[1], head_size=head_size, block=_block(spec)),
+        **constants(rotary_size=rotary_size, rotary_block=max(next_power_of_2(rotary_size), 32)),
         **constants(rows=tiles.rows, few_rows=few_rows, step=tiles.step),
         **constants(is_split=tiles.splits > 1, longest_share=tiling.LONGEST_SHARE),
         **constants(dtype=spec.queries.dtype, dot_dtype=dot_dtype),

@@ -24,17 +24,26 @@ _WIDEN_PAIRS = tl.constexpr("""{
 
 @triton.jit
 def read_queries(operands: tl.tuple, queries: tl.tuple, shape: tl.tuple) -> tl.tuple:
-    """The queries as the tensor cores take them, and what turns their products into scores."""
+    """The queries as the tensor cores take them, their rotary part if any, and what turns products into scores."""
     columns = tl.arange(0, shape.block)[None, :]
-    pointers = row_of(operands.q, queries.batch, queries.head, queries.index)[:, None] + columns
-    tile = tl.load(pointers, queries.exists[:, None] & (columns < shape.head_size), 0.0)
+    rows = row_of(operands.q, queries.batch, queries.head, queries.index)[:, None]
+    tile = tl.load(rows + columns, queries.exists[:, None] & (columns < shape.head_size), 0.0)
+    rotary = tile
+    if shape.rotary_size:
+        columns = tl.arange(0, shape.rotary_block)[None, :]
+        rotary = tl.load(rows + shape.head_size + columns, queries.exists[:, None] & (columns < shape.rotary_size), 0.0)
     factor = operands.scale if operands.key_scale is None else operands.scale * tl.load(operands.key_scale)
     if tile.dtype != shape.dot_dtype:
         # FP8 widens fastest to fp16. A power of two brings each query into that range, exactly.
-        exponent = tl.maximum(tl.max(magnitude_bits(tile.to(tl.float32)), 1, keep_dims=True) >> 23, 64) - 14
-        tile = (tile.to(tl.float32) * ((254 - exponent) << 23).to(tl.float32, bitcast=True)).to(shape.dot_dtype)
+        largest = tl.max(magnitude_bits(tile.to(tl.float32)), 1, keep_dims=True)
+        if shape.rotary_size:
+            largest = tl.maximum(largest, tl.max(magnitude_bits(rotary.to(tl.float32)), 1, keep_dims=True))
+        exponent = tl.maximum(largest >> 23, 64) - 14
+        power = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        tile = (tile.to(tl.float32) * power).to(shape.dot_dtype)
+        rotary = (rotary.to(tl.float32) * power).to(shape.dot_dtype)
         factor *= (exponent << 23).to(tl.float32, bitcast=True)
-    return tile, factor * (LOG2_E if operands.softcap is None else 1.0 / operands.softcap)
+    return tile, rotary, factor * (LOG2_E if operands.softcap is None else 1.0 / operands.softcap)
 
 
 @triton.jit
@@ -53,10 +62,11 @@ def _read_slots(
     pages: tl.tensor,  # None for a dense cache
     inside: "tl.tensor | None",
     shape: tl.tuple,
-    PACKED: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    columns = tl.arange(0, shape.block // PACKED)[None, :]
-    exists = columns < shape.head_size // PACKED
+    columns = tl.arange(0, BLOCK)[None, :]
+    exists = columns < SIZE
     if shape.page_size:
         within = (
             queries.key_head * heads.head_stride + (start + tl.arange(0, shape.step)) % shape.page_size * heads.stride
@@ -96,14 +106,25 @@ def sweep(
 ) -> tl.tuple:
     """`span` is (begin, end, where a gap begins, the gap's length in whole steps)."""
     largest, total, sums = state
-    tile, factor = scaled_queries
+    tile, rotary, factor = scaled_queries
+    SIZE: tl.constexpr = shape.head_size
+    BLOCK: tl.constexpr = shape.block
+    if shape.rotary_size and operands.key_scale is not None:
+        latent_gain = tl.load(operands.value_scale) / tl.load(operands.key_scale)
     begin, end, gap_begin, gap = span
     for swept in range(begin, end - gap, shape.step):
         start = swept + tl.where(swept >= gap_begin, gap, 0)
         inside = None if ALL_SEEN else slots_to_read(start, end, ranges, shape)
         pages = _pages_of(queries, start, end, shape) if shape.page_size else None
-        keys = _read_slots(operands.k, queries, start, pages, inside, shape, 1).to(shape.dot_dtype)
-        scores = tl.dot(tile, keys.T, input_precision=shape.precision)
+        if shape.rotary_size:
+            latents = _read_slots(operands.v, queries, start, pages, inside, shape, SIZE, BLOCK).to(shape.dot_dtype)
+            keys = _read_slots(operands.k, queries, start, pages, inside, shape, shape.rotary_size, shape.rotary_block)
+            scores = tl.dot(tile, latents.T, input_precision=shape.precision)
+            scores = scores if operands.key_scale is None else scores * latent_gain
+            scores = tl.dot(rotary, keys.to(shape.dot_dtype).T, scores, input_precision=shape.precision)
+        else:
+            keys = _read_slots(operands.k, queries, start, pages, inside, shape, SIZE, BLOCK).to(shape.dot_dtype)
+            scores = tl.dot(tile, keys.T, input_precision=shape.precision)
         if ALL_SEEN and shape.keeps_order:  # scaled only in the subtraction below, which costs nothing
             raised, pending = tl.maximum(largest, tl.max(scores, 1) * factor), factor
         else:
@@ -120,11 +141,13 @@ def sweep(
         total = tl.fma(total, fading, weights if shape.few_rows else tl.sum(weights, 1, keep_dims=True))
         weights = weights.to(shape.dot_dtype)
         if shape.paired:
-            pairs = _read_slots(operands.v, queries, start, pages, inside, shape, 2)
+            pairs = _read_slots(operands.v, queries, start, pages, inside, shape, SIZE // 2, BLOCK // 2)
             even, odd = tl.inline_asm_elementwise(_WIDEN_PAIRS, "=r,=r,r", [pairs], (tl.float16, tl.float16), True, 2)
             sums = (tl.dot(weights, even, sums[0] * fading), tl.dot(weights, odd, sums[1] * fading))
+        elif shape.rotary_size:
+            sums = (tl.dot(weights, latents, sums[0] * fading, input_precision=shape.precision),)
         else:
-            values = _read_slots(operands.v, queries, start, pages, inside, shape, 1).to(shape.dot_dtype)
+            values = _read_slots(operands.v, queries, start, pages, inside, shape, SIZE, BLOCK).to(shape.dot_dtype)
             sums = (tl.dot(weights, values, sums[0] * fading, input_precision=shape.precision),)
     return largest, total, sums
 

@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     is_fp8: bool
     is_masked: bool  # so a step must fit in a word
     is_plain: bool  # no mask, cap or scale takes up registers
+    is_latent: bool = False
 
 
 class Tiling(NamedTuple):
@@ -39,6 +40,8 @@ class Tiling(NamedTuple):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
+    if problem.is_latent:
+        return _latent(problem, gpu)
     tiling = _few_queries(problem, gpu) if problem.rows <= _MOST_PACKED_AS_FEW else _many_queries(problem, gpu)
     return tiling if gpu.large_shared_memory else tiling._replace(stages=2 if gpu.warp_size == 32 else 1)
 
@@ -46,7 +49,7 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
     """For the decode tokens of a paged cache. Half of the stages go to the block table."""
     tiling = choose(problem, gpu)
-    if tiling.rows > FEW_ROWS:
+    if tiling.rows > FEW_ROWS or problem.is_latent:
         return tiling
     stages, programs = 5 if gpu.large_shared_memory else tiling.stages, problem.key_heads * cdiv(problem.rows, FEW_ROWS)
     if programs <= gpu.multiprocessors < 2 * programs:
@@ -77,10 +80,23 @@ def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
             step, stages = 2 * step, 3 if is_one_wave else 2
         elif is_one_wave:
             stages = 5
+    return _split(Tiling(FEW_ROWS, step, 4, stages), programs, problem.slots, gpu)
+
+
+def _split(tiling: Tiling, programs: int, slots: int, gpu: Gpu) -> Tiling:
     wanted = min(max(round(gpu.multiprocessors / programs), 1), _MOST_SPLITS)
-    spares = min(cdiv(problem.slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
-    splits = max(min(max(wanted, spares), cdiv(problem.slots, step)), 1)
-    return Tiling(FEW_ROWS, step, 4, stages, None, splits, wanted)
+    spares = min(cdiv(slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
+    return tiling._replace(splits=max(min(max(wanted, spares), cdiv(slots, tiling.step)), 1), wanted_splits=wanted)
+
+
+def _latent(problem: Problem, gpu: Gpu) -> Tiling:
+    """All heads share a slot, which is several times as wide as a plain one."""
+    if problem.itemsize == 4 or not gpu.large_shared_memory:
+        tiling = Tiling(FEW_ROWS, 16, 4, 1 if problem.itemsize == 4 else 2)
+    else:
+        tiling = Tiling(FEW_ROWS, 32, 4, 5) if problem.rows <= FEW_ROWS else Tiling(64, 32, 8, 5)
+    programs = problem.key_heads * cdiv(problem.rows, tiling.rows)
+    return _split(tiling, programs, problem.slots, gpu)
 
 
 def _many_queries(problem: Problem, gpu: Gpu) -> Tiling:

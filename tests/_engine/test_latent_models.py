@@ -1,0 +1,112 @@
+"""Models with latent attention in `LLM` and `optimize`: pages hold latents, and no key is expanded."""
+
+import statistics
+
+import pytest
+import torch
+from support.architectures import OWN_ATTENTION, PAGED, PROMPTS, answers, engine, greedy_answers, path_of, tiny
+from support.checks import relative_error
+from support.models import save
+from support.processes import torchweld_command
+from transformers import DynamicCache
+
+import torchweld
+from torchweld._checkpoint import rounding
+
+
+def deepseek(device="cpu"):
+    return tiny("deepseek_v3").to(device)
+
+
+def score_error(llm, model):
+    """Of a typical token of a prompt that takes several chunks."""
+    tokens, params = PROMPTS[1], torchweld.SamplingParams(max_tokens=1, prompt_logprobs=0)
+    (result,) = llm.generate([tokens], params, use_tqdm=False)
+    expected = model(torch.tensor([tokens], device=model.device), use_cache=True).logits[0].log_softmax(-1).cpu()
+    scored = zip(result.prompt_logprobs[1:], expected, tokens[1:], strict=False)
+    return statistics.median(abs(ours[token].logprob - float(theirs[token])) for ours, theirs, token in scored)
+
+
+@pytest.mark.sweep(kind=["deepseek_v3"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "deepseek_v2", "glm4_moe_lite", "minicpm3", "youtu", "axk1"])
+def test_llm_gives_transformers_tokens_and_expands_no_key(kind, device, monkeypatch):
+    expected = greedy_answers(model := tiny(kind).to(device))
+    llm, attention = engine(model, backend=None), model.model.layers[0].self_attn
+    with monkeypatch.context() as patch:
+        patch.delattr(type(attention), "expand_kv")
+        assert (path_of(llm), answers(llm)) == ((PAGED, ""), expected)
+    layer = llm._engine.executor.cache.layers[0]
+    assert (layer.keys.shape[1::2], layer.values.shape[1::2]) == ((1, attention.kv_lora_rank), (1, 8))
+    assert greedy_answers(model) == expected
+
+
+@pytest.mark.full
+def test_compiled_layers_share_a_graph_and_see_new_weights(device, tmp_path):
+    llm = engine(save(tmp_path, model := deepseek()), device=device, gpu_memory_utilization=0.1)
+    assert (path_of(llm), answers(llm)) == ((PAGED, ""), before := greedy_answers(model))
+    for layer in model.model.layers:
+        layer.self_attn.kv_b_proj.weight.neg_()
+    llm.update_weights(model.named_parameters())
+    assert answers(llm) == greedy_answers(model) != before
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("quant", "backend"), [("int4", "torchweld"), ("fp8-block", "torchweld"), ("int8", None)])
+def test_a_quantized_up_projection_is_absorbed(quant, backend, device):
+    """It multiplies by the codes' values. The model's own code would round the latent too, in an 8-bit scheme."""
+    model, plain = deepseek(device), deepseek(device)
+    names = [name for name, _ in model.named_modules() if name.endswith(("_proj", "mqa", "experts"))]
+    torchweld.quantize_(model, quant, ignore=[name for name in names if "kv_b" not in name])
+    llm = engine(model, backend=backend)
+    assert (path_of(llm)[0], score_error(llm, plain) > 1e-3) == (PAGED, True)
+    for ours, theirs in zip(model.model.layers, plain.model.layers, strict=True):
+        theirs.self_attn.kv_b_proj.weight.copy_(rounding.dequantized(ours.self_attn.kv_b_proj))
+    assert score_error(llm, plain) < 1e-4
+
+
+def test_an_fp8_cache_holds_codes_of_latents(device, monkeypatch):
+    llm = engine(model := deepseek(device), backend=None, kv_cache_dtype="fp8")
+    assert (llm._engine.executor.cache.layers[0].keys.itemsize, score_error(llm, model) > 1e-3) == (1, True)
+
+    def rounded(cache, keys, values, *args, update=DynamicCache.update):
+        return update(cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *args)
+
+    monkeypatch.setattr(DynamicCache, "update", rounded)
+    assert score_error(llm, model) < 1e-4
+
+
+def test_a_module_that_expands_otherwise_keeps_its_own_attention(monkeypatch):
+    model = deepseek()
+    kind = type(model.model.layers[0].self_attn)
+    monkeypatch.setattr(kind, "expand_kv", lambda *args, own=kind.expand_kv: [2 * each for each in own(*args)])
+    llm = engine(model, backend=None)
+    assert path_of(llm) == (OWN_ATTENTION, "its keys and values are not its kv_b_proj's product, head by head")
+    assert answers(llm) == greedy_answers(model)
+
+
+@pytest.mark.full
+def test_an_adapter_on_the_up_projection_counts():
+    peft = pytest.importorskip("peft")
+    llm = engine(model := deepseek(), backend=None)
+    before = answers(llm)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False), model).eval()
+    assert answers(llm) == greedy_answers(model) != before
+    assert "as with an adapter" in path_of(llm)[1]
+
+
+@pytest.mark.full
+def test_an_optimized_generate_returns_transformers_cache(device):
+    model, prompt = deepseek(device), torch.tensor(PROMPTS[1:2], device=device)
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True}
+    expected = model.generate(prompt, **options)
+    actual = torchweld.optimize(model).generate(prompt, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    for ours, theirs in zip(actual.past_key_values.layers, expected.past_key_values.layers, strict=True):
+        assert max(relative_error(ours.keys, theirs.keys), relative_error(ours.values, theirs.values)) < 1e-4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("command", ["explain", "verify"])
+def test_the_commands(command, tmp_path):
+    result = torchweld_command(command, save(tmp_path, deepseek()), "--quant", "fp8")
+    assert (result.exit_code, "keeps its own attention" in result.output) == (0, False), result.output
