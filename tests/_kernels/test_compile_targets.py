@@ -10,6 +10,8 @@ import torch
 import triton
 from support import compile_kernels
 from support.cases import CELLS, EPILOGUES, PRODUCERS
+from support.experts import REAL
+from support.weight_only import FORMATS
 
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 # Producers and epilogues are independent parts, so each is built at least once, not once for every pair.
@@ -88,18 +90,35 @@ def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
     assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 
 
-@pytest.mark.sweep(arch=["sm_90"], name=["fp8_block_codes", "mxfp4"], tokens=[1, 2048])
-@pytest.mark.parametrize("tokens", [1, 32, 64, 2048])
-@pytest.mark.parametrize("name", ["fp8_codes", "fp8_block_codes", "int8_codes", "int4", "awq", "nvfp4", "mxfp4", "fp8"])
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [1, 32, 512, 2048])
+@pytest.mark.parametrize(
+    "name", ["fp8_codes", "fp8_block_codes", "int8_codes", "int4", "awq", "nvfp4", "mxfp4", "fp8", "values"]
+)
 @pytest.mark.parametrize("arch", [arch for arch in SHARED_KB if arch.startswith("sm")])
 def test_experts_build_and_fit_in_shared_memory(arch, name, tokens, built):
     if arch == "sm_80" and name in ("fp8_codes", "fp8_block_codes"):  # it has no FP8
         name = "int8_codes"
-    (kernel,) = built(compile_kernels.build_experts, arch, name, tokens)
-    assert kernel["shared_bytes"] <= SHARED_KB[arch] * 1024, kernel
-    # Codes on both sides stay in shared memory, so nothing is decoded into the registers of running products.
-    assert name.endswith("_codes") or not (kernel["leaves_products_running"] or kernel["flushes_subnormals"]), kernel
-    assert kernel["spilled_bytes"] == 0 or arch != "sm_90", kernel
+    for kernel in built(compile_kernels.build_experts, arch, name, tokens):
+        assert kernel["shared_bytes"] <= SHARED_KB[arch] * 1024, kernel
+        # Other weights stay in shared memory, so nothing is decoded into the registers of running products.
+        assert name not in FORMATS or not (kernel["leaves_products_running"] or kernel["flushes_subnormals"]), kernel
+        assert kernel["spilled_bytes"] == 0 or arch != "sm_90", kernel
+
+
+@pytest.mark.sweep(arch=["sm_90"], tokens=[1, 2048])
+@pytest.mark.parametrize("tokens", [1, 16, 2048])
+@pytest.mark.parametrize("model", REAL)
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90", "sm_100"])
+def test_a_layer_of_experts_builds(arch, model, tokens, built):
+    kernels = built(compile_kernels.build_experts_layer, arch, model, tokens)
+    first = "experts_act" + "_quant" * (model == "qwen3" and tokens > 1)
+    sorts = ["experts_sort", first, "experts_sort", "experts", "experts_sum_pairs"]
+    assert [each["name"] for each in kernels] == ["router", *(sorts if tokens > 1 else [first, "experts_sum"])]
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_KB[arch] * 1024, kernel
+        assert not kernel["leaves_products_running"], kernel
+        assert kernel["spilled_bytes"] == 0 or arch != "sm_90", kernel
 
 
 @pytest.mark.full

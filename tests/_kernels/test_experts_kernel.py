@@ -6,70 +6,139 @@ import dataclasses
 import pytest
 import torch
 from support.calls import call, passes_opcheck
-from support.checks import assert_same_bits, relative_error
-from support.experts import ALL_FORMATS, exact_products, make_experts
-from support.interpreter import INTERPRETED, exact_arithmetic, on_this_gpu
+from support.cases import EPILOGUES
+from support.checks import Contract, assert_same_bits, relative_error
+from support.experts import ALL_FORMATS, CLAMPED, REAL, SILU, exact_products, make_experts, real_layer, with_biases
+from support.interpreter import INTERPRETED, DividingLikeAGpu, exact_arithmetic, on_this_gpu
 
-from torchweld._ir.specs import ExpertsOp
+from torchweld import _reference
+from torchweld._ir.specs import FP8, ExpertsOp, Gating, Producer, RowOp, SortOp
 from torchweld._kernels.experts import tiling
 from torchweld._ops.experts import EXPERTS
+from torchweld._reference import experts as reference
 
 SORTING = pytest.mark.parametrize("is_sorted", [False, True], ids=["unsorted", "sorted"])
 
 
 @pytest.fixture
-def run(kernel_device):
-    def run(spec, is_sorted=False):
+def run(kernel_device, fresh_plans):
+    """`is_sorted` overrides the plan's choice. Other keywords are fields of the op."""
+
+    def run(spec, is_sorted=None, **fields):
         with contextlib.ExitStack() as stack:
             if kernel_device == "cpu":
-                stack.enter_context(on_this_gpu(INTERPRETED))
+                stack.enter_context(on_this_gpu(INTERPRETED._replace(shared_bytes=227 << 10)))  # for an H100's tiles
                 stack.enter_context(exact_arithmetic())
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.delattr(type(EXPERTS), "reference")
-            if is_sorted:
-                patch.setattr(tiling, "MOST_UNSORTED", 0)
-            return list(call(ExpertsOp(spec)).values())
+            if spec.chosen.numel():
+                patch.delattr(type(EXPERTS), "reference")
+            if is_sorted is not None:
+                patch.setattr(tiling, "are_few", lambda *_: not is_sorted)
+            return list(call(ExpertsOp(spec, **fields)).values())
 
     return run
 
 
 def assert_meets_contract(products, spec):
     references = EXPERTS.reference(ExpertsOp(spec)).values()
-    for actual, reference, exact in zip(products, references, exact_products(spec), strict=True):
-        assert (actual.shape, actual.dtype) == (reference.shape, reference.dtype)
-        assert relative_error(reference, exact) < 2 * torch.finfo(spec.dtype).eps + 1e-6
-        assert relative_error(actual, exact) <= 2 * relative_error(reference, exact)
+    for actual, expected, exact in zip(products, references, exact_products(spec), strict=True):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert relative_error(expected, exact) < 2 * torch.finfo(spec.dtype).eps + 1e-6
+        assert relative_error(actual, exact) <= 2 * relative_error(expected, exact)
 
 
 @pytest.mark.sweep
 @SORTING
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("sizes", [(1, 2, 5, 64, 256), (9, 3, 3, 70, 328), (5, 1, 4, 130, 128)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 2, 5, 64, 512), (2, 3, 3, 70, 320), (3, 1, 4, 130, 136)], ids=str)
 @pytest.mark.parametrize("name", ALL_FORMATS)
-def test_products_meet_the_contract(name, sizes, dtype, is_sorted, run, fresh_plans, kernel_device):
+def test_products_meet_the_contract(name, sizes, dtype, is_sorted, run, kernel_device):
     spec = make_experts(name, *sizes, dtype, kernel_device, stacks=1 + (sizes[1] > 1))
     assert_meets_contract(run(spec, is_sorted), spec)
 
 
-@pytest.mark.parametrize("name", ["int4_zeros", "nvfp4", "mxfp4"])
+@pytest.mark.sweep(name=["fp8_block_codes", "values"], epilogue=["group128", "token", "int8_group32"])
+@SORTING
+@pytest.mark.parametrize("epilogue", ["none", "group128", "token", "int8_group32", "group64_pow2_column"])
+@pytest.mark.parametrize(
+    "gating", [SILU, CLAMPED, Gating("relu2", *[torch.bfloat16] * 2)], ids=["silu", "clamped", "relu2"]
+)
+@pytest.mark.parametrize(("name", "width"), [("fp8_block_codes", 128), ("mxfp4", 136), ("values", 72)])
+def test_the_activation_is_that_of_the_products(name, width, gating, epilogue, is_sorted, run, kernel_device):
+    spec = with_biases(
+        make_experts(name, 2, 2, 3, width, 320, device=kernel_device, stacks=1 + (gating.function == "silu"))
+    )
+    quant = EPILOGUES[epilogue](spec.x)
+    value, *codes = run(spec, is_sorted, activation=gating, epilogue=quant, store_value=True)
+    expected = reference.activation(gating, run(spec, is_sorted))
+    with Contract(fewest_codes=0) as contract, DividingLikeAGpu():
+        assert (value == expected).float().mean() > 0.99  # a skipped rounding would change a third
+        contract.check({"value": value}, {"value": expected}, spec.dtype)
+        outputs = dict(zip(quant.outputs() if quant else (), codes, strict=True))
+        contract.check(outputs, _reference.run(RowOp(Producer(value), quant)), spec.dtype)
+
+
+@pytest.mark.sweep
+@SORTING
+@pytest.mark.parametrize("factor_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 8, 9, 24, 256), (2, 3, 4, 70, 320), (2, 1, 3, 16, 512), (1, 17, 3, 8, 128)], ids=str
+)
+@pytest.mark.parametrize("name", ["fp8_block_codes", "int8_codes", "mxfp4", "nvfp4", "values"])
+def test_the_weighted_sum_meets_the_contract(name, sizes, factor_dtype, is_sorted, run, kernel_device):
+    spec = with_biases(make_experts(name, *sizes, device=kernel_device, per_pair=True))
+    factors, (exact,) = torch.rand(sizes[:2]).to(kernel_device, factor_dtype), exact_products(spec)
+    if sizes[1] > 1:
+        spec.chosen[0, 1], exact[1] = -1, 0
+    exact = reference.weighted_sum(exact, factors.double())
+    (actual,), expected = run(spec, is_sorted, factors=factors), EXPERTS.reference(ExpertsOp(spec, factors=factors))
+    assert (actual.shape, actual.dtype) == (exact.shape, spec.dtype)
+    assert relative_error(expected["value"], exact) < 2 * torch.finfo(spec.dtype).eps
+    assert relative_error(actual, exact) <= 2 * relative_error(expected["value"], exact)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (300, 2), pytest.param((1500, 3), marks=pytest.mark.full)], ids=str)
+def test_the_sort_is_stable_and_puts_choices_of_no_expert_last(shape, kernel_device):
+    chosen = torch.randint(-1, 7, shape, device=kernel_device)
+    with on_this_gpu(INTERPRETED) if kernel_device == "cpu" else contextlib.nullcontext():
+        order = call(SortOp(chosen, 5))["order"]
+    ids = [each if 0 <= each < 5 else 5 for each in chosen.flatten().tolist()]
+    bounds = [sum(each < expert for each in ids) for expert in range(7)]
+    assert (
+        order.tolist() == reference.order(chosen, 5).tolist() == bounds + sorted(range(len(ids)), key=ids.__getitem__)
+    )
+
+
+@pytest.mark.parametrize("name", ["int4_zeros", "nvfp4", "mxfp4", "values"])
 def test_fp32_inputs_meet_values_in_fp32(name, run, kernel_device):
     spec = make_experts(name, 3, 2, 3, 24, 160, torch.float32, kernel_device)
     assert relative_error(run(spec)[0], next(exact_products(spec))) < 1e-6
 
 
-@pytest.mark.parametrize("rows", [5, 17, 128, 129, 300])
+@pytest.mark.sweep(rows=[5, 17, 129])
+@pytest.mark.parametrize("rows", [5, 17, 129, 300])
 @pytest.mark.parametrize("routing", ["balanced", "one-sided"])
 def test_any_routing_and_any_number_of_rows(rows, routing, run, kernel_device):
-    spec = make_experts("fp8_block_codes", rows, 2, 8, 16, 128, device=kernel_device)
+    spec = make_experts("fp8_block_codes", rows, 2, 8, 128, 128, device=kernel_device)
     if routing == "one-sided":
         spec.chosen[:] = torch.tensor([6, 1])
     assert_meets_contract(run(spec), spec)
 
 
+@pytest.mark.parametrize(
+    ("name", "depth"), [("fp8_block_codes", 256), pytest.param("mxfp4", 320, marks=pytest.mark.full)]
+)
+def test_what_is_left_after_a_large_tile_takes_a_narrow_one(name, depth, run, kernel_device):
+    spec = make_experts(name, 200, 1, 2, 128, depth, device=kernel_device)
+    spec.chosen[:, 0] = torch.randperm(200) < 60  # 128 + 12, and 60
+    assert_meets_contract(run(spec), spec)
+
+
+@pytest.mark.sweep
 @SORTING
 @pytest.mark.parametrize("name", ["int8_codes", "int4"])
-def test_padding_and_choices_of_no_expert_reach_no_other_row(name, is_sorted, run, fresh_plans, kernel_device):
-    spec = make_experts(name, 4, 2, 8, 24, 128, device=kernel_device)
+def test_padding_and_choices_of_no_expert_reach_no_other_row(name, is_sorted, run, kernel_device):
+    spec = with_biases(make_experts(name, 4, 2, 8, 24, 128, device=kernel_device))
     (clean,) = run(spec, is_sorted)
     (spec.x if spec.scale is None else spec.scale)[3] = torch.nan
     spec.chosen[2] = torch.tensor([-1, 8])
@@ -91,7 +160,27 @@ def test_any_layout_of_the_choices_is_taken(run, kernel_device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [4, 200])
+@pytest.mark.parametrize("routing", ["balanced", "one-sided"])
+@pytest.mark.parametrize("tokens", [1, 16, 2048])
+@pytest.mark.parametrize("model", REAL)
+def test_a_layer_of_real_size_is_right_and_repeats_its_bits(model, tokens, routing):
+    """A race between the tensor cores and the decoding of their next operand shows only in long loops."""
+    first, down = real_layer(model, tokens, "cuda")
+    if routing == "one-sided":
+        first.producer.chosen[:] = first.producer.chosen[0].clone()
+    for op in (first, down):
+        actual, expected = call(op), EXPERTS.reference(op)
+        for name, again in call(op).items():
+            assert_same_bits(again, actual[name])
+        if op.epilogue:  # a value that rounds the other way may flip a code, which is a step of an eighth
+            assert relative_error(actual["scales"], expected["scales"]) < torch.finfo(torch.bfloat16).eps
+            assert relative_error(actual["codes"], expected["codes"]) < torch.finfo(FP8).eps / 4
+        else:
+            assert relative_error(actual["value"], expected["value"]) < torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 200])
 def test_a_cuda_graph_follows_new_choices(rows):
     spec = make_experts("fp8_block_codes", rows, 2, 8, 128, 256, device="cuda")
     call(ExpertsOp(spec))
@@ -104,16 +193,18 @@ def test_a_cuda_graph_follows_new_choices(rows):
 
 @pytest.mark.parametrize("name", ["int8_block_codes", "awq"])
 def test_the_op_is_well_registered(name):
-    assert passes_opcheck(ExpertsOp(make_experts(name, 3, 2, 3, 8, 128)))
+    assert passes_opcheck(ExpertsOp(spec := make_experts(name, 3, 2, 3, 8, 128)))
+    assert passes_opcheck(SortOp(spec.chosen, 3))
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda spec: {"chosen": spec.chosen[:2]}, "the chosen experts must have shape"),
+        (lambda spec: {"chosen": spec.chosen[:2]}, "x has 3 rows, but the chosen experts have shape"),
         (lambda spec: {"chosen": spec.chosen.float()}, "the chosen experts must be"),
         (lambda spec: {"x": spec.x[:, :64]}, "weight must have shape"),
         (lambda spec: {"scale": spec.scale[:1]}, "scale must have shape"),
+        (lambda spec: {"order": spec.chosen.flatten().int()}, "the order must have shape"),
         (lambda spec: {"scale": None}, "8-bit codes on both sides"),
     ],
 )

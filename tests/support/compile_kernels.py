@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from support.attention import make_attention
 from support.calls import as_planned, at_the_end, call, empty_outputs
 from support.cases import EPILOGUES, activations, dtype_of, make_op
-from support.experts import make_experts
+from support.experts import SILU, make_experts, real_layer
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
 from support.paging import make_latent, make_paged
@@ -22,7 +22,7 @@ from support.rope import make_rope
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
 from torchweld._ir.operands import mapped
-from torchweld._ir.specs import Activate, Adapter, AttentionOp, ExpertsOp, LinearOp, Lora, LoraOp, MatmulOp
+from torchweld._ir.specs import Activate, Adapter, AttentionOp, ExpertsOp, LinearOp, Lora, LoraOp, MatmulOp, RouterOp
 from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel, signal_peers
 from torchweld._kernels.common.launcher import Launcher
 
@@ -137,13 +137,23 @@ def _matmul_facts(kernel, arch):
 
 
 def build_experts(arch, name, tokens, dtype=torch.bfloat16):
-    """Gate and up, with Qwen3-30B-A3B's sizes."""
+    """Gate and up with Qwen3-30B-A3B's sizes, alone and with their activation."""
     gpu, small = use_absent_gpu(arch), make_experts(name, tokens, 8, 1, 128, 2048, dtype, stacks=2)
     weights = mapped(
         small.weights, lambda x: x.new_empty(128, *([768 // (128 // x.shape[1]), x.shape[2]] if x.dim() == 3 else [1]))
     )
-    (kernel,) = build_op(ExpertsOp(dataclasses.replace(small, weights=weights)), gpu)
-    yield _matmul_facts(kernel, arch)
+    for activation in (None, SILU):
+        *_, kernel = build_op(ExpertsOp(dataclasses.replace(small, weights=weights), activation), gpu)  # after any sort
+        yield _matmul_facts(kernel, arch)
+
+
+def build_experts_layer(arch, model, tokens):
+    """The router and both experts ops, at a real model's sizes."""
+    gpu, (first, down) = use_absent_gpu(arch), real_layer(model, tokens, fills=False)
+    logits = torch.empty(tokens, len(first.producer.weights[0].codes), dtype=torch.bfloat16)
+    router = RouterOp(logits, down.factors.shape[1], "softmax", torch.float32, logits.dtype, normalize="sum")
+    for op in (router, first, down):
+        yield from (_matmul_facts(kernel, arch) for kernel in build_op(op, gpu))
 
 
 def build_lora(arch):

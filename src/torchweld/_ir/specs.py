@@ -335,25 +335,95 @@ class LoraOp(Op, Generic[T]):
 
 @dataclass(frozen=True)
 class Experts(Generic[T]):
-    """For each weight, [pairs, channels] in `dtype`. A pair is a row of x and one of its choices, in that order.
+    """For each weight, [pairs, channels] in `dtype`. A pair is a token and one of its choices, in that order.
 
-    Its product is that of a `Linear` with that expert's matrix, or with a `scale` that of a `Matmul`. A choice that
-    names no expert gives zeros.
+    Its product is that of a `Linear` with that expert's matrix, or with a `scale` that of a `Matmul`. It is rounded
+    before a bias is added, and again after. A choice that names no expert gives zeros.
     """
 
-    x: T  # [rows, depth]; with a `scale`, 8-bit codes
-    chosen: T  # integers [rows, choices]
-    weights: Sequence[Weight[T]]  # with no bias; each tensor has a first axis of experts
+    x: T  # [tokens or pairs, depth]; with a `scale`, 8-bit codes
+    chosen: T  # integers [tokens, choices]
+    weights: Sequence[Weight[T]]  # each tensor has a first axis of experts
     dtype: torch.dtype
-    format: str | None = None  # of packed codes; None for codes like x [experts, channels, depth]
+    format: str | None = None  # of packed codes; None for values or codes like x [experts, channels, depth]
     group_size: int = 0  # inputs under one scale; 0 for a whole row
-    scale: T | None = None  # [rows, 1 or groups]
+    scale: T | None = None  # [rows of x, 1 or groups]
     block_rows: int = 1  # with a `scale`, the channels under one of the weights' [experts, blocks, groups]
+    per_pair: bool = False  # x has a row for each pair
+    order: T | None = None  # from a `SortOp` of `chosen`, so that several ops need one sort
+
+
+@dataclass(frozen=True)
+class Gating:
+    """dtype(after(function(before(first product))) * up_steps(second product)), or its first factor alone.
+
+    Each op within the function rounds to `inner_dtype`, and so does its result.
+    """
+
+    function: str
+    inner_dtype: torch.dtype
+    dtype: torch.dtype
+    before: Program = field(default_factory=_no_steps)
+    after: Program = field(default_factory=_no_steps)
+    up_steps: Program = field(default_factory=_no_steps)
+    slope: float | None = None  # makes "silu" x * sigmoid(slope * x)
 
 
 @dataclass(frozen=True)
 class ExpertsOp(Op, Generic[T]):
+    """Gives the products, or their activation, or with `factors` each token's weighted sum of one product.
+
+    A term of that sum is rounded as PyTorch's product of the two dtypes is, and the sum to the producer's dtype.
+    """
+
     producer: Experts[T]
+    activation: Gating | None = None
+    epilogue: Quantize[T] | None = None  # of the activation
+    factors: T | None = None  # [tokens, choices]
+    store_value: bool = False
+    dependent_launch: bool = True
+
+
+@dataclass(frozen=True)
+class SortOp(Op, Generic[T]):
+    """int32 [experts + 2 + pairs]: where each expert's pairs start, where the last end, and the pairs by expert.
+
+    Choices that name no expert count as one more. Kernels neither write nor read it where the pairs are few.
+    """
+
+    chosen: T
+    experts: int
+    dependent_launch: bool = True
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Only experts of the `kept` best of `count` equal groups keep their ranking scores. The others get `fill`."""
+
+    count: int
+    kept: int
+    summed: int  # a group's score is the sum of its best 1 or 2
+    fill: float
+
+
+@dataclass(frozen=True)
+class RouterOp(Op, Generic[T]):
+    """Each token's weights and its `choices` best experts, best first. NaN is best, and ties go to the lower index.
+
+    Scores are score_dtype(function(logits)). Experts are ranked by score + bias, and weighted by the score alone.
+    The weights are `steps` of the chosen scores, once those are normalized.
+    """
+
+    logits: T  # [tokens, experts]
+    choices: int
+    function: str | None  # "softmax" or "sigmoid"
+    score_dtype: torch.dtype
+    dtype: torch.dtype
+    bias: T | None = None  # [experts]
+    groups: Groups | None = None
+    normalize: str | None = None  # "softmax", or "sum" to divide by `sum_steps` of their sum
+    sum_steps: Program = field(default_factory=_no_steps)
+    steps: Program = field(default_factory=_no_steps)
     dependent_launch: bool = True
 
 

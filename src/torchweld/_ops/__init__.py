@@ -1,6 +1,18 @@
 """The ops under `torch.ops.torchweld`, by family. Importing this registers all of them."""
 
-from torchweld._ops import all_reduce, attention, experts, linear_family, lora, matmul, registry, rope, rows
+from torchweld._ops import (
+    all_reduce,
+    attention,
+    experts,
+    experts_sort,
+    linear_family,
+    lora,
+    matmul,
+    registry,
+    rope,
+    router,
+    rows,
+)
 
 FAMILIES = (
     rows.ROWS,
@@ -11,6 +23,8 @@ FAMILIES = (
     linear_family.LINEAR,
     lora.LORA,
     experts.EXPERTS,
+    experts_sort.EXPERTS_SORT,
+    router.ROUTER,
 )
 
 for _family in FAMILIES:

@@ -1,4 +1,4 @@
-"""The pass that reports each experts op, and shows it to a watcher as a rewrite, so that `verify` checks its kernel."""
+"""The pass that reports each experts op, and shows it and its router to a watcher, so that `verify` checks them."""
 
 from torch.fx import Graph, Node
 
@@ -8,6 +8,7 @@ from torchweld._compiler.passes.reporting import ReportingPass
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import check_enabled
 from torchweld._ops.experts import EXPERTS
+from torchweld._ops.router import ROUTER
 
 
 class ExpertsPass(ReportingPass):
@@ -17,7 +18,9 @@ class ExpertsPass(ReportingPass):
             with notes.attempt("matmul", node):
                 if call := calls.read(node, EXPERTS):
                     check_enabled("matmul", self._disabled)
-                    notes.fuse("matmul", node, wording.describe_experts(call.op.producer))
+                    notes.fuse("matmul", node, wording.describe_experts(call.op))
+                    found[node] = call
+                elif call := calls.read(node, ROUTER):
                     found[node] = call
         replacements: dict[Node, Node] = {}
         for node, call in found.items() if self._watcher else ():

@@ -12,7 +12,7 @@ from torchweld._ir.specs import (
     Activation,
     AttentionOp,
     Epilogue,
-    Experts,
+    ExpertsOp,
     Linear,
     LinearOp,
     Matmul,
@@ -22,6 +22,7 @@ from torchweld._ir.specs import (
     Producer,
     Quantize,
     RopeOp,
+    RouterOp,
     RowOp,
 )
 from torchweld._ops.attention import ATTENTION
@@ -73,9 +74,24 @@ def describe_linear(spec: Linear[Node]) -> str:
     return f"weight-only {spec.format.upper()} matmul" + f" with groups of {spec.group_size}" * bool(spec.group_size)
 
 
-def describe_experts(spec: Experts[Node]) -> str:
-    format = f"weight-only {spec.format.upper()}" if spec.format else _FORMATS[facts.dtype(spec.x)]
-    return f"{format} matmul of the chosen experts" + ", gate and up in one launch" * (len(spec.weights) > 1)
+def describe_experts(op: ExpertsOp[Node]) -> str:
+    spec, dtype = op.producer, facts.dtype(op.producer.x)
+    format = f"weight-only {spec.format.upper()}" if spec.format else _FORMATS.get(dtype, f"{8 * dtype.itemsize}-bit")
+    more = ", gate and up in one launch" * (len(spec.weights) > 1) + " + weighted sum" * (op.factors is not None)
+    return f"{format} matmul of the chosen experts{more}"
+
+
+def describe_gating(op: ExpertsOp[Node]) -> str:
+    assert op.activation is not None
+    activation = _activation(op.activation.function, len(op.producer.weights) > 1)
+    return " + ".join(["experts", activation, *([_quantization(op.epilogue)] if op.epilogue else [])])
+
+
+def describe_router(op: RouterOp[Node]) -> str:
+    groups = op.groups and op.groups.kept < op.groups.count and f"{op.groups.kept} of {op.groups.count} groups"
+    normalize = "renormalizing" if op.normalize == "sum" else op.normalize
+    parts = [op.function, op.bias and "bias", groups, f"top {op.choices}", normalize]
+    return " + ".join(each for each in parts if isinstance(each, str))
 
 
 def describe_matmul_act(op: MatmulOp[Node] | LinearOp[Node]) -> str:

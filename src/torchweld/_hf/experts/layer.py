@@ -13,6 +13,8 @@ from torchweld._compat import hf, modules
 from torchweld._hf.experts import stacked
 from torchweld._hf.experts.stack import Stack, multiply
 from torchweld._hf.loading import linears
+from torchweld._ops import experts_sort
+from torchweld._ops.experts import Routing
 
 Expert = Mapping[str, tuple[str, Callable[[], rounding.Quantized]]]  # by projection: a name for errors, and its maker
 
@@ -20,7 +22,7 @@ Expert = Mapping[str, tuple[str, Callable[[], rounding.Quantized]]]  # by projec
 class QuantExperts(Module):
     """Has all attributes of the layer that it replaces, biases included, but a `Stack` for each projection.
 
-    So that layer's activation runs on it. A token's products are added in the order of its choices.
+    So that layer's activation runs on it.
     """
 
     down_proj: Stack
@@ -35,24 +37,13 @@ class QuantExperts(Module):
             self.add_module(name, stack.train(source.training))
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        order = experts_sort.sort(top_k_index, self.down_proj.count)
         stacks = [self.gate_proj, self.up_proj] if self.has_gate else [self.up_proj]
-        activated = self._activated(multiply(hidden_states, top_k_index, stacks), top_k_index)
-        (outputs,) = multiply(activated, top_k_index.reshape(-1, 1), [self.down_proj])
-        outputs = self._biased(outputs, "down_proj_bias", top_k_index).unflatten(0, top_k_index.shape)
-        return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
-
-    def _activated(self: Any, products: list[Tensor], chosen: Tensor) -> Tensor:
-        if not self.has_gate:
-            return self.act_fn(self._biased(products[0], "up_proj_bias", chosen))
-        if self._has_plain_gate and not self.has_bias:  # in the spelling that fuses with the quantization
-            return self.act_fn(products[0]) * products[1]
-        joined = torch.cat(products, 1) if self.is_concatenated else torch.stack(products, 2).flatten(1)
-        return hf.apply_gate(self._source_class, self, self._biased(joined, "gate_up_proj_bias", chosen))
-
-    def _biased(self: Any, products: Tensor, name: str, chosen: Tensor) -> Tensor:
-        if not self.has_bias:
-            return products
-        return products + getattr(self, name)[chosen.flatten().clamp(0, self.down_proj.count - 1)].to(products.dtype)
+        biases, down_bias = stacked.biases(self)
+        products = multiply(hidden_states, stacks, biases, Routing(top_k_index, order))
+        activated = stacked.activated(self, self._source_class, self._has_plain_gate, products)
+        (total,) = multiply(activated, [self.down_proj], [down_bias], Routing(top_k_index, order, top_k_weights, True))
+        return total.to(hidden_states.dtype)
 
     def stacks(self) -> dict[str, Stack]:
         return {name: each for name, each in self.named_children() if isinstance(each, Stack)}

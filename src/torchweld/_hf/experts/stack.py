@@ -11,10 +11,12 @@ from torchweld._checkpoint import skipped_inputs
 from torchweld._checkpoint.rounding import Quantized
 from torchweld._compat import modules
 from torchweld._ops import experts
+from torchweld._ops.experts import Routing
 from torchweld._ops.fixed_buffers import FixedBuffers
 from torchweld._ops.functional import quantize
 from torchweld._ops.state_dicts import State
 from torchweld._ops.weight_only import WeightOnlyLinear
+from torchweld._reference import experts as reference
 from torchweld.nn import QuantLinear
 from torchweld.ops import Quant
 
@@ -78,38 +80,57 @@ def _kind(layer: Quantized) -> str:
     return f"({', '.join([layer.extra_repr(), *parts, *(name for name, each in quant.items() if each is True)])})"
 
 
-def multiply(x: Tensor, chosen: Tensor, stacks: Sequence[Stack]) -> list[Tensor]:
-    """For each stack, [rows * choices, channels]: each row of `x` by the experts in its row of `chosen`."""
-    first = stacks[0]
+def multiply(x: Tensor, stacks: Sequence[Stack], biases: Sequence[Tensor | None], routing: Routing) -> list[Tensor]:
+    """For each stack, [pairs, channels]: each pair's row of `x` by its expert. With factors, the tokens' sums."""
+    first, chosen = stacks[0], routing.chosen
     like, is_static = first.like, getattr(first, "input_scale", None) is not None
-    if (torch.is_grad_enabled() and x.requires_grad) or _compat.in_function_transform():
-        return [_by_layers(x, chosen, each) for each in stacks]
+    if _have_derivatives(x, routing.factors, *biases):
+        return [_differentiable(x, each, bias, routing) for each, bias in zip(stacks, biases, strict=True)]
     if len(stacks) > 1 and (is_static or first.kind != stacks[1].kind):
-        return [multiply(x, chosen, [each])[0] for each in stacks]
+        return [multiply(x, [each], [bias], routing)[0] for each, bias in zip(stacks, biases, strict=True)]
     if isinstance(like, WeightOnlyLinear):
-        parts: Any = [(getattr(each, like._codes_name), each.scales, each.zeros, each.global_scale) for each in stacks]
-        return experts.multiply(x, chosen, None, parts, x.dtype, like.format.codes, like._group_size, 1)
+        parts: Any = [
+            (getattr(each, like._codes_name), each.scales, each.zeros, each.global_scale, bias)
+            for each, bias in zip(stacks, biases, strict=True)
+        ]
+        return experts.multiply(x, None, routing, parts, x.dtype, like.format.codes, like._group_size)
     block_rows, group_size = like.block_size or (like.out_features if first.weight_scale[0].numel() == 1 else 1, 0)
     shape = first.count, -(-like.out_features // block_rows), -1
-    parts = [(each.weight, each.weight_scale.view(shape), None, None) for each in stacks]
+    parts = [
+        (each.weight, each.weight_scale.view(shape), None, None, bias)
+        for each, bias in zip(stacks, biases, strict=True)
+    ]
     if is_static:  # each expert has its own scale, so each pair has its own codes
         scale = first.input_scale.view(-1)[chosen.clamp(0, first.count - 1)]
-        rows, chosen, scale = (
-            (x[:, None].float() / scale[..., None]).flatten(0, 1),
-            chosen.reshape(-1, 1),
-            scale.view(-1, 1),
-        )
-        codes, _ = quantize(rows, Quant(first.weight.dtype, scale=scale.new_ones(1)))
+        rows = (x.unflatten(0, chosen.shape) if routing.per_pair else x[:, None]).float() / scale[..., None]
+        codes, _ = quantize(rows.flatten(0, 1), Quant(first.weight.dtype, scale=scale.new_ones(1)))
+        scale, routing = scale.view(-1, 1), Routing(chosen, routing.order, routing.factors, per_pair=True)
     else:
         codes, scale = quantize(x, like._input_quant)
-    return experts.multiply(codes, chosen, scale, parts, x.dtype, None, group_size, block_rows)
+    return experts.multiply(codes, scale, routing, parts, x.dtype, None, group_size, block_rows)
 
 
-def _by_layers(x: Tensor, chosen: Tensor, stack: Stack) -> Tensor:
-    """The linear layers have derivatives, which the op has not."""
-    ids = chosen.flatten()
+def _have_derivatives(*tensors: Tensor | None) -> bool:
+    needed = [each is not None and each.requires_grad for each in tensors]
+    return (torch.is_grad_enabled() and any(needed)) or _compat.in_function_transform()
+
+
+def _differentiable(x: Tensor, stack: Stack, bias: Tensor | None, routing: Routing) -> Tensor:
+    """The op has no derivative, so it does only what needs none."""
+    ids = routing.chosen.reshape(-1, 1)
+    if _have_derivatives(x):
+        result = _by_layers(x, ids.flatten(), 1 if routing.per_pair else routing.chosen.shape[1], stack)
+    else:
+        (result,) = multiply(x, [stack], [None], Routing(routing.chosen, routing.order, None, routing.per_pair))
+    if bias is not None:
+        rows = bias[ids.flatten().clamp(0, stack.count - 1)].to(result.dtype)
+        result = result + rows.masked_fill((ids < 0) | (ids >= stack.count), 0)
+    return result if routing.factors is None else reference.weighted_sum(result, routing.factors)
+
+
+def _by_layers(x: Tensor, ids: Tensor, sharing: int, stack: Stack) -> Tensor:
     result = x.new_zeros((len(ids), stack.like.out_features))
     for index in sorted(set(ids.tolist()).intersection(range(stack.count))):
         (pairs,) = torch.where(ids == index)
-        result = result.index_copy(0, pairs, stack.expert(index)(x[pairs // chosen.shape[1]]).to(x.dtype))
+        result = result.index_copy(0, pairs, stack.expert(index)(x[pairs // sharing]).to(x.dtype))
     return result

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import PreTrainedModel
@@ -33,6 +34,26 @@ def split_rows(layer: Any, weight: str, rows: Tensor) -> dict[str, Tensor]:
     count = len(names := projections(layer)[weight])
     parts = rows.chunk(count) if layer.is_concatenated else [rows[first::count] for first in range(count)]
     return dict(zip(names, parts, strict=True))
+
+
+def biases(layer: Any) -> tuple[list[Tensor | None], Tensor | None]:
+    """Views [experts, out features]: for gate and up, or up alone, and for down."""
+    if not layer.has_bias:
+        return [None] * (1 + layer.has_gate), None
+    if not layer.has_gate:
+        return [layer.up_proj_bias], layer.down_proj_bias
+    both = layer.gate_up_proj_bias
+    return list(both.chunk(2, 1)) if layer.is_concatenated else [both[:, ::2], both[:, 1::2]], layer.down_proj_bias
+
+
+def activated(layer: Any, kind: type, has_plain_gate: bool, products: list[Tensor]) -> Tensor:
+    """The activation of the experts class `kind`, on the products of gate and up, or of up alone."""
+    if not layer.has_gate:
+        return layer.act_fn(products[0])
+    if has_plain_gate:  # with no copy
+        return layer.act_fn(products[0]) * products[1]
+    joined = torch.cat(products, 1) if layer.is_concatenated else torch.stack(products, 2).flatten(1)
+    return hf.apply_gate(kind, layer, joined)
 
 
 def is_understood(layer: Any) -> bool:

@@ -1,153 +1,188 @@
-"""The experts kernel. A program takes a tile of one expert's channels, and some of its pairs, through the whole depth.
+"""The experts kernels. A program takes a tile of channels through the whole depth, for gate and up at once.
 
-A pair is a row and one of its choices. The grid is an upper bound that the host knows without reading the choices, and
-programs that find no pairs end at once. Choices that name no expert count as one more expert, which gives zeros.
+Each grid is an upper bound that the host knows without reading the choices.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld._kernels.common.weights import Weight, load_tile, sum_scale
-from torchweld._kernels.linear.kernel import add_product
-from torchweld._kernels.matmul.kernel import WeightRows, add_codes_product, pick
+from torchweld._kernels.common.operands import Tile, store_rows
+from torchweld._kernels.experts.products import Columns, Rows, biased, gated, load_bias, multiply, weighted
+from torchweld._kernels.experts.sort import find_tile, named_experts
 
 
 @triton.jit
-def _experts(ids: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    return tl.where((ids >= 0) & (ids < shape.experts), ids, shape.experts).to(tl.int32)
+def _channels(start: tl.tensor, COUNT: tl.constexpr, shape: tl.tuple) -> tl.tensor:
+    """Past the last channel it repeats, which needs no mask."""
+    channels = start + tl.arange(0, COUNT) % shape.channels
+    return channels if shape.width % shape.channels == 0 else tl.minimum(channels, shape.width - 1)
 
 
 @triton.jit
-def _among_few(chosen: tl.tensor, tile: tl.tensor, pair_count: tl.tensor, shape: tl.tuple) -> tl.tuple:
-    """The tile's expert, its pairs and their number. Each pair has a tile, and the first of each run does the run."""
-    every = tl.arange(0, shape.span)
-    expert = _experts(tl.load(chosen + tile), shape)
-    is_same = (every < pair_count) & (_experts(tl.load(chosen + every, every < pair_count, 0), shape) == expert)
-    first = tl.sum((is_same & (every < tile)).to(tl.int32))
-    places = tl.where(is_same, tl.cumsum(is_same.to(tl.int32), 0) - 1 - first, -1)
-    pairs = tl.sum(tl.where(places[None, :] == tl.arange(0, shape.pairs)[:, None], every[None, :], 0), 1)
-    return expert, pairs, tl.where(first % shape.pairs == 0, tl.max(places) + 1, 0)
+def _store(
+    products: tl.tuple, is_named: tl.tensor, tile: tl.tuple, ending: tl.tuple, finish: tl.constexpr, shape: tl.tuple
+) -> None:
+    """`products` are [pairs, channels], for the first stack and the second."""
+    products = tl.where(is_named, products[0], 0.0), tl.where(is_named, products[1], 0.0)
+    if not shape.activated:
+        for index in tl.static_range(len(ending.results)):
+            store_rows(ending.results[index], products[index], tile, shape.width)
+    else:
+        value = gated(ending.gating, products[0], products[1], shape.stacks == 2)
+        value = value if shape.width % shape.channels == 0 else tl.where(tile.inside, value, 0.0)
+        if len(ending.results) == 1:
+            store_rows(ending.results[0], value, tile, shape.width)
+        operand = None if ending.sink.operand is None else tl.load(ending.sink.operand).to(tl.float32)
+        finish(ending.sink, operand, value, None, tile, shape.width)
 
 
 @triton.jit
-def _among_sorted(order: tl.tensor, bounds: tl.tensor, tile: tl.tensor, shape: tl.tuple) -> tl.tuple:
-    """As `_among_few`. Expert e has the pairs of `order` from `bounds[e]` up to `bounds[e + 1]`."""
-    every = tl.arange(0, shape.span)
-    starts, ends = (
-        tl.load(bounds + every, every <= shape.experts, 0),
-        tl.load(bounds + every + 1, every <= shape.experts, 0),
-    )
-    tiles = tl.cdiv(ends - starts, shape.pairs)
-    own_tile = tile - (tl.cumsum(tiles, 0) - tiles)
-    is_own = (own_tile >= 0) & (own_tile < tiles)
-    first = tl.sum(tl.where(is_own, starts + own_tile * shape.pairs, 0))
-    count, places = tl.sum(tl.where(is_own, ends, 0)) - first, tl.arange(0, shape.pairs)
-    return tl.sum(tl.where(is_own, every, 0)), tl.load(order + first + places, places < count, 0).to(tl.int32), count
-
-
-@triton.jit
-def _with_values(
-    x: tl.tensor,
-    rows: tl.tensor,
-    weights: tl.tuple,
-    which: tl.tensor,
-    expert: tl.tensor,
-    channels: tl.tensor,
-    format: tl.tuple,
-    shape: tl.tuple,
-) -> tl.tensor:
-    """fp32 [channels, pairs], for a packed weight."""
-    top = expert * shape.width
-    weight = Weight(
-        pick(weights.codes, which) + top * format.stride,
-        pick(weights.scales, which) + top * format.groups,
-        pick(weights.zeros, which) + top * format.groups if format.has_zeros else 0,
-        tl.load(pick(weights.global_scales, which) + expert) if format.has_global_scale else 1.0,
-    )
-    scale, inputs = sum_scale(weight, channels[:, None], format), tl.arange(0, shape.step)[:, None]
-    x += rows[None, :] * shape.depth + inputs
-    total = tl.zeros([shape.channels, shape.pairs], tl.float32)
-    for done in tl.range(0, shape.depth, shape.step, num_stages=shape.stages):
-        right = (
-            tl.load(x + done) if shape.depth % shape.step == 0 else tl.load(x + done, done + inputs < shape.depth, 0.0)
-        )
-        left = load_tile(weight, channels, tl.zeros_like(channels) + done, format, shape.step)
-        if right.dtype == tl.float32:
-            total = tl.dot(left, right, total, input_precision="ieee")
-        else:
-            total = add_product(total, left, right)
-    return total * scale
-
-
-@triton.jit
-def _with_codes(
+def _run_tile(
     x: tl.tuple,
-    rows: tl.tensor,
-    weights: tl.tuple,
-    which: tl.tensor,
-    expert: tl.tensor,
-    channels: tl.tensor,
+    stacks: tl.tuple,
+    found: tl.tuple,
+    start: tl.tensor,
+    ending: tl.tuple,
+    pair_count: tl.tensor,
+    finish: tl.constexpr,
+    format: "tl.tuple | None",
     shape: tl.tuple,
-) -> tl.tensor:
-    """fp32 [channels, pairs], for 8-bit codes on both sides. `x` has the codes and their scales."""
-    blocks = expert * tl.cdiv(shape.width, shape.block_rows) + channels // shape.block_rows
-    codes = pick(weights.codes, which) + (expert * shape.width + channels) * shape.depth
-    weight = WeightRows(codes, pick(weights.scales, which) + blocks * shape.groups, 1)
-    own_codes, own_scales = x[0] + rows[None, :] * shape.depth, x[1] + rows * shape.input_groups
-    total = tl.zeros([shape.channels, shape.pairs], shape.total_dtype)
-    for step in tl.range(0, tl.cdiv(shape.depth, shape.step), num_stages=shape.stages):
-        inputs = step * shape.step + tl.arange(0, shape.step)[:, None]
-        if shape.depth % shape.step == 0:
-            right = tl.load(own_codes + inputs)
-        else:
-            right = tl.load(own_codes + inputs, inputs < shape.depth, 0.0)
-        of_group = tl.load(own_scales + step * (shape.input_groups > 1)) if shape.blocked else 1.0
-        total = add_codes_product(total, weight, right, of_group, step, shape)
-    if not shape.blocked:
-        total = total.to(tl.float32) * tl.load(own_scales)[None, :] * tl.load(weight.scale)[:, None]
-    return total
+    PAIRS: tl.constexpr,
+) -> None:
+    expert, first, count = found
+    exist, channels = tl.arange(0, PAIRS) < count, _channels(start, shape.channels, shape)
+    pairs, real = tl.load(first + tl.arange(0, PAIRS), exist, 0), tl.minimum(expert, shape.experts - 1).to(tl.int64)
+    rows = Rows(real + tl.zeros([shape.channels], tl.int64), channels, tl.zeros_like(channels))
+    columns = Columns((pairs // shape.sharing).to(tl.int64), exist, tl.zeros_like(pairs))
+    totals = multiply(x, stacks, rows, columns, tl.where(expert < shape.experts, shape.depth, 0), format, shape)
+    own, up = stacks[0], stacks[shape.stacks - 1]
+    products = (
+        biased(tl.trans(totals[0]), load_bias(own, real, channels[None, :]), own, shape.dtype),
+        biased(tl.trans(totals[1]), load_bias(up, real, channels[None, :]), up, shape.dtype),
+    )
+    across = start + tl.arange(0, shape.channels)[None, :]
+    stored = exist[:, None] if shape.width % shape.channels == 0 else exist[:, None] & (across < shape.width)
+    # A pair that does not exist starts past the row's end, and so stores no scales.
+    starts = tl.where(exist, start, shape.width + shape.channels)[:, None]
+    tile = Tile(pairs.to(tl.int64)[:, None], across, starts, stored, pair_count)
+    _store(products, expert < shape.experts, tile, ending, finish, shape)
 
 
 @triton.jit(repr=lambda kernel: kernel.constants["NAME"], do_not_specialize=["pair_count"])
-def experts_kernel(
-    x: tl.tensor,
-    scale: "tl.tensor | None",
-    routing: tl.tuple,  # the choices, or the pairs sorted by expert and each expert's bounds
-    weights: tl.tuple,
-    products: tl.tuple,
+def grouped_kernel(
+    x: tl.tuple,
+    stacks: tl.tuple,
+    order: tl.tensor,
+    ending: tl.tuple,
     pair_count: tl.int32,
+    finish: tl.constexpr,
     format: "tl.tuple | None",
     shape: tl.tuple,
     NAME: tl.constexpr,
     SOURCE_DIGEST: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
+    """A tile has some of one expert's pairs. Programs that find none end at once."""
     # Neighbouring programs share their pairs, and the next run of them may find the same expert in the L2 cache.
     ACROSS: tl.constexpr = (shape.width + shape.channels - 1) // shape.channels
-    start, rest = tl.program_id(0) % ACROSS * shape.channels, tl.program_id(0) // ACROSS
-    which, tile = rest % len(products), rest // len(products)
+    start = tl.program_id(0) % ACROSS * shape.channels
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
-    if len(routing) == 1:
-        expert, pairs, count = _among_few(routing[0], tile, pair_count, shape)
-    else:
-        expert, pairs, count = _among_sorted(routing[0], routing[1], tile, shape)
-    if count <= 0:
-        return
+    found = find_tile(order, tl.program_id(0) // ACROSS, shape)
+    if found[2] > shape.tail:
+        _run_tile(x, stacks, found, start, ending, pair_count, finish, format, shape, shape.pairs)
+    elif shape.tail > 0 and found[2] > 0:
+        _run_tile(x, stacks, found, start, ending, pair_count, finish, format, shape, shape.tail)
 
-    # Places past the last pair or channel repeat a real one, which needs no mask.
-    columns, rows = start + tl.arange(0, shape.channels), (pairs // shape.choices).to(tl.int64)
-    channels = columns if shape.width % shape.channels == 0 else tl.minimum(columns, shape.width - 1)
-    real = tl.minimum(expert, shape.experts - 1).to(tl.int64)
-    if scale is None:
-        total = _with_values(x, rows, weights, which, real, channels, format, shape)
-    else:
-        total = _with_codes((x, scale), rows, weights, which, real, channels, shape)
 
-    product, stored = pick(products, which), (tl.arange(0, shape.pairs) < count)[:, None]
-    if shape.width % shape.channels != 0:
-        stored &= columns[None, :] < shape.width
-    value = tl.trans(tl.where(expert < shape.experts, total, 0.0).to(product.dtype.element_ty))
-    tl.store(product + pairs.to(tl.int64)[:, None] * shape.width + columns[None, :], value, stored)
+@triton.jit
+def _own_sums(total: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    """[slots, channels]. Each run of rows has one column of its own."""
+    is_own = tl.arange(0, total.shape[0])[:, None] // shape.channels == tl.arange(0, total.shape[1])[None, :]
+    return tl.sum(tl.reshape(tl.sum(tl.where(is_own, total, 0.0), 1), [shape.pairs, shape.folds, shape.channels]), 1)
+
+
+@triton.jit
+def _real(ids: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    return tl.minimum(named_experts(ids, shape.experts), shape.experts - 1).to(tl.int64)
+
+
+@triton.jit(repr=lambda kernel: kernel.constants["NAME"], do_not_specialize=["pair_count"])
+def few_kernel(
+    x: tl.tuple,
+    stacks: tl.tuple,
+    chosen: tl.tensor,
+    ending: tl.tuple,
+    pair_count: tl.int32,
+    finish: tl.constexpr,
+    format: "tl.tuple | None",
+    shape: tl.tuple,
+    NAME: tl.constexpr,
+    SOURCE_DIGEST: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """For pairs that seldom share an expert, and so need no sort. A tile has one pair, folded.
+
+    For a weighted sum it has a slot for each of a token's pairs, with that pair's expert in the slot's rows.
+    """
+    USED: tl.constexpr = 1 if ending.factors is None else shape.choices
+    RUN: tl.constexpr = shape.folds * shape.channels
+    # Neighbouring programs share their channels, so pairs that do share an expert find it in the L2 cache.
+    row, start = tl.program_id(0) % (pair_count // USED), tl.program_id(0) // (pair_count // USED) * shape.channels
+    first = row.to(tl.int64) * USED
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+
+    every, parts = tl.arange(0, shape.pairs * RUN), tl.arange(0, 16)
+    experts = _real(tl.load(chosen + first + (0 if USED == 1 else tl.minimum(every // RUN, USED - 1))), shape)
+    channels = _channels(start, shape.pairs * RUN, shape)
+    rows = Rows(experts + tl.zeros_like(every), channels, every % RUN // shape.channels)
+    pairs = first + tl.minimum(parts // shape.folds, USED - 1)
+    columns = Columns(pairs // shape.sharing, parts < USED * shape.folds, parts % shape.folds)
+
+    # Loaded here, so that their latency hides behind the weights'.
+    slots, own, up = tl.arange(0, shape.pairs)[:, None], stacks[0], stacks[shape.stacks - 1]
+    ids = tl.load(chosen + first + slots, slots < USED, -1)
+    channels = _channels(start, shape.channels, shape)[None, :]
+    bias, bias_up = load_bias(own, _real(ids, shape), channels), load_bias(up, _real(ids, shape), channels)
+    factors = None if ending.factors is None else tl.load(ending.factors + first + slots, slots < USED, 0.0)
+
+    totals = multiply(x, stacks, rows, columns, shape.depth, format, shape)
+    product = biased(_own_sums(totals[0], shape), bias, own, shape.dtype)
+    is_named, across = (ids >= 0) & (ids < shape.experts), start + tl.arange(0, shape.channels)[None, :]
+    tile = Tile(row.to(tl.int64), across, start, across < shape.width, pair_count)
+    if ending.factors is None:
+        products = product, biased(_own_sums(totals[1], shape), bias_up, up, shape.dtype)
+        _store(products, is_named, tile, ending, finish, shape)
+    else:
+        terms = weighted(tl.where(is_named, product, 0.0), factors, shape.dtype)
+        store_rows(ending.results[0], tl.sum(terms, 0, keep_dims=True), tile, shape.width)
+
+
+@triton.jit(repr=lambda kernel: kernel.constants["NAME"])
+def sum_kernel(
+    products: tl.tensor,
+    factors: tl.tensor,
+    result: tl.tensor,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NAME: tl.constexpr,
+    SOURCE_DIGEST: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """Adds a token's weighted products in the order of its choices."""
+    ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token, columns = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS * BLOCK + tl.arange(0, BLOCK)
+    if DEPENDENT_LAUNCH:
+        gdc_wait()
+        gdc_launch_dependents()
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.range(CHOICES, loop_unroll_factor=min(CHOICES, 16)):
+        pair = token * CHOICES + choice
+        product = tl.load(products + pair * WIDTH + columns, columns < WIDTH, 0.0)
+        total += weighted(product.to(tl.float32), tl.load(factors + pair), product.dtype)
+    tl.store(result + token * WIDTH + columns, total, columns < WIDTH)

@@ -1,0 +1,1 @@
+"""The choice of each token's experts, and their weights."""
