@@ -15,6 +15,7 @@ from torchweld._compiler.passes.cleanup import CleanupPass
 from torchweld._compiler.passes.dependent_launch import DependentLaunchPass
 from torchweld._compiler.passes.experts import ExpertsPass
 from torchweld._compiler.passes.fusion import FusionPass
+from torchweld._compiler.passes.gating import GatingPass
 from torchweld._compiler.passes.in_place import write_in_place
 from torchweld._compiler.passes.linear import LinearPass
 from torchweld._compiler.passes.lora import LoraPass
@@ -22,12 +23,24 @@ from torchweld._compiler.passes.matmul import MatmulPass
 from torchweld._compiler.passes.noop import NoOpEliminationPass
 from torchweld._compiler.passes.norm import NormPass
 from torchweld._compiler.passes.rope import RopePass
+from torchweld._compiler.passes.router import RouterPass
 from torchweld._ir.gpus import Gpu
 
 
 def pipeline(disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher | None = None) -> list[hooks.Pass]:
     """The passes, in order. They treat every device as `gpu`, if that is given, and show each rewrite to `watcher`."""
-    fusions = (RopePass, FusionPass, MatmulPass, LinearPass, LoraPass, ExpertsPass, NormPass, DependentLaunchPass)
+    fusions = (
+        RouterPass,
+        GatingPass,
+        RopePass,
+        FusionPass,
+        MatmulPass,
+        LinearPass,
+        LoraPass,
+        ExpertsPass,
+        NormPass,
+        DependentLaunchPass,
+    )
     return [NoOpEliminationPass(), *(fusion(disabled)._set_up(gpu, watcher) for fusion in fusions), CleanupPass()]
 
 

@@ -1,7 +1,7 @@
 """Moving through a graph: calls, casts, views, and where a value's memory ends up."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -175,6 +175,17 @@ def memory_readers(node: Node) -> Iterator[Node]:
         yield user
         if is_view(user):
             yield from memory_readers(user)
+
+
+def only_feeds(node: Node, ends: Container[Node]) -> bool:
+    """Whether every path from `node` to the graph's results passes through one of `ends`."""
+    pending, seen = [node], {node}
+    while pending:
+        if (each := pending.pop()).op == "output" or writes_in_place(each):
+            return False
+        pending += (new := [user for user in each.users if user not in ends and user not in seen])
+        seen.update(new)
+    return True
 
 
 def escapes(node: Node) -> bool:

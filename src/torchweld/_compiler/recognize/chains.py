@@ -72,6 +72,16 @@ def trace(end: Node, stop: Callable[[Node], object] = lambda node: False) -> Cha
     return Chain(end, links)
 
 
+def with_constants(end: Node, stop: Callable[[Node], object] = lambda node: False) -> Chain:
+    """As `trace`, through nodes that keep the shape and read no other tensor."""
+
+    def is_other(node: Node) -> bool:
+        link = read_link(node)
+        return not link or bool(link.operand or link.condition) or not facts.same_shape(node, link.input)
+
+    return trace(end, lambda node: stop(node) or is_other(node))
+
+
 _LONGEST = 48
 _FUNCTIONS = {
     aten.sqrt.default: Step("sqrt"),
