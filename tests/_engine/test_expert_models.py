@@ -14,6 +14,7 @@ from support.processes import torchweld_command
 
 import torchweld
 from torchweld import optimize, quantize_
+from torchweld._hf.experts import unquantized
 from torchweld._kernels.experts.plan import ExpertsKernel
 
 
@@ -41,6 +42,22 @@ def test_llm_runs_experts_in_8_bits(kind, quant, tmp_path):
     llm = architectures.engine(save(tmp_path, original), quant=quant, device="cpu")
     assert architectures.answers(llm) == expected
     assert len(experts_fused(llm.report)) == 2
+
+
+@pytest.mark.sweep(kind=["qwen3_moe"])
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "glm4_moe"])
+def test_llm_runs_unquantized_experts_on_our_op(kind, device):
+    expected = architectures.greedy_answers(model := mixture(kind))
+    llm = architectures.engine(model.to(device), gpu_memory_utilization=0.1)
+    assert architectures.answers(llm) == expected
+    assert (len(experts_fused(llm.report)), llm.report.counts["router"]) == (2, 1)
+    assert "torchweld" not in {each.config._experts_implementation for each in (model, model.get_submodule(EXPERTS))}
+
+
+def test_unquantized_experts_in_another_layout_keep_their_code_with_a_remark():
+    (remark,) = unquantized.remarks(mixture("gpt_oss"))
+    assert (remark.module, "transposed or interleaved" in remark.reason) == (EXPERTS, True)
+    assert not unquantized.remarks(mixture()) + unquantized.remarks(quantize_(mixture("gpt_oss"), "int4"))
 
 
 def test_optimize(caplog, device):
@@ -75,18 +92,28 @@ def test_explain_needs_no_weights(tmp_path):
     result = torchweld_command("explain", tmp_path, "--quant", "fp8-block", "--gpu", "h100", "--json")
     assert result.exit_code == 0, result.stderr
     fused = [each for each in json.loads(result.stdout)["fused"] if each["module"].startswith(EXPERTS)]
-    assert sorted(each["fusion"] for each in fused) == ["act_quant", "matmul", "matmul"]
+    assert sorted(each["fusion"] for each in fused) == ["matmul", "matmul", "matmul_act"]
 
 
 @pytest.mark.parametrize("is_planted", [False, True])
 def test_verify_holds_the_kernel_against_the_reference(is_planted, monkeypatch):
-    def swapped(self, tensors, products, right=ExpertsKernel.__call__):
-        right(self, tensors, products[::-1])
+    def swapped(self, tensors, pairs, right=ExpertsKernel.__call__):
+        right(self, [each.flip(0) if each.dtype == torch.int64 else each for each in tensors], pairs)
 
     if is_planted:
         monkeypatch.setattr(ExpertsKernel, "__call__", swapped)
-    block = quantize_(mixture().bfloat16(), "int8").model.layers[0].mlp
+    block = quantize_(mixture(num_experts=16).bfloat16(), "int8").model.layers[0].mlp
     with kernels_on_the_cpu():
-        result = torchweld.verify(block, torch.randn(1, 5, 128).bfloat16())
-    assert sum(each.op == "experts" for each in result.checks) >= 1
+        result = torchweld.verify(block, torch.randn(1, 2, 128).bfloat16())
+    assert {"experts", "router"} <= {each.op for each in result.checks}
     assert result.passed != is_planted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize(("kind", "quant"), [("qwen3_moe", "fp8-block"), ("gpt_oss", "int4")])
+def test_verify_passes_a_block_on_the_gpu(kind, quant, tokens):
+    block = quantize_(mixture(kind).to("cuda", torch.bfloat16), quant).model.layers[0].mlp
+    result = torchweld.verify(block, torch.randn(1, tokens, 128).to("cuda", torch.bfloat16))
+    assert {"experts", "router"} <= {each.op for each in result.checks}
+    assert result.passed, str(result)

@@ -1,6 +1,8 @@
 """transformers."""
 
+import contextlib
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -60,6 +62,23 @@ def has_experts_interface(layer: Any) -> bool:
     """Whether its forward is the one that `use_experts_implementation` gave its class."""
     code = getattr(type(layer).forward, "__code__", None)
     return code is not None and code.co_filename == moe.__file__ and hasattr(layer, "is_concatenated")
+
+
+def register_experts(name: str, function: Any) -> None:
+    moe.ExpertsInterface.register(name, function)
+
+
+@contextlib.contextmanager
+def experts_named(configs: Iterable[PreTrainedConfig], name: str) -> Iterator[None]:
+    """Inside the block, experts layers with these configs call the function that is registered as `name`."""
+    before = [(config, config._experts_implementation_internal) for config in configs]
+    try:
+        for config, _ in before:
+            config._experts_implementation_internal = name
+        yield
+    finally:
+        for config, own in before:
+            config._experts_implementation_internal = own
 
 
 def has_plain_gate(layer: Any) -> bool:

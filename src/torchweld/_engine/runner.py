@@ -30,7 +30,7 @@ from torchweld._hf import architectures, decoder
 from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
-from torchweld._hf.experts import stacked
+from torchweld._hf.experts import stacked, unquantized
 from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
@@ -99,6 +99,7 @@ class Runner:
         """With a `tp`, `model` is this rank's part, and all ranks must make the same calls."""
         architectures.check_causal_lm(model)
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
+        self._runs_experts = backend == "torchweld" and "matmul" not in disabled
         backend = choose_backend(backend, disabled, self.device)
         self._offload = Offload()
         self._compiled: CompiledLayers | None = None
@@ -115,6 +116,7 @@ class Runner:
     def _set_up_pages(self, parts: decoder.Decoder, support: probe.AttentionSupport, backend: Backend | None) -> None:
         model, options, tp = self.model, self._options, self.tp
         self._remarks = [] if support.windows else list(support.remarks)
+        self._remarks += unquantized.remarks(model) if self._runs_experts else []
         self.layers = dict(zip(parts.names, parts.layers, strict=True))
         packs = bool(support.windows) and not parts.counts_slots
         if packs:
@@ -128,7 +130,7 @@ class Runner:
         self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
         with self._setting_up(options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
             self.cache.reserve(2)
-            forward = Forward(model, self.cache, self._compiled)
+            forward = Forward(model, self.cache, self._compiled, self._runs_experts)
             self._steps: Any = (PackedSteps if packs else PaddedSteps)(
                 forward, limits, self._sampler.table, self._staging
             )
