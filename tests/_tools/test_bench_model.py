@@ -187,6 +187,25 @@ def test_experts_are_quantized_too_or_refused():
     models.ensure_quantized(model := mixture(), "fp8-block")
     assert model.get_submodule(EXPERTS).down_proj.weight.dtype == torch.float8_e4m3fn
     with pytest.raises(ValueError, match="--no-peers"):
-        next(benchmark.runs(lambda: model, None, {}, fusions=False, peers=True))
+        next(benchmark.runs(model, mixture, {}, fusions=False, peers=True))
     with pytest.raises(ValueError, match="fp8-static does not cover experts"):
         models.quantize(mixture(), "fp8-static")
+
+
+@pytest.mark.parametrize(("kind", "quant"), [("qwen3_moe", "fp8-block"), ("gpt_oss", "mxfp4")])
+def test_random_experts_are_drawn_in_their_format(kind, quant, tmp_path, monkeypatch):
+    (original := mixture(kind)).config.to_json_file(file := tmp_path / "tiny.json")
+    drawn = []
+    monkeypatch.setattr(
+        models, "_drawn", lambda *all, draw=models._drawn: drawn.append(draw(*all)) or copy.deepcopy(drawn[0])
+    )
+    model = models.load_quantized(str(file), quant, True, 1, CPU)
+    assert len(drawn[0].get_submodule(EXPERTS).down_proj) == 1
+    layer, deviation = model.get_submodule(EXPERTS), model.config.initializer_range
+    assert layer.weight_shapes["gate_up_proj"] == original.get_submodule(EXPERTS).gate_up_proj.shape
+    for stack in layer.stacks().values():
+        first, last = (rounding.dequantized(stack.expert(index)) for index in (0, 3))
+        assert float(last.std()) == pytest.approx(deviation, rel=0.1)
+        assert relative_error(first, last) > 1
+    assert len(models.quant_linears(model)) == (0 if quant == "mxfp4" else 4)
+    assert model(TOKENS).logits.isfinite().all()

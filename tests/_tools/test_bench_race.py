@@ -1,5 +1,6 @@
 """That the race gives both engines the same work, and keeps what it measured. No test asserts a time."""
 
+import functools
 import json
 import os
 import select
@@ -12,11 +13,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support import fake_vllm
+from support.mixtures import mixture
 from support.tables import cells
 from typer.testing import CliRunner
 
-from torchweld._tools.bench import race, vllm_child, vllm_peer, workloads
-from torchweld._tools.bench.models import QUANTS
+from torchweld._tools.bench import race, routing, vllm_child, vllm_peer, workloads
+from torchweld._tools.bench.models import QUANTS, load_quantized
 from torchweld._tools.cli import app, bench
 
 CONFIG = str(Path(__file__).parents[2] / "benchmarks/configs/llama-3.1-8b.json")
@@ -143,7 +145,8 @@ def test_dummy_weights_are_drawn_again():
     dtypes = {"a.weight": torch.float8_e4m3fn, "b.weight": torch.int8, "lm_head.weight": torch.bfloat16}
     dtypes |= dict.fromkeys(["a.weight_scale", "a.input_scale", "norm.weight"], torch.float32)
     weights = {name: torch.zeros(8, 8, dtype=dtype) for name, dtype in dtypes.items()}
-    vllm_child.Redraw.redraw_weights(SimpleNamespace(get_model=lambda: SimpleNamespace(named_parameters=weights.items)))
+    model = SimpleNamespace(named_parameters=weights.items, modules=list)
+    vllm_child.Redraw.redraw_weights(SimpleNamespace(get_model=lambda: model))
     assert all(0 < weight.float().abs().max() <= 448 for weight in weights.values())
 
 
@@ -175,3 +178,57 @@ def test_the_command_times_only_its_workloads(llama_folder, python, tmp_path, mo
 def test_the_command_explains_bad_flags(arguments, message):
     result = CliRunner().invoke(app, ["bench", "model", CONFIG, *arguments])
     assert (result.exit_code, message in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_mxfp4_experts_are_drawn_again(is_wrapped):
+    layer, codes, scales = torch.nn.Module(), torch.zeros(2, 8, 8, dtype=torch.int32).mT, torch.zeros(2, 8).byte()
+    layer.quant_method = type("GptOssMxfp4MoEMethod", (), {})()
+    layer.w2_weight, layer.w2_weight_scale = codes, scales
+    if is_wrapped:
+        layer.w2_weight, wrapped = (SimpleNamespace(storage=SimpleNamespace(data=each)) for each in (codes, scales))
+        layer.w2_weight_scale, layer.quant_method.w2_precision_config = None, SimpleNamespace(weight_scale=wrapped)
+    vllm_child.Redraw.redraw_weights(SimpleNamespace(get_model=lambda: layer))
+    assert (codes.unique().numel(), scales.unique().tolist()) == (128, [120])
+
+
+@pytest.mark.parametrize(
+    ("kind", "quant", "expected"),
+    [
+        ("qwen3_moe", "fp8-block", {"modules_to_not_convert": ["lm_head", "model.layers.0.mlp.gate"]}),
+        ("gpt_oss", "int4", {"ignore": ["lm_head", "model.layers.0.mlp.router"]}),
+        ("gpt_oss", "mxfp4", {"quant_method": "mxfp4"}),
+    ],
+)
+def test_vllm_leaves_routers_unquantized(kind, quant, expected, tmp_path):
+    mixture(kind).config.to_json_file(file := tmp_path / "tiny.json")
+    assert vllm_peer.quantization_config(quant, race.Setup(str(file), layers=1).routers).items() >= expected.items()
+    assert vllm_peer.quantization_config(quant, SETUP.routers) == vllm_peer.QUANTIZATION_CONFIGS[quant]
+
+
+def test_the_experts_that_each_engine_touches_are_counted(tmp_path, monkeypatch):
+    """Our router is rigged to choose by the sign of one number. vLLM's chooses by the token."""
+    for module in (workloads, routing):
+        monkeypatch.setattr(module, "MANY_TOKENS", 11)
+    monkeypatch.setattr(workloads, "PROMPT_TOKENS", 5)
+    monkeypatch.setitem(workloads.WORKLOADS, "decode_1", workloads.Workload(lambda _: 2.0, "ms a step", 1))
+    monkeypatch.setitem(workloads.WORKLOADS, "decode_16", workloads.Workload(lambda _: 4.0, "ms a step", 8))
+    monkeypatch.setattr(workloads.Client, "seconds", lambda *_: 1.0)
+    monkeypatch.setattr(race.model_benchmark, "copy_bandwidth", lambda: 1e9)
+    mixture(num_experts=8).config.to_json_file(file := tmp_path / "tiny.json")
+    model = load_quantized(str(file), "int8", True, 1, torch.device("cpu"))
+    model.model.layers[0].mlp.gate.weight.zero_()[:4, 0] = torch.tensor([2.0, 1, -1, -2])
+    llm = race.LLM._around(model, None, [], max_model_len=64)
+
+    served = fake_vllm.Routed(vllm_child.Redraw)
+    peer = SimpleNamespace(versions=lambda: {"vllm": "0"}, generate=None, reset_prefix_cache=list)
+    peer.choices = functools.partial(vllm_child.choices, served, served.answers)
+    table = race.run(llm, race.Setup(str(file)), ["decode_1", "decode_16"], tmp_path, peer)
+    one, many = (row["routing"] for row in saved(tmp_path)["workloads"].values())
+    assert [one[name]["experts"] for name in ("torchweld", "vLLM")] == [2, 2]
+    assert (3 < many["torchweld"]["experts"] <= 4, many["vLLM"]["experts"]) == (True, 8)
+    expert_bytes = 3 * (128 * 128 + 4 * 128)
+    more = many["vLLM"]["share_of_limit"] - many["torchweld"]["share_of_limit"]
+    assert more * 4e6 == pytest.approx((8 - many["torchweld"]["experts"]) * expert_bytes, abs=1)
+    assert ["decode_16", "vLLM", "8.00", f"{many['vLLM']['share_of_limit']:.0%}"] in cells(table)
+    assert not vars(served.layer).keys() & {"_apply_quant_method"}

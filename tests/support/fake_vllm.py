@@ -41,3 +41,31 @@ class LLM:
             os._exit(1)
         _say(prompts=[prompt["prompt_token_ids"] for prompt in prompts])
         return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=[0] * each.max_tokens)]) for each in params]
+
+
+class _RoutedLayer:
+    moe_config = SimpleNamespace(experts_per_token=2)
+
+    def _apply_quant_method(self, router_logits):
+        pass
+
+
+class Routed:
+    """An engine with one layer of 8 experts, in this process. Answer n repeats token n, which chooses n and n + 1."""
+
+    def __init__(self, extension):
+        self.layer, self.worker = _RoutedLayer(), extension()
+        self.worker.get_model = lambda: SimpleNamespace(modules=lambda: [self.layer])
+
+    def collective_rpc(self, name, args=()):
+        return [getattr(self.worker, name)(*args)]
+
+    def reset_prefix_cache(self):
+        pass
+
+    def answers(self, prompts, counts, sampling):
+        import torch
+
+        for prompt in prompts:
+            self.layer._apply_quant_method(router_logits=-((torch.arange(8.0) - torch.tensor(prompt)[:, None]) % 8))
+        return [[index] * count for index, count in enumerate(counts)]

@@ -12,7 +12,7 @@ import torch
 
 from torchweld import LLM, SamplingParams
 from torchweld._hf.experts.layer import has_quantized_experts
-from torchweld._tools.bench import models, results, timing
+from torchweld._tools.bench import models, results, routing, timing
 from torchweld._tools.bench.results import OURS, Record
 from torchweld._tools.bench.workloads import FEW_TOKENS, MANY_TOKENS
 
@@ -26,8 +26,8 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / timing.microseconds(torch.neg, [source] * 3) * 1e6
 
 
-def runs(load: Callable[[], Any], quant: str | None, workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
-    models.ensure_quantized(model := load(), quant)
+def runs(model: Any, load: Callable[[], Any], workload: Record, fusions: bool, peers: bool) -> Iterator[Record]:
+    """`model` is quantized, and `load` gives it again as it was before."""
     if peers and has_quantized_experts(model):
         raise ValueError("stock torch.compile has no quantized experts to compare with, so add --no-peers")
     static = any(getattr(layer, "input_scale", None) is not None for layer in models.quant_linears(model).values())
@@ -66,11 +66,11 @@ def _measure(name: str, model: Any, workload: Record, without: str | None = None
         _milliseconds(llm, prompts, FEW_TOKENS)
         # The difference of two lengths leaves out the prefill.
         few, many = (_milliseconds(llm, prompts, tokens, _DECODE_REPEATS) for tokens in (FEW_TOKENS, MANY_TOKENS))
-        read = _weight_bytes(model) + batch * engine.executor.cache_bytes(
-            prompt_tokens + (FEW_TOKENS + MANY_TOKENS) // 2
-        )
-        step = (many - few) / (MANY_TOKENS - FEW_TOKENS)
-        run.setdefault("decode", []).append({"batch": batch, "milliseconds": step, "least_bytes": read})
+        step = {"batch": batch, "milliseconds": (many - few) / (MANY_TOKENS - FEW_TOKENS)}
+        if choices := routing.choices(llm, prompts):
+            step["experts"] = routing.touched(choices, batch)
+        step["least_bytes"] = routing.step_bytes(llm, batch, prompt_tokens, step.get("experts"))
+        run.setdefault("decode", []).append(step)
         if "launches" not in run:
             run["launches"] = _launches(llm, prompts, 3) - _launches(llm, prompts, 2)
     return run | {"peak_bytes": torch.cuda.max_memory_allocated(), "fusions": dict(llm.report.counts)}
@@ -89,13 +89,6 @@ def _launches(llm: LLM, prompts: list[list[int]], tokens: int) -> int:
     return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
 
 
-def _weight_bytes(model: Any) -> int:
-    """The bytes that a step reads. Of the embeddings it reads only a few rows, unless the output head shares them."""
-    embeddings, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    tensors = (*model.parameters(), *model.buffers())
-    return sum(each.nbytes for each in tensors if each is not embeddings or each is head)
-
-
 def write(measured: Record, folder: Path) -> str:
     """Writes model.md, .json and .png, and returns the Markdown."""
     bandwidth, lines, worths = measured["copy_bytes_per_second"], [], []
@@ -107,6 +100,8 @@ def write(measured: Record, folder: Path) -> str:
             step["share_of_limit"] = 1000 * step["least_bytes"] / bandwidth / step["milliseconds"]
         shares = " / ".join(f"{step['share_of_limit']:.0%}" for step in run["decode"])
         costs = {"peak GB": run["peak_bytes"] / 1e9, "compile, s": round(run["compile_seconds"])}
+        if "experts" in run["decode"][0]:
+            costs["experts touched"] = " / ".join(f"{step['experts']:.1f}" for step in run["decode"])
         if run["without"] is None:
             lines.append({"contender": run["contender"], **times, "of the bandwidth limit": shares, **costs})
         else:

@@ -1,5 +1,6 @@
 """Models to measure: one with random weights, and the same model with other linear layers."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from torchweld._hf.experts.layer import has_quantized_experts
 from torchweld._hf.loading import configs, linears, loader, quantized, skeleton
 from torchweld._hf.quantize import quantized_experts
 from torchweld._ir.gpus import native_fp8
+from torchweld._tools.bench import random_experts
 from torchweld._tools.bench.timing import DEVICE
 from torchweld.nn import QuantLinear
 
 _FP4 = {"nvfp4": WeightOnly(NVFP4), "mxfp4": WeightOnly(MXFP4)}
 QUANTS = (*ON_LOAD, "fp8-static", *_FP4, "none")
+EXPERTS_ONLY = "mxfp4"  # in a model that has any, as the checkpoints of that `quant_method` are
 # Where Llama-3.1-8B differs from the defaults of LlamaConfig.
 _LLAMA_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -43,12 +46,39 @@ def load(name: str, random_weights: bool = False, layers: int | None = None, dev
     torch.manual_seed(0)
     if not random_weights:
         return loader.load(name, device=device)
-    config = for_random_weights(configs.read_config(source := files.resolve(name, may_be_config=True)), layers)
-    weightless = skeleton.empty_model(source, config)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
-    probe.adopt(model, weightless)
+    weightless = without_weights(name, layers)
+    probe.adopt(model := _drawn(weightless, device), weightless)
     return model
+
+
+def load_quantized(
+    name: str, quant: str | None, random_weights: bool = False, layers: int | None = None, device: torch.device = DEVICE
+) -> Any:
+    """As `load` and `ensure_quantized`, but random experts are drawn in their format."""
+    if quant == "none" or not (random_weights and stacked.understood(weightless := without_weights(name, layers))):
+        ensure_quantized(model := load(name, random_weights, layers, device), quant)
+        return model
+    if (quant := quant or "fp8") == "fp8-static":
+        raise ValueError(f"--quant {quant} does not cover experts; choose from {', '.join(ON_LOAD | _FP4)}")
+    torch.manual_seed(0)
+    model = random_experts.build(
+        lambda: _drawn(weightless, device), weightless, lambda rows: _rounded(rows, None, quant)
+    )
+    probe.adopt(model, weightless)
+    if quant != EXPERTS_ONLY:
+        quantize(model, quant)
+    return model
+
+
+def without_weights(name: str, layers: int | None) -> PreTrainedModel:
+    source = files.resolve(name, may_be_config=True)
+    return skeleton.empty_model(source, for_random_weights(configs.read_config(source), layers))
+
+
+def _drawn(weightless: PreTrainedModel, device: torch.device) -> Any:
+    with device:
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(weightless.config), dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
 
 
 def for_random_weights(config: Any, layers: int | None) -> Any:
@@ -78,17 +108,20 @@ def quantize(model: PreTrainedModel, quant: str) -> None:
             raise ValueError(f"--quant {quant} does not cover experts; choose from {', '.join(ON_LOAD)}")
         model.set_submodule(name, quantized_experts(name, model.get_submodule(name), ON_LOAD[quant]))
     for name, weight, bias, input_scale in _linears(model, static=quant == "fp8-static"):
-        layer: rounding.Quantized
-        if scheme := _FP4.get(quant):
-            rounded = nearest.round_like(scheme.empty(weight.shape, weight.dtype, weight.device), weight)
-            layer = linears.weight_only(rounded, bias, scheme)
-        elif input_scale is None:
-            layer = linears.from_values([(0, weight)], weight.shape, bias, ON_LOAD[quant], weight.device)
+        if input_scale is None:
+            layer = _rounded(weight, bias, quant)
         else:
             per_tensor = ops.Quant(native_fp8(weight.device), per_tensor=True)
             layer = QuantLinear(*ops.quantize(weight, per_tensor), input_scale, bias)
         model.set_submodule(name, layer)
     linears.share_input_scales(model)
+
+
+def _rounded(weight: Tensor, bias: Tensor | None, quant: str) -> rounding.Quantized:
+    if scheme := _FP4.get(quant):
+        rounded = nearest.round_like(scheme.empty(weight.shape, weight.dtype, weight.device), weight)
+        return linears.weight_only(rounded, bias, scheme)
+    return linears.from_values([(0, weight)], weight.shape, bias, ON_LOAD[quant], weight.device)
 
 
 def ensure_quantized(model: PreTrainedModel, quant: str | None) -> None:

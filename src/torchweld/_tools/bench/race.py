@@ -16,8 +16,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from torchweld import LLM, SamplingParams
 from torchweld._checkpoint import files
+from torchweld._hf import selection
+from torchweld._hf.experts import stacked
 from torchweld._hf.loading import configs
-from torchweld._tools.bench import models, results, timing, vllm_peer, workloads
+from torchweld._tools.bench import model as model_benchmark
+from torchweld._tools.bench import models, results, routing, timing, vllm_peer, workloads
 from torchweld._tools.bench.results import OURS, VLLM, Record
 from torchweld._tools.bench.workloads import WORKLOADS, Client
 
@@ -43,6 +46,13 @@ class Setup:
         config = configs.read_config(files.resolve(self.model, may_be_config=True))
         return models.for_random_weights(config, self.layers) if self._is_random else config
 
+    @functools.cached_property
+    def routers(self) -> list[str]:
+        """Their names. A dense model has none."""
+        model = models.without_weights(self.model, self.layers)
+        routers = {part for each in selection.routers(model) for part in each.modules()}
+        return [name for name, each in model.named_modules() if each in routers] if stacked.understood(model) else []
+
     @property
     def options(self) -> Record:
         """Keywords that both `LLM` classes take."""
@@ -50,10 +60,9 @@ class Setup:
         return {"max_model_len": min(workloads.MAX_MODEL_LEN, context), "kv_cache_memory_bytes": int(self.kv_gb * 1e9)}
 
     def load(self, **options: Any) -> LLM:
-        model = models.load(self.model, self._is_random, self.layers)
+        model = models.load_quantized(self.model, self.quant, self._is_random, self.layers)
         if self._is_random:
             model.get_input_embeddings().weight.normal_()  # as vLLM's are drawn
-        models.ensure_quantized(model, self.quant)
         gc.collect()
         torch.cuda.empty_cache()  # vLLM needs the room that the 16-bit weights took
         return LLM._around(model, "torchweld", [], **self.options | options)
@@ -64,8 +73,8 @@ class Setup:
         """Enter this before `load`, so that the two start side by side. The log is vllm.log in `output`."""
         config = json.loads(self.config.to_json_string())
         config["architectures"] = self.config.architectures or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
-        if self.quant != "none":
-            config.setdefault("quantization_config", vllm_peer.QUANTIZATION_CONFIGS[self.quant or "fp8"])
+        if self.quant != "none" and "quantization_config" not in config:
+            config["quantization_config"] = vllm_peer.quantization_config(self.quant or "fp8", self.routers)
         output.mkdir(parents=True, exist_ok=True)
         return vllm_peer.start(python, config, output / "vllm.log", **self.options | options)
 
@@ -109,7 +118,26 @@ def run(
                 row["ratio"] = WORKLOADS[name].speedup(row[OURS], row[VLLM])
             text = _write(measured, output)
             report(f"{name}, {client.name}: {row[client.name]:.2f} {row['unit']}")
+    # Last, since it leans on vLLM's internals, and a failure must not cost the times.
+    if (batch := max(WORKLOADS[name].batch for name in names)) and setup.routers:
+        measured["copy_bytes_per_second"] = model_benchmark.copy_bandwidth()
+        prompts = torch.randint(vocabulary, (batch, workloads.PROMPT_TOKENS)).tolist()
+        _add_routing(measured, OURS, routing.choices(llm, prompts), llm)
+        text = _write(measured, output)
+        if vllm is not None:
+            _add_routing(measured, VLLM, vllm.choices(prompts, workloads.FEW_TOKENS, workloads.MANY_TOKENS), llm)
+            text = _write(measured, output)
     return text
+
+
+def _add_routing(measured: Record, engine: str, choices: routing.Choices, llm: LLM) -> None:
+    """A mixture's bytes depend on what each engine's weights choose."""
+    for name, row in measured["workloads"].items():
+        if choices and (batch := WORKLOADS[name].batch):
+            experts = routing.touched(choices, batch)
+            least = routing.step_bytes(llm, batch, workloads.PROMPT_TOKENS, experts)
+            share = 1000 * least / measured["copy_bytes_per_second"] / row[engine]
+            row.setdefault("routing", {})[engine] = {"experts": experts, "share_of_limit": share}
 
 
 def _generate(
@@ -135,4 +163,10 @@ def _write(measured: Record, folder: Path) -> str:
         {"workload": name} | {key: row[key] for key in ("unit", OURS, VLLM, "ratio") if key in row}
         for name, row in measured["workloads"].items()
     ]
-    return results.write(folder / "race", measured, heading, results.table(rows))
+    touched = [
+        {"workload": name, "engine": engine, "experts touched in a layer": own["experts"]}
+        | {"of the bandwidth limit": f"{own['share_of_limit']:.0%}"}
+        for name, row in measured["workloads"].items()
+        for engine, own in row.get("routing", {}).items()
+    ]
+    return results.write(folder / "race", measured, heading, results.table(rows), results.table(touched))

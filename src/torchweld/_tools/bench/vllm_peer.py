@@ -14,7 +14,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from torchweld._tools.bench.models import EXPERTS_ONLY
 from torchweld._tools.bench.results import Record
+from torchweld._tools.bench.routing import Choices
 
 _LOG_LINES = 60
 _CACHES = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
@@ -72,6 +74,16 @@ QUANTIZATION_CONFIGS = {
 }
 
 
+def quantization_config(quant: str, routers: list[str]) -> Record:
+    """It leaves `routers` unquantized."""
+    config = QUANTIZATION_CONFIGS[quant]
+    if not routers:
+        return config
+    if quant == EXPERTS_ONLY:
+        return {"quant_method": quant}
+    return config | {"ignore" if "ignore" in config else "modules_to_not_convert": ["lm_head", *routers]}
+
+
 @dataclass(frozen=True)
 class Vllm:
     """A call waits until vLLM has started, and raises ChildProcessError if it has died."""
@@ -87,6 +99,10 @@ class Vllm:
     ) -> tuple[float, list[int]]:
         """The child takes the time, so the prompts' way there does not count."""
         return self._call("generate", prompts, counts, sampling)
+
+    def choices(self, prompts: list[list[int]], first: int, end: int) -> Choices:
+        """Of the decode steps from `first` to `end`. There are none if this vLLM's routers cannot be watched."""
+        return self._call("choices", prompts, first, end)
 
     def reset_prefix_cache(self) -> None:
         self._call("reset_prefix_cache")

@@ -8,6 +8,7 @@ from functools import partial
 
 MAX_MODEL_LEN = 16400  # the longest prompt with its answer, rounded up
 FEW_TOKENS, MANY_TOKENS = 8, 136
+PROMPT_TOKENS = 1024  # before a decode workload
 _MOST_TOKEN_IDS = 100_000
 
 # Takes prompts, the new tokens for each, and keywords for SamplingParams. Gives seconds and the answers' lengths.
@@ -34,7 +35,7 @@ class Client:
         return seconds
 
 
-def _decode(client: Client, batch: int, length: int = 1024, sampled: bool = False) -> float:
+def _decode(client: Client, batch: int, length: int = PROMPT_TOKENS, sampled: bool = False) -> float:
     """The difference of two lengths leaves out the prefill."""
 
     def seconds(count: int) -> float:
@@ -76,15 +77,16 @@ def _shared_prefix(client: Client, requests: int = 300) -> float:
 class Workload:
     measure: Callable[[Client], float]
     unit: str
+    batch: int = 0  # of greedy decode steps after `PROMPT_TOKENS`, whose experts are counted
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit.endswith("/s") else theirs / ours
 
 
 WORKLOADS = {
-    "decode_1": Workload(partial(_decode, batch=1), "ms a step"),
-    "decode_16": Workload(partial(_decode, batch=16), "ms a step"),
-    "decode_64": Workload(partial(_decode, batch=64), "ms a step"),
+    "decode_1": Workload(partial(_decode, batch=1), "ms a step", 1),
+    "decode_16": Workload(partial(_decode, batch=16), "ms a step", 16),
+    "decode_64": Workload(partial(_decode, batch=64), "ms a step", 64),
     "decode_256": Workload(partial(_decode, batch=256, length=128), "ms a step"),
     "sampled_64": Workload(partial(_decode, batch=64, sampled=True), "ms a step"),
     "prefill_2k": Workload(partial(_prefill, length=2048), "ms"),

@@ -1,6 +1,7 @@
 """`torchweld bench`."""
 
 import contextlib
+import functools
 import math
 import shutil
 import tempfile
@@ -130,7 +131,10 @@ def model(
         measured: dict[str, Any] = _start(output) | {"model": title, "workload": sizes, "runs": []}
         measured["copy_bytes_per_second"] = model.copy_bandwidth()
         try:
-            for run in model.runs(lambda: models.load(name, random_weights, layers), quant, sizes, fusions, peers):
+            load = functools.partial(models.load, name, random_weights, layers)
+            for run in model.runs(
+                models.load_quantized(name, quant, random_weights, layers), load, sizes, fusions, peers
+            ):
                 messages.print("Timed", run["contender"], f"without {run['without']}" if run["without"] else "")
                 measured["runs"].append(run)
         finally:
