@@ -151,7 +151,7 @@ def test_dummy_weights_are_drawn_again():
 
 
 def test_vllm_has_every_scheme():
-    assert set(vllm_peer.QUANTIZATION_CONFIGS) == set(QUANTS)
+    assert set(vllm_peer.QUANTIZATION_CONFIGS) == set(QUANTS) - {"none"}
 
 
 @pytest.mark.parametrize("with_vllm", [False, True])
