@@ -12,12 +12,12 @@ from support.processes import torchweld_command
 from torchweld import LLM, SamplingParams, load, quantize_
 from torchweld._ops.weight_only import WeightOnlyLinear
 
-SAMPLE = ["qwen3_5_text", "lfm2", "granitemoehybrid", "gemma4_text", "diffllama", "gpt_oss", "mpt", "rwkv"]
+SAMPLE = ["olmo_hybrid", "gemma4_text", "diffllama", "gpt_oss", "mpt", "rwkv"]
 
 
 @pytest.mark.parametrize(
     "kind",
-    [*SAMPLE, *(pytest.param(each, marks=pytest.mark.full) for each in ("qwen3_next", "mamba2"))],
+    [*SAMPLE, *(pytest.param(each, marks=pytest.mark.full) for each in ("mamba", "zamba2"))],
 )
 def test_mixed_batches_give_transformers_tokens(kind, device):
     """`make models` does this for every architecture, and compiles."""
@@ -34,7 +34,7 @@ def test_a_mask_that_no_layer_takes_does_not_cost_the_tuned_path():
 
 
 def test_samples_scores_and_stops():
-    llm = engine(model := tiny("lfm2"))
+    llm = engine(model := tiny("mamba"))
     params = [
         SamplingParams(n=3, seed=1, max_tokens=6, logprobs=2, prompt_logprobs=1, stop_token_ids=list(range(60))),
         SamplingParams(temperature=0, max_tokens=3, prompt_logprobs=0),
@@ -42,11 +42,11 @@ def test_samples_scores_and_stops():
     check_against_transformers(model, llm.generate([PROMPTS[1], PROMPTS[1][:25]], params, use_tqdm=False), params)
     assert llm.stats.cached_tokens == 0
     assert path_of(llm)[0] == GENERAL
-    assert [each.module for each in llm.report.missed] == [f"model.layers.{n}" for n in range(architectures.LAYERS)]
+    assert [each.module for each in llm.report.missed] == [f"backbone.layers.{n}" for n in range(architectures.LAYERS)]
 
 
 def test_state_does_not_outlive_its_request_or_its_weights():
-    llm = engine(model := tiny("mamba2"))
+    llm = engine(model := tiny("mamba"))
     stream = llm.stream(PROMPTS, SamplingParams(temperature=0, max_tokens=8))
     next(stream), stream.close()
     assert answers(llm) == greedy_answers(model)
@@ -82,11 +82,11 @@ def test_hybrids_are_quantized(kind, tmp_path):
 
 
 def test_what_needs_our_cache_is_refused_by_name(tmp_path):
-    model = tiny("lfm2")
+    model = tiny("mamba")
     for arguments in ({"enable_prefix_caching": True}, {"kv_cache_dtype": "fp8"}):
         with pytest.raises(ValueError, match=f"{next(iter(arguments))}.* needs torchweld's"):
             LLM(model, **arguments)
     explained, verified = (torchweld_command(each, save(tmp_path, model)) for each in ("explain", "verify"))
     assert (explained.exit_code, verified.exit_code) == (0, 1)
     assert "general path" in " ".join(explained.stdout.split())
-    assert "nothing to verify" in verified.stderr
+    assert "verify does not cover" in verified.stderr

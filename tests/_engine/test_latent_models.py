@@ -109,4 +109,4 @@ def test_an_optimized_generate_returns_transformers_cache(device):
 @pytest.mark.parametrize("command", ["explain", "verify"])
 def test_the_commands(command, tmp_path):
     result = torchweld_command(command, save(tmp_path, deepseek()), "--quant", "fp8")
-    assert (result.exit_code, "keeps its own attention" in result.output) == (0, False), result.output
+    assert (result.exit_code, "DeepseekV3ForCausalLM keeps" in result.output) == (0, False), result.output

@@ -12,6 +12,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.generation.continuous_batching import ContinuousBatchingManager
 
+from torchweld._compat import hf
+
 SAMPLE = "_sample"  # the method that decodes greedily or by sampling
 # Those that `SAMPLE` goes by. A class that overrides one may feed the model something other than the tokens.
 DECODING_METHODS = (SAMPLE, "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -79,6 +81,10 @@ class Decoding:
         """The logits of the last of `tokens`, which is the only new one."""
         inputs = self._model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **self._inputs)
         return self._note(self._model(**inputs, return_dict=True))[-1:]
+
+    @property
+    def cache(self) -> Any:
+        return self._inputs[hf.cache_keyword(self._model)]
 
     def _note(self, output: Any) -> Tensor:
         self._inputs = self._model._update_model_kwargs_for_generation(output, self._inputs, is_encoder_decoder=False)

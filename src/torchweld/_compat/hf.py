@@ -34,7 +34,8 @@ def is_kept_in_fp32(model: PreTrainedModel, name: str) -> bool:
 
 def cache_keyword(model: PreTrainedModel) -> str:
     """The name under which `forward` takes a cache. It changed between transformers 5.17 and 5.27."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
 
 
 def attention_name(config: object) -> str | None:

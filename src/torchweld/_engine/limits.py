@@ -51,7 +51,7 @@ class Limits:
     windows: tuple[int | None, ...]  # of each group of layers
     first_pages: int = 0
     pages: int = 0
-    has_own_caches: bool = False  # each sequence has the model's own cache, so none can share its pages
+    has_own_caches: bool = False  # each sequence has the model's own cache or recurrent state, so none shares pages
 
     def pages_to_hold(self, length: int) -> int:
         """For a sequence that has got to `length` tokens."""

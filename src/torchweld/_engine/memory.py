@@ -11,6 +11,7 @@ from torchweld._engine.limits import Limits, Options
 from torchweld._hf.cache import PagedCache
 from torchweld._hf.context import context_length
 from torchweld._hf.decoder import Decoder
+from torchweld._hf.slots import SlotCache
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld._ir.paging import PAGE_SIZE, pages_for
 from torchweld.nn import QuantLinear
@@ -21,6 +22,7 @@ _SEQUENCES, _STEP_TOKENS = {True: 512, False: 256}, {True: 16384, False: 2048}  
 _FEWEST_ROWS = 256  # of logits, or prompts that ask for log-probabilities would crawl
 _GRAPH_TOKENS = 2048  # the largest step that CUDA graphs hold memory for
 _FRAGMENTATION = 1.25
+_SLOTS_SHARE = 4  # recurrent states take at most one part in so many
 _ENDLESS = 1 << 17  # tokens, for a model with no positions
 
 
@@ -28,7 +30,7 @@ def before_profiling(
     model: PreTrainedModel, parts: Decoder, cache: PagedCache, options: Options, tp: TensorParallelGroup | None
 ) -> Limits:
     """All but the size of the cache."""
-    config, length = model.config.get_text_config(), _length(model, options)
+    config, length = model.config.get_text_config(), _length(model, options, _ENDLESS if parts.states else None)
     rope = getattr(config, "rope_parameters", None) or {}
     # LongRoPE chooses its frequencies by the last position in a batch.
     shared_length = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
@@ -41,6 +43,16 @@ def before_profiling(
     sequences = min(options.max_num_seqs or _SEQUENCES[is_ample], tokens) if shared_length else 1
     vocabulary, rows = len(model.get_input_embeddings().weight), min(max(sequences, _FEWEST_ROWS), tokens)
     return Limits(vocabulary, length, shared_length, sequences, tokens, rows, cache.windows)
+
+
+def for_slots(model: PreTrainedModel, parts: Decoder, cache: SlotCache, options: Options) -> Limits:
+    """By default, there are as many sequences as fit their states in a share of the memory."""
+    if options.enable_prefix_caching:
+        raise ValueError("enable_prefix_caching=True needs torchweld's pages alone, but this model has recurrent state")
+    limits = before_profiling(model, parts, cache, options, None)
+    room = _room(model.device, options, None) if model.device.type == "cuda" else _CPU_MEMORY
+    fitting = options.max_num_seqs or max(room // _SLOTS_SHARE // max(cache.slot_bytes, 1), 1)
+    return dataclasses.replace(limits, sequences=min(limits.sequences, fitting), has_own_caches=True)
 
 
 def for_own_caches(model: PreTrainedModel, options: Options, reason: str) -> Limits:
@@ -86,6 +98,8 @@ def plan(
         step = torch.cuda.memory_reserved(device) - before
         logits = limits.step_rows * limits.vocabulary * (sampler.BYTES_PER_LOGIT + torch.float32.itemsize)
         room -= int(step * (_FRAGMENTATION + min(_GRAPH_TOKENS / limits.step_tokens, 1))) + logits
+        if limits.has_own_caches:  # a prompt runs whole
+            room //= 2
         page_bytes = cache.page_bytes + cache.page_bytes // cache.tensor_count  # as it grows, a tensor exists twice
         if limits.shared_length < limits.length:  # a prompt that runs alone is one step, however long
             token_bytes = int(step * _FRAGMENTATION) // limits.step_tokens

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torchweld._engine.staging import Staging
 from torchweld._ir.paging import NULL_PAGE, pages_for
 
 _PROFILED_CHUNK = 2048
-_TRACED_TOKENS = 11  # a size that models are unlikely to have elsewhere, so the axes that vary can be told by it
+TRACED_TOKENS = 11  # a size that models are unlikely to have elsewhere, so the axes that vary can be told by it
 
 
 def dummy_chunk(tokens: int, groups: int, logits: int = 1) -> Chunk:
@@ -33,17 +33,17 @@ class PackedSteps:
         self._forward, self._limits, self._token_table, self._staging = forward, limits, token_table, staging
         self._pads = forward.device.type == "cuda"  # with or without graphs, so that they change no number
 
-    def __call__(self, chunks: Sequence[Chunk]) -> Tensor:
+    def __call__(self, chunks: Sequence[Chunk], order: list[int] | None = None) -> Tensor:
         """The logits that `chunks` ask for. They last until the next step."""
-        batch = Batch(chunks, self._limits.windows)
+        batch = Batch(chunks, self._limits.windows, order)
         may_pad = self._pads and chunks[0].start + len(chunks[0].tokens) <= self._limits.shared_length
         recurring = shapes.recurring(batch, self._limits) if may_pad or (self._pads and batch.tokens == 1) else None
         return self._run(batch, recurring or shapes.exact(batch, may_pad), recurring is not None)[: batch.rows]
 
     def trace(self) -> None:
         """Dynamo treats a size of 1 apart."""
-        self._forward.varying = (_TRACED_TOKENS,)
-        for tokens in (_TRACED_TOKENS, 1):
+        self._forward.varying = (TRACED_TOKENS,)
+        for tokens in (TRACED_TOKENS, 1):
             batch = Batch([dummy_chunk(tokens, len(self._limits.windows))], self._limits.windows)
             (run := functools.partial(self._run, batch, shapes.exact(batch, may_pad=False), recurs=False))()
         self._forward.varying = ()
@@ -59,8 +59,11 @@ class PackedSteps:
         """The graphs of common steps."""
         if self._staging.graphs and self._limits.shared_length:
             nothing = Batch([], self._limits.windows)
-            for shape, _ in itertools.product(dict.fromkeys(shapes.common(self._limits)), range(2)):
+            for shape, _ in itertools.product(dict.fromkeys(self._common_shapes()), range(2)):
                 self._run(nothing, shape, recurs=True)
+
+    def _common_shapes(self) -> Iterator[Shape]:
+        return shapes.common(self._limits)
 
     def _run(self, batch: Batch, shape: Shape, recurs: bool) -> Tensor:
         return self._staging.run(batch.pack(shape), functools.partial(self._logits, shape), shape if recurs else None)

@@ -57,7 +57,8 @@ def _tiles(first: int, count: int) -> list[tuple[int, int]]:
 class Batch:
     """A step's chunks in packed order: decode tokens that share a prefix, the other decode tokens, and prefill."""
 
-    def __init__(self, chunks: Sequence[Chunk], windows: Sequence[int | None]) -> None:
+    def __init__(self, chunks: Sequence[Chunk], windows: Sequence[int | None], order: list[int] | None = None) -> None:
+        """`order` fixes that of decode tokens, which must then share no pages."""
         self._chunks, self.groups = chunks, len(windows)
         decodes = [index for index, chunk in enumerate(chunks) if len(chunk.tokens) == 1]
         self._prefixes = []
@@ -65,7 +66,7 @@ class Batch:
             self._prefixes = _shared_prefixes(chunks, decodes, self.groups, windows.index(None))
         sharers = [index for _, members in self._prefixes for index in members]
         # The longest start first, so that none is left to run on its own at the end.
-        others = sorted(set(decodes).difference(sharers), key=lambda index: -chunks[index].start)
+        others = order or sorted(set(decodes).difference(sharers), key=lambda index: -chunks[index].start)
         prefills = [index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1]
         self._order = sharers + others + prefills
         counts = [len(chunks[index].tokens) for index in prefills]

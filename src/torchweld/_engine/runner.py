@@ -22,6 +22,7 @@ from torchweld._engine.limits import Limits, Options
 from torchweld._engine.offload import Offload
 from torchweld._engine.packed import PackedSteps, dummy_chunk
 from torchweld._engine.padded import PaddedSteps
+from torchweld._engine.recurrent import RecurrentSteps
 from torchweld._engine.sampler import Draw, Sampled, Sampler
 from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Chunk
@@ -33,6 +34,7 @@ from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.experts import stacked, unquantized
 from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
+from torchweld._hf.slots import SlotCache
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
 _GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
@@ -107,11 +109,14 @@ class Runner:
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         support = _set_up_attention(model, disabled, options)
         try:
-            parts = decoder.inspect_decoder(model)
+            parts = decoder.inspect_decoder(model, allows_state=tp is None and "attention" not in disabled)
+            if parts.states:
+                self._set_up_slots(parts, backend)
         except decoder.NotPlain as reason:
             self._set_up_own_caches(str(reason))
         else:
-            self._set_up_pages(parts, support, backend)
+            if not parts.states:
+                self._set_up_pages(parts, support, backend)
 
     def _set_up_pages(self, parts: decoder.Decoder, support: probe.AttentionSupport, backend: Backend | None) -> None:
         model, options, tp = self.model, self._options, self.tp
@@ -134,6 +139,27 @@ class Runner:
             self._steps: Any = (PackedSteps if packs else PaddedSteps)(
                 forward, limits, self._sampler.table, self._staging
             )
+
+    def _set_up_slots(self, parts: decoder.Decoder, backend: Backend | None) -> None:
+        model, cache = self.model, SlotCache(parts, self.device)
+        if parts.cache_samples and (lack := probe.lack_beside(model, parts.states)):
+            raise decoder.NotPlain(lack)
+        self.cache, self.limits = cache, memory.for_slots(model, parts, cache, self._options)
+        if self.limits.shared_length < self.limits.length:
+            raise decoder.NotPlain("it has recurrent state, and its numbers would depend on its batch")
+        self.layers = dict(zip(parts.names, parts.layers, strict=True))
+        message = f"{type(model).__name__} has recurrent state, so its prompts run one at a time, and are not compiled"
+        first = parts.names[min(parts.states)]
+        self._remarks = [Remark("attention", first, probe.source_of(self.layers[first]), message)]
+        self._remarks += unquantized.remarks(model) if self._runs_experts else []
+        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
+        self._windows = (None,) * len(self._slot_bytes)
+        hf.set_attention(model, interface.PAGED)
+        self._compiled = None if backend is None else CompiledLayers(parts, backend)
+        with self._setting_up(self._options.cuda_graphs and self._stream is not None):
+            cache.reserve(2)
+            forward = Forward(model, cache, self._compiled, self._runs_experts)
+            self._steps = RecurrentSteps(model, forward, self.limits, self._sampler.table, self._staging)
 
     def _set_up_own_caches(self, reason: str) -> None:
         model, kind = self.model, type(self.model).__name__
@@ -161,8 +187,15 @@ class Runner:
 
     def trace(self) -> None:
         """Compiles every graph that any step will need."""
-        with self._running():
-            self._steps.trace()
+        try:
+            with self._running():
+                self._steps.trace()
+        except Exception as error:
+            if not isinstance(self.cache, SlotCache) or isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._compiled = None
+            hf.set_attention(self.model, probe.support_of(self.model).own)
+            self._set_up_own_caches(f"its decode step does not run on slots ({error!r:.200})")
         gc.collect()  # tracing leaves cycles that hold tensors
 
     def retrace(self) -> None:
@@ -176,7 +209,7 @@ class Runner:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
         self.trace()
         with self._running():
-            if self.limits.has_own_caches:
+            if isinstance(self.cache, OwnCaches):
                 self._steps.try_out()
             else:
                 largest = self._steps.run_largest

@@ -1,5 +1,6 @@
 """The paged KV cache, and the faces that it shows a transformers model."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -136,7 +137,7 @@ class PagedCache(Cache):
         self.page_count = count
 
     def release(self) -> None:
-        for layer in self.layers:
+        for layer in itertools.chain(*self._groups):
             layer.keys = layer.values = None
         self.page_count = 0
 

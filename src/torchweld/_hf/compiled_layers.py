@@ -19,12 +19,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import Module
 from transformers import Cache
+from transformers.cache_utils import LinearAttentionLayer
 
 from torchweld._compat import tree_leaves
 from torchweld._compat.compiler import maybe_mark_dynamic
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import isolation
 from torchweld._hf.decoder import Decoder, LayerOutput, rerouted
+from torchweld._hf.slots import OneLayer, without_index
 from torchweld._hf.tensor_parallel import sums
 from torchweld.distributed import all_reduce
 
@@ -84,13 +86,16 @@ class CompiledLayers:
         else:
             terms, is_partial = (hidden_states,), False
         own = None if cache is None else cache.layers[index]
-        layer_args = [own if argument is cache else argument for argument in args]
-        layer_kwargs = {name: own if argument is cache else argument for name, argument in kwargs.items()}
+        given = OneLayer(own) if isinstance(own, LinearAttentionLayer) else own
+        layer_args = [given if argument is cache else argument for argument in args]
+        layer_kwargs = {name: given if argument is cache else argument for name, argument in kwargs.items()}
         if varying is not None:
             _mark_dynamic([terms, layer_args, layer_kwargs, own and vars(own)], varying)
 
         group = self._group if is_partial else None
-        output = self._compiled(self._decoder.layers[index], terms, group, layer_args, layer_kwargs)
+        layer = self._decoder.layers[index]
+        with contextlib.nullcontext() if given is own else without_index(layer):
+            output = self._compiled(layer, terms, group, layer_args, layer_kwargs)
         report = self._ran.pop()
         if index == 0 and is_partial and not getattr(output, "is_partial", False):
             self._passes_partial = False  # so this graph will not run again

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from torchweld._compat import hf
 from torchweld._hf import architectures
@@ -21,9 +21,10 @@ from torchweld._hf import architectures
 class Decoder:
     names: list[str]
     layers: list[Module]
-    cache_samples: list[tuple[Tensor, Tensor]]
+    cache_samples: list[tuple[Tensor, Tensor]]  # of the layers with keys and values
     chained: bool  # each layer's output goes to the next layer, and nothing else looks at it
     counts_slots: bool  # it takes positions from the cache's length, which padding would add to
+    states: dict[int, LinearAttentionLayer]  # by index, of the layers that keep recurrent state and no keys
 
 
 class NotPlain(ValueError):
@@ -60,8 +61,18 @@ class _WatchedCache(DynamicCache):
         return super().get_seq_length(*args, **kwargs)
 
 
-def inspect_decoder(model: PreTrainedModel) -> Decoder:
-    """Raises `NotPlain` if the model does not keep plain keys and values, once for each layer."""
+class _WatchedLayers(list[Any]):
+    def __init__(self, layers: Sequence[Any]) -> None:
+        super().__init__(layers)
+        self.reached: set[object] = set()
+
+    def __getitem__(self, index: Any) -> Any:
+        self.reached.add(index)
+        return super().__getitem__(index)
+
+
+def inspect_decoder(model: PreTrainedModel, allows_state: bool = False) -> Decoder:
+    """Raises `NotPlain` unless each layer keeps plain keys and values, or else recurrent state if that is allowed."""
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     if depth is None:
         raise NotPlain("its config does not count its layers")
@@ -73,7 +84,10 @@ def inspect_decoder(model: PreTrainedModel) -> Decoder:
     if not stacks or not hf.compiles_whole(model):
         raise NotPlain("transformers cannot compile it with a cache of fixed size")
     name, stack = max(stacks, key=lambda named: _size(named[1]))
-    layers = list(stack)
+    layers, kinds = list(stack), {type(layer) for layer in DynamicCache(config=model.config).layers}
+    has_state = allows_state and LinearAttentionLayer in kinds
+    if kinds - {DynamicLayer, LinearAttentionLayer if has_state else DynamicSlidingWindowLayer}:
+        raise NotPlain("it keeps state other than attention's keys and values")
     try:
         cache, chained = _watch(model, layers, opaque=True), True
     except (AttributeError, TypeError):
@@ -81,15 +95,17 @@ def inspect_decoder(model: PreTrainedModel) -> Decoder:
             cache, chained = _watch(model, layers, opaque=False), False
         except (AttributeError, TypeError) as error:
             raise NotPlain(f"it does not run on a plain cache ({error})") from error
-    samples = [(layer.keys, layer.values) for layer in cache.layers]
-    counts_slots = cache.asked_by_layer or not accepts(model, "position_ids")
-    return Decoder([f"{name}.{index}" for index in range(depth)], layers, samples, chained, counts_slots)
+    states = {index: layer for index, layer in enumerate(cache.layers) if isinstance(layer, LinearAttentionLayer)}
+    samples = [(layer.keys, layer.values) for index, layer in enumerate(cache.layers) if index not in states]
+    counts_slots = cache.asked_by_layer or (bool(samples) and not accepts(model, "position_ids"))
+    return Decoder([f"{name}.{index}" for index in range(depth)], layers, samples, chained, counts_slots, states)
 
 
 def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _WatchedCache:
     cache = _WatchedCache(config=model.config)
-    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers):
-        raise NotPlain("it keeps state other than attention's keys and values")
+    attending = [index for index, layer in enumerate(cache.layers) if not isinstance(layer, LinearAttentionLayer)]
+    if has_state := len(attending) < len(cache.layers):
+        cache.layers = _WatchedLayers(cache.layers)
     calls: list[int] = []
     passed_on = LayerOutput()
 
@@ -100,12 +116,17 @@ def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _Watch
                 raise TypeError("a layer's input is not the output of the layer before it")
             (hidden_states,) = hidden_states.terms
         cache.in_layer = True
+        if has_state:
+            cache.layers.reached.clear()
         output = type(layers[index]).forward(layers[index], hidden_states, *args, **kwargs)
         cache.in_layer = False
         calls.append(index)
-        written = [cache.get_seq_length(other) for other in range(len(layers))]
+        if has_state and cache.layers.reached - {index}:
+            raise NotPlain("its layers read one another's state")
+        writers = attending if has_state else range(len(layers))
+        written = [cache.get_seq_length(other) for other in writers]
         given_cache = any(argument is cache for argument in (*args, *kwargs.values()))
-        if not given_cache or written != [int(other <= index) for other in range(len(layers))]:
+        if not given_cache or written != [int(other <= index) for other in writers]:
             raise NotPlain("its layers do not each write their own keys and values once")
         if opaque and not isinstance(output, Tensor):
             raise TypeError("a layer returns more than its hidden states")

@@ -117,7 +117,8 @@ class FastPaths:
         if self._runner is None:
             try:
                 runner = LiveRunner(self._model, "torchweld", frozenset(), Options(enable_prefix_caching=False))
-                runner.trace()
+                if not runner.limits.has_own_caches:
+                    runner.trace()
             except (torch.OutOfMemoryError, *live.COMPILE_ERRORS):
                 raise
             except Exception as error:  # a trial forward may fail in any way

@@ -13,6 +13,7 @@ from torch.nn import Linear, Module
 
 from torchweld._checkpoint import rounding
 from torchweld._compat import live
+from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._ops.weight_only import WeightOnlyLinear
 from torchweld.nn import QuantLinear
 
@@ -23,6 +24,7 @@ def modules(model: Module) -> list[Module]:
     return [each for each in model.modules() if hasattr(type(each), EXPAND)]
 
 
+@unset_fake_temporarily()
 def obstacle(module: Any, heads: int, key_size: int, latent_size: int, rotary_size: int) -> str | None:
     """Why `absorbed` would not give the results of this module."""
     up: Any = getattr(module, "kv_b_proj", None)

@@ -7,7 +7,7 @@ anything but pass them to its attention function fails here, and not later.
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from torchweld._compat import generation, hf
+from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._compiler.report import Remark
 from torchweld._hf.attention import interface, latent
 from torchweld._ops.attention import HEAD_SIZES, LATENT_SIZES, ROTARY_SIZES
@@ -72,6 +73,7 @@ class _Cache(DynamicCache):
         return _Handed("key", keys.shape, layer_idx, self.seen), _Handed("value", values.shape, layer_idx, self.seen)
 
 
+@unset_fake_temporarily()  # `explain` has no values, but this needs none of the model's
 def _mask(
     mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
 ) -> object:
@@ -130,7 +132,7 @@ def _using(model: PreTrainedModel, name: str) -> Iterator[None]:
         hf.set_attention(model, before)
 
 
-def _layers(model: PreTrainedModel) -> list[_Layer]:
+def _layers(model: PreTrainedModel, recurrent: Collection[int] = ()) -> list[_Layer]:
     if not hf.has_dot_product_attention(model):
         raise _Lacking("its attention is more than scaled dot products")
     cache, token = _Cache(config=model.config), torch.zeros(1, 1, dtype=torch.long, device=model.device)
@@ -145,7 +147,7 @@ def _layers(model: PreTrainedModel) -> list[_Layer]:
             )
     except (AttributeError, TypeError) as error:
         raise _Lacking(f"it does more with its cached keys, values or mask than pass them on ({error})") from None
-    if list(cache.seen) != list(range(model.config.get_text_config().num_hidden_layers)):
+    if list(cache.seen) != [n for n in range(model.config.get_text_config().num_hidden_layers) if n not in recurrent]:
         raise _Lacking("not all of its layers go through transformers' attention interface")
     return list(cache.seen.values())
 
@@ -183,6 +185,14 @@ def absorb_latents(model: PreTrainedModel) -> None:
             vars(model)[ATTRIBUTE] = AttentionSupport(support_of(model).own, windows)
     except Exception as error:
         keep_own(model, _reason(error))
+
+
+def lack_beside(model: PreTrainedModel, recurrent: Collection[int]) -> str | None:
+    """Why our op cannot do the attention of a hybrid's other layers."""
+    try:
+        return "it has sliding windows" if any(layer.window for layer in _layers(model, recurrent)) else None
+    except Exception as error:
+        return _reason(error)
 
 
 def _reason(error: Exception) -> str:

@@ -1,0 +1,120 @@
+"""The cache of a hybrid: pages for its attention layers, and a slot for each sequence's recurrent state."""
+
+import contextlib
+from array import array
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import Cache
+from transformers.cache_utils import LinearAttentionLayer
+
+from torchweld._hf.cache import PackedLayerCache, PagedCache
+from torchweld._hf.decoder import Decoder
+
+_KINDS = ("conv_states", "recurrent_states")
+
+
+class OneLayer:
+    """Stands in for the whole cache inside a recurrent layer. It never looks at the index, so one graph serves all."""
+
+    def __init__(self, layer: LinearAttentionLayer) -> None:
+        self._layer = layer
+
+    @property
+    def layers(self) -> "OneLayer":
+        return self
+
+    def __getitem__(self, layer_idx: int) -> LinearAttentionLayer:
+        return self._layer
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        return self._layer.update_conv_state(conv_states, *args, **kwargs)
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
+        return self._layer.update_recurrent_state(recurrent_states, *args, **kwargs)
+
+
+class _OwnIndex:
+    """Of no use as a number, so a layer that does more than pass its index to the cache fails."""
+
+    def __eq__(self, other: object = None) -> bool:
+        raise TypeError("a recurrent layer computes with its index")
+
+    __bool__, __hash__ = __eq__, None  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def without_index(layer: Module) -> Iterator[None]:
+    """Dynamo would compile a graph for each index that goes into brackets."""
+    indices = {module: module.layer_idx for module in layer.modules() if "layer_idx" in vars(module)}
+    for module in indices:
+        vars(module)["layer_idx"] = _OwnIndex()
+    try:
+        yield
+    finally:
+        for module, index in indices.items():
+            vars(module)["layer_idx"] = index
+
+
+def _states(layers: dict[int, Any]) -> Iterator[tuple[tuple[int, str, int], Tensor]]:
+    """Each tensor, after its layer, its kind and its number there."""
+    for index, layer in layers.items():
+        for kind in _KINDS:
+            yield from (((index, kind, at), each) for at, each in getattr(layer, kind).items() if each is not None)
+
+
+class SlotCache(PagedCache):
+    """A decode step's rows are the first slots, in order. So the model's own code updates them where they lie."""
+
+    def __init__(self, parts: Decoder, device: torch.device) -> None:
+        # With no attention, pages still tell sequences apart.
+        samples = parts.cache_samples or [(torch.empty(1, 1, 1, 1, device=device),) * 2]
+        super().__init__(PackedLayerCache, samples, [None] * len(samples))
+        self.layers: list[Any]
+        attending, self._first = iter(self.layers), dict(_states(parts.states))
+        self._recurrent = parts.states
+        self.layers = [self._recurrent.get(index) or next(attending) for index in range(len(parts.layers))]
+        self.slot_bytes = sum(each.nbytes for each in self._first.values())
+        self.tokens: dict[int, array[int]] = {}  # of each sequence, by its first page
+        self._pools: dict[tuple[int, str, int], Tensor] = {}
+
+    def reserve_slots(self, count: int) -> None:
+        """Unless it has them."""
+        if not self._pools:
+            self._pools = {key: each.new_zeros(count, *each.shape[1:]) for key, each in self._first.items()}
+
+    def keep_only(self, first_pages: Collection[int]) -> None:
+        self.tokens = {page: tokens for page, tokens in self.tokens.items() if page in first_pages}
+
+    def release(self) -> None:
+        super().release()
+        for index, kind, at in self._pools:
+            getattr(self.layers[index], kind)[at] = None
+        self._pools = {}
+
+    def show(self, rows: int) -> None:
+        """The next forward gets this many slots."""
+        for (index, kind, at), pool in self._pools.items():
+            getattr(self.layers[index], kind)[at] = pool[:rows].detach()
+
+    def move(self, source: int, slot: int) -> None:
+        for pool in self._pools.values():
+            pool[slot] = pool[source]
+
+    def adopt(self, own: Cache, slot: int, pages: Tensor, slots: Tensor) -> None:
+        """Copies the model's `own` cache of one sequence. `pages` and `slots` place each of its tokens."""
+        states = dict(_states({index: own.layers[index] for index in self._recurrent}))
+        for key, pool in self._pools.items():
+            if (states[key].shape, states[key].dtype) != (pool[:1].shape, pool.dtype):
+                raise ValueError(f"the state of layer {key[0]} does not keep its shape and dtype")
+            pool[slot] = states[key][0]
+        self.direct(0, pages=pages, slots=slots)
+        for layer, held in zip(self.layers, own.layers, strict=True):
+            if isinstance(layer, PackedLayerCache):
+                layer.write(held.keys, held.values)
