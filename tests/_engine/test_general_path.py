@@ -12,7 +12,7 @@ from support.processes import torchweld_command
 from torchweld import LLM, SamplingParams, load, quantize_
 from torchweld._ops.weight_only import WeightOnlyLinear
 
-SAMPLE = ["olmo_hybrid", "gemma4_text", "diffllama", "gpt_oss", "mpt", "rwkv"]
+SAMPLE = ["olmo_hybrid", "diffllama", "gpt_oss", "mpt", "rwkv"]
 
 
 @pytest.mark.parametrize(

@@ -122,11 +122,15 @@ def test_a_layer_of_experts_builds(arch, model, tokens, built):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("heads", "kind"), [(16, "bf16"), (128, "bf16"), (20, "fp8"), (16, "fp32")])
+@pytest.mark.parametrize(
+    ("heads", "kind"),
+    [(16, "bf16"), (128, "bf16"), (20, "fp8"), (16, "fp32"), *(((8, 1), each) for each in ("bf16", "fp8", "fp32"))],
+    ids=str,
+)
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_latent_attention_builds_and_fits_in_shared_memory(arch, heads, kind, built):
+def test_attention_with_wide_slots_builds_and_fits_in_shared_memory(arch, heads, kind, built):
     dtype, fp8 = torch.float32 if kind == "fp32" else torch.bfloat16, kind == "fp8" and arch not in ("sm_80", "gfx942")
-    kernels = built(compile_kernels.build_latents, arch, heads, dtype, fp8)
+    kernels = built(compile_kernels.build_wide_slots, arch, heads, dtype, fp8)
     assert bool(kernels) == (kind != "fp32" or arch in ("sm_90", "sm_100"))
     assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 

@@ -26,6 +26,7 @@ CASES = {
     "fp8 decode": {"chunks": DECODES, "fp8": True},
     "one key head": {"chunks": DECODES[:2], "heads": (24, 1)},
     "mixed": {"chunks": MIXED, "heads": (3, 1)},
+    "wide heads": {"chunks": MIXED[:2], "heads": (8, 1), "size": 512},
     "padded mixed": {"chunks": MIXED, "padded": True, **SMALL},
     "mixed fp8": {"chunks": MIXED, "fp8": True, **SMALL},
     "mixed fp32": {"chunks": MIXED[:2], "dtype": torch.float32, "size": 16},

@@ -200,10 +200,15 @@ def build_sinks(arch, fp8):
             yield {"name": kernel.name, "shared_bytes": kernel.metadata.shared, "spilled_bytes": spilled_bytes(kernel)}
 
 
-def build_latents(arch, heads, dtype=torch.bfloat16, fp8=False):
-    """With DeepSeek's sizes."""
+def build_wide_slots(arch, heads, dtype, fp8):
+    """DeepSeek's latents, or with a pair of `heads`, Gemma 4's global heads."""
     gpu, chunks = use_absent_gpu(arch), [*[(1, 273 + row) for row in range(32)], (40, 300)]
-    spec = make_latent("cpu", chunks, 512, 64, heads, shared=272, dtype=dtype, fp8=fp8).spec
+    make, sizes = (
+        (make_paged, {"size": 512})
+        if isinstance(heads, tuple)
+        else (make_latent, {"latent_size": 512, "rotary_size": 64})
+    )
+    spec = make("cpu", chunks, heads=heads, shared=272, dtype=dtype, fp8=fp8, **sizes).spec
     for kernel in build_op(AttentionOp(spec), gpu):
         yield {"name": kernel.name, "shared_bytes": kernel.metadata.shared}
 

@@ -109,7 +109,7 @@ class Runner:
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         support = _set_up_attention(model, disabled, options)
         try:
-            parts = decoder.inspect_decoder(model, allows_state=tp is None and "attention" not in disabled)
+            parts = decoder.inspect_decoder(model, for_steps=tp is None and "attention" not in disabled)
             if parts.states:
                 self._set_up_slots(parts, backend)
         except decoder.NotPlain as reason:
@@ -126,7 +126,7 @@ class Runner:
         packs = bool(support.windows) and not parts.counts_slots
         if packs:
             hf.set_attention(model, interface.PAGED)
-        self._windows = support.windows if packs else (None,) * len(parts.layers)
+        self._windows = support.windows if packs else (None,) * len(parts.cache_samples)
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self.cache: Any = PagedCache(
             PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows

@@ -36,6 +36,10 @@ Axes = Callable[[Tensor], list[int]]
 _GRAPHS_PER_LAYER = 8  # room for models whose layers all differ
 
 
+class _NoCache:
+    """For a layer that is handed another's keys and values."""
+
+
 def _added(terms: tuple[Tensor, ...], group: Any) -> Tensor:
     """With a `group`, the last term is this rank's part of a sum."""
     if len(terms) == 1:
@@ -85,7 +89,7 @@ class CompiledLayers:
             terms, is_partial = (hidden_states, torch.full_like(hidden_states, -0.0)), self._passes_partial
         else:
             terms, is_partial = (hidden_states,), False
-        own = None if cache is None else cache.layers[index]
+        own = None if cache is None else cache.layers[index] if index < len(cache.layers) else _NoCache()
         given = OneLayer(own) if isinstance(own, LinearAttentionLayer) else own
         layer_args = [given if argument is cache else argument for argument in args]
         layer_kwargs = {name: given if argument is cache else argument for name, argument in kwargs.items()}

@@ -71,8 +71,11 @@ class _WatchedLayers(list[Any]):
         return super().__getitem__(index)
 
 
-def inspect_decoder(model: PreTrainedModel, allows_state: bool = False) -> Decoder:
-    """Raises `NotPlain` unless each layer keeps plain keys and values, or else recurrent state if that is allowed."""
+def inspect_decoder(model: PreTrainedModel, for_steps: bool = False) -> Decoder:
+    """Raises `NotPlain` unless each layer keeps plain keys and values.
+
+    With `for_steps`, a layer may keep recurrent state instead, and the last ones may be handed an earlier one's.
+    """
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     if depth is None:
         raise NotPlain("its config does not count its layers")
@@ -84,8 +87,11 @@ def inspect_decoder(model: PreTrainedModel, allows_state: bool = False) -> Decod
     if not stacks or not hf.compiles_whole(model):
         raise NotPlain("transformers cannot compile it with a cache of fixed size")
     name, stack = max(stacks, key=lambda named: _size(named[1]))
-    layers, kinds = list(stack), {type(layer) for layer in DynamicCache(config=model.config).layers}
-    has_state = allows_state and LinearAttentionLayer in kinds
+    layers, cached = list(stack), DynamicCache(config=model.config).layers
+    kinds = set(map(type, cached))
+    has_state = for_steps and LinearAttentionLayer in kinds
+    if len(cached) < depth and (has_state or not for_steps):
+        raise NotPlain("its layers do not each write their own keys and values once")
     if kinds - {DynamicLayer, LinearAttentionLayer if has_state else DynamicSlidingWindowLayer}:
         raise NotPlain("it keeps state other than attention's keys and values")
     try:
@@ -123,10 +129,9 @@ def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _Watch
         calls.append(index)
         if has_state and cache.layers.reached - {index}:
             raise NotPlain("its layers read one another's state")
-        writers = attending if has_state else range(len(layers))
-        written = [cache.get_seq_length(other) for other in writers]
+        written = [cache.get_seq_length(other) for other in attending]
         given_cache = any(argument is cache for argument in (*args, *kwargs.values()))
-        if not given_cache or written != [int(other <= index) for other in writers]:
+        if not given_cache or written != [int(other <= index) for other in attending]:
             raise NotPlain("its layers do not each write their own keys and values once")
         if opaque and not isinstance(output, Tensor):
             raise TypeError("a layer returns more than its hidden states")

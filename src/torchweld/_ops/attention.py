@@ -24,7 +24,7 @@ from torchweld._reference import attention as reference
 from torchweld._reference import paged_attention
 
 HEAD_SIZES = range(8, 257, 8)  # that the kernels take
-LATENT_SIZES, ROTARY_SIZES = range(8, 513, 8), range(8, 129, 8)
+PAGED_HEAD_SIZES, ROTARY_SIZES = range(8, 513, 8), range(8, 129, 8)
 
 # Measured on an H100. Up to these sizes our kernel with its epilogue is ahead of cuDNN and a quantize kernel.
 _MOST_QUERIES = 127
@@ -93,11 +93,11 @@ def _outputs_of(op: AttentionOp[Any]) -> outputs.Outputs:
 def _gpu_for(spec: Attention[Any], device: torch.device) -> Gpu | None:
     needs = Needs.FP8 if spec.keys.dtype == FP8 else Needs.KERNELS
     gpu, size = gpu_for(device, needs), spec.sized_like_output.shape[3]
-    if not spec.is_latent:
+    if spec.paging is None:
         return gpu if size in HEAD_SIZES else None
     if gpu and spec.queries.dtype == torch.float32 and size > HEAD_SIZES[-1] and not gpu.large_shared_memory:
         return None  # the smallest tiles take 104 KB
-    return gpu if size in LATENT_SIZES and spec.keys.shape[3] in ROTARY_SIZES else None
+    return gpu if size in PAGED_HEAD_SIZES and (not spec.is_latent or spec.keys.shape[3] in ROTARY_SIZES) else None
 
 
 def _with_epilogue(op: AttentionOp[Tensor], value: Tensor) -> dict[str, Tensor]:
@@ -196,6 +196,7 @@ class _PagedPlan:
         self._spec = spec = op.producer
         self._choice = _EpilogueChoice(op, gpu, device, PagedKernels)
         self._may_be_dense = not (spec.window or spec.is_latent) and reference.has_plain_softmax(spec)
+        self._may_be_dense &= spec.queries.shape[3] in HEAD_SIZES
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         assert self._spec.paging is not None

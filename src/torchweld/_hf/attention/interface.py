@@ -13,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 from torchweld._hf.attention import kv_codes, latent
 from torchweld._ir.specs import ACTIVATION_DTYPES, FP8
 from torchweld._ops import functional
+from torchweld._ops.attention import HEAD_SIZES
 from torchweld._reference.attention import dequantized, softmax
 
 WITH_MASKS = "torchweld"
@@ -31,6 +32,10 @@ class Cached:
 
     def operand(self) -> Tensor:
         return self.tensor if self.scale is None else self.tensor.view(FP8)
+
+    def to(self, device: torch.device) -> "Cached":
+        """Layers that share a cache ask for this."""
+        return replace(self, tensor=self.tensor.to(device))
 
     def plain(self, dtype: torch.dtype) -> Tensor:
         return self.tensor if self.scale is None else kv_codes.decode(self.tensor, self.scale, dtype)
@@ -82,7 +87,7 @@ def attend(
         rows = functional.paged_attention(tensors, scaling, keys.window, softcap)
         return rows.unflatten(-1, (query.shape[1], -1)), None
     is_beyond_the_op = dropout or query.dtype not in ACTIVATION_DTYPES or kwargs.get("position_bias") is not None
-    is_beyond_the_op = is_beyond_the_op or keys.tensor.shape[3] != values.tensor.shape[3]
+    is_beyond_the_op = is_beyond_the_op or not values.tensor.shape[3] == query.shape[3] <= HEAD_SIZES[-1]
     causal = attention_mask is None and wants_causal(module, is_causal)
     if s_aux is not None and (is_beyond_the_op or kwargs.get("output_attentions")):  # SDPA has no sinks
         scores = _scores(query, keys.plain(query.dtype), scaling, softcap, kwargs.get("position_bias"))

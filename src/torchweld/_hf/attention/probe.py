@@ -19,7 +19,7 @@ from torchweld._compat import generation, hf
 from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._compiler.report import Remark
 from torchweld._hf.attention import interface, latent
-from torchweld._ops.attention import HEAD_SIZES, LATENT_SIZES, ROTARY_SIZES
+from torchweld._ops.attention import PAGED_HEAD_SIZES, ROTARY_SIZES
 
 ATTRIBUTE = "_torchweld_attention"  # of a model, and so of those that users have pickled
 _PROBING = "torchweld_probe"
@@ -64,6 +64,9 @@ class _Handed:
     layer: int
     seen: dict[int, _Layer]
 
+    def to(self, device: torch.device) -> "_Handed":
+        return self
+
 
 class _Cache(DynamicCache):
     seen: dict[int, _Layer]
@@ -93,17 +96,18 @@ def _attend(
 ) -> tuple[Tensor, None]:
     key, is_latent = (key.cached, True) if isinstance(key, interface.Unexpanded) else (key, False)
     handed = [(each.role, each.layer) if isinstance(each, _Handed) else None for each in (key, value)]
-    if None in handed or handed != [("key", key.layer), ("value", key.layer)] or key.layer in key.seen:
-        raise _Lacking("its layers do not each attend once to their own cached keys and values")
+    if None in handed or handed != [("key", key.layer), ("value", key.layer)]:
+        raise _Lacking("its layers do not each attend to one layer's cached keys and values")
     if not (isinstance(attention_mask, _Mask) and interface.wants_causal(module, kwargs.get("is_causal"))):
         raise _Lacking("its mask is neither causal nor a sliding window")
     if extras := [name for name, each in kwargs.items() if isinstance(each, Tensor) and name not in _UNUSED_TENSORS]:
         raise _Lacking(f"its attention takes {extras[0]}")
-    if not is_latent and (key.tensor_shape != value.tensor_shape or query.shape[3] not in HEAD_SIZES):
-        raise _Lacking("its head sizes are not all one multiple of 8 up to 256")
+    if not is_latent and (key.tensor_shape != value.tensor_shape or query.shape[3] not in PAGED_HEAD_SIZES):
+        raise _Lacking("its head sizes are not all one multiple of 8 up to 512")
     if s_aux is not None and s_aux.shape != query.shape[1:2]:
         raise _Lacking("its attention sinks are not one for each head")
-    key.seen[key.layer] = _Layer(attention_mask.window, s_aux is not None)
+    if key.seen.setdefault(key.layer, layer := _Layer(attention_mask.window, s_aux is not None)) != layer:
+        raise _Lacking("layers that share a cache differ in their windows or sinks")
     output = query.transpose(1, 2).contiguous()
     return _of_latents(module, output, key.tensor_shape, value.tensor_shape) if is_latent else output, None
 
@@ -111,7 +115,7 @@ def _attend(
 def _of_latents(module: Any, query: Tensor, latents: torch.Size, rotary: torch.Size) -> Tensor:
     """An output of the right shape, for a query of [batch, tokens, heads, size]."""
     heads, size = query.shape[2:]
-    if (latents[1], rotary[1]) != (1, 1) or latents[3] not in LATENT_SIZES or rotary[3] not in ROTARY_SIZES:
+    if (latents[1], rotary[1]) != (1, 1) or latents[3] not in PAGED_HEAD_SIZES or rotary[3] not in ROTARY_SIZES:
         raise _Lacking("its latent and rotary part are not multiples of 8, up to 512 and 128")
     if reason := latent.obstacle(module, heads, size, latents[3], rotary[3]):
         raise _Lacking(reason)
@@ -147,7 +151,7 @@ def _layers(model: PreTrainedModel, recurrent: Collection[int] = ()) -> list[_La
             )
     except (AttributeError, TypeError) as error:
         raise _Lacking(f"it does more with its cached keys, values or mask than pass them on ({error})") from None
-    if list(cache.seen) != [n for n in range(model.config.get_text_config().num_hidden_layers) if n not in recurrent]:
+    if list(cache.seen) != [index for index in range(len(cache.layers)) if index not in recurrent]:
         raise _Lacking("not all of its layers go through transformers' attention interface")
     return list(cache.seen.values())
 

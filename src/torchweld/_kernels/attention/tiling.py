@@ -26,7 +26,11 @@ class Problem(NamedTuple):
     is_fp8: bool
     is_masked: bool  # so a step must fit in a word
     is_plain: bool  # no mask, cap or scale takes up registers
-    is_latent: bool = False
+    is_latent: bool = False  # so one tile serves as keys and values
+
+    @property
+    def is_wide(self) -> bool:
+        return self.is_latent or self.block > 256
 
 
 class Tiling(NamedTuple):
@@ -40,8 +44,8 @@ class Tiling(NamedTuple):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
-    if problem.is_latent:
-        return _latent(problem, gpu)
+    if problem.is_wide:
+        return _wide(problem, gpu)
     tiling = _few_queries(problem, gpu) if problem.rows <= _MOST_PACKED_AS_FEW else _many_queries(problem, gpu)
     return tiling if gpu.large_shared_memory else tiling._replace(stages=2 if gpu.warp_size == 32 else 1)
 
@@ -49,7 +53,7 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
     """For the decode tokens of a paged cache. Half of the stages go to the block table."""
     tiling = choose(problem, gpu)
-    if tiling.rows > FEW_ROWS or problem.is_latent:
+    if tiling.rows > FEW_ROWS or problem.is_wide:
         return tiling
     stages, programs = 5 if gpu.large_shared_memory else tiling.stages, problem.key_heads * cdiv(problem.rows, FEW_ROWS)
     if programs <= gpu.multiprocessors < 2 * programs:
@@ -89,12 +93,11 @@ def _split(tiling: Tiling, programs: int, slots: int, gpu: Gpu) -> Tiling:
     return tiling._replace(splits=max(min(max(wanted, spares), cdiv(slots, tiling.step)), 1), wanted_splits=wanted)
 
 
-def _latent(problem: Problem, gpu: Gpu) -> Tiling:
-    """All heads share a slot, which is several times as wide as a plain one."""
+def _wide(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.itemsize == 4 or not gpu.large_shared_memory:
         tiling = Tiling(FEW_ROWS, 16, 4, 1 if problem.itemsize == 4 else 2)
     else:
-        tiling = Tiling(FEW_ROWS, 32, 4, 5) if problem.rows <= FEW_ROWS else Tiling(64, 32, 8, 5)
+        tiling = Tiling(FEW_ROWS, 32, 4, 5) if problem.rows <= FEW_ROWS else Tiling(64, 16 << problem.is_latent, 8, 5)
     programs = problem.key_heads * cdiv(problem.rows, tiling.rows)
     return _split(tiling, programs, problem.slots, gpu)
 
