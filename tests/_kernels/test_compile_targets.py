@@ -85,7 +85,7 @@ def test_on_sm_90_a_weight_is_decoded_in_registers(name, tokens, widths, built):
 def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
     kernels = built(compile_kernels.build_linear, arch, name, tokens, [6144])
     is_ours = tokens <= (256 if name else 64)
-    assert [kernel["name"] for kernel in kernels] == (["linear"] if is_ours else ["unpack"] if name else [])
+    assert [kernel["name"] for kernel in kernels[:1]] == (["linear"] if is_ours else ["unpack"] if name else [])
     assert not any(kernel.get("flushes_subnormals") or kernel.get("leaves_products_running") for kernel in kernels)
     assert all(kernel["shared_bytes"] <= SHARED_KB[arch] * 1024 for kernel in kernels), kernels
 

@@ -108,7 +108,8 @@ def _loop(sass):
 def _leaves_products_running(loop):
     """Whether the next step may write to registers that the tensor cores still read."""
     events = [each for each in loop if re.search(r"GMMA|WARPGROUP\.DEPBAR", each)]
-    return bool(events) and not re.search(r"DEPBAR\.LE gsb0, 0x0\b", events[-1])
+    reads_registers = any(re.search(r"GMMA\S* R\d+, R\d+,", each) for each in events)  # else both operands are shared
+    return reads_registers and not re.search(r"DEPBAR\.LE gsb0, 0x0\b", events[-1])
 
 
 def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
