@@ -16,7 +16,10 @@ def test_llm_keeps_pages_only_for_the_layers_that_write(kind, backend, device):
     expected = greedy_answers(model := tiny(kind).to(device))
     llm = engine(model, backend=backend)
     assert (path_of(llm)[0], answers(llm), answers(llm)) == (PAGED, expected, expected)
-    assert (len(llm._engine.executor.cache.layers), llm.stats.cached_tokens > 0) == (4 - model.config.num_kv_shared_layers, True)
+    assert (len(llm._engine.executor.cache.layers), llm.stats.cached_tokens > 0) == (
+        4 - model.config.num_kv_shared_layers,
+        True,
+    )
 
 
 @pytest.mark.full

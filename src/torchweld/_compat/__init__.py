@@ -128,6 +128,12 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
 
 
+def frames_of_graph_break(traced: Any) -> list[Any]:
+    """The user's stack, if Dynamo ended this graph before its function did."""
+    reason = getattr(traced, "compile_subgraph_reason", None)
+    return list(reason.user_stack) if reason and reason.graph_break else []
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor that it is a view of."""
     return tensor._base

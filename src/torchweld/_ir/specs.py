@@ -56,6 +56,11 @@ class Producer(Generic[T]):
 
     x: T
 
+    @property
+    def modulations(self) -> tuple[str, ...]:
+        """Those of the `one_row_fields` that have several rows here."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Norm(Producer[T]):
@@ -79,6 +84,13 @@ class Norm(Producer[T]):
     normed_dtype: torch.dtype = torch.float32
     weighted_dtype: torch.dtype = torch.float32
     dtype: torch.dtype = torch.float32
+    # The tensor has a row for each of several equal runs of x's rows, such as the tokens of a sample.
+    modulates_weight: bool = False
+    modulates_bias: bool = False
+
+    @property
+    def modulations(self) -> tuple[str, ...]:
+        return ("weight",) * self.modulates_weight + ("bias",) * self.modulates_bias
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,22 @@ def check(op: RowOp[Tensor]) -> None:
     for name in [field.name for field in dataclasses.fields(op.producer)]:  # Dynamo cannot trace `vars`
         if isinstance(operand := getattr(op.producer, name), Tensor) and name != "x":
             check_operand(name, operand, ACTIVATION_DTYPES, x)
+            if name in op.producer.modulations:
+                _check_runs(name, operand, x)
+                continue
             is_row = name in op.producer.one_row_fields
             check_shape(name, operand, (*[1] * (operand.dim() - 1), x.shape[-1]) if is_row else x.shape)
     if op.add is not None:
         check_operand("residual", op.add.residual, ACTIVATION_DTYPES, x)
         check_shape("residual", op.add.residual, x.shape)
     outputs.check_epilogue(op.epilogue, x)
+
+
+def _check_runs(name: str, operand: Tensor, x: Tensor) -> None:
+    check_shape(name, operand, (*operand.shape[:-1], x.shape[-1]))
+    counts = x.numel(), operand.numel()
+    if all(type(each) is int for each in counts) and counts[0] and (not counts[1] or counts[0] % counts[1]):
+        raise ValueError(f"the rows of {name}, {list(operand.shape)}, must divide those of x, {list(x.shape)}")
 
 
 def outputs_of(op: RowOp[Any], **more: torch.dtype) -> outputs.Outputs:
@@ -44,7 +54,11 @@ def outputs_of(op: RowOp[Any], **more: torch.dtype) -> outputs.Outputs:
 def shaped_like_x(op: RowOp[Operand]) -> list[int]:
     """The places of the other tensors that must have the shape of x."""
     varying = [each.index for stage, field, each in tensors_of(op) if ROWS.fixed_axes(stage, field) != ALL_AXES]
-    return [index for index in varying if index != op.producer.x.index]
+    return [index for index in varying if index not in (op.producer.x.index, *_modulations(op))]
+
+
+def _modulations(op: RowOp[Operand]) -> list[int]:
+    return [getattr(op.producer, name).index for name in op.producer.modulations]
 
 
 class RowPlan:
@@ -52,6 +66,7 @@ class RowPlan:
         from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
 
         self._op, self._first, self._others = op, op.producer.x.index, shaped_like_x(op)
+        self._modulations = _modulations(op)
         self._allocate = (stored := outputs_of(op)).on(device)
         self._kernel = RowKernel(ROWS.name_of(op), op, stored.operands, gpu)
         self._allocate_rest = outputs_of(dataclasses.replace(op, add=None)).on(device)
@@ -62,6 +77,9 @@ class RowPlan:
         shape, count = x.shape, x.numel()
         for index in self._others:
             if tensors[index].shape != shape:
+                count = 0
+        for index in self._modulations:
+            if count % (tensors[index].numel() or count + 1):
                 count = 0
         if not count:
             return ROWS.run_reference(self._op, *tensors)
@@ -74,7 +92,7 @@ class RowPlan:
         x, residual = tensors[self._first], tensors[self._others[0]]
         shape, start, size = x.shape, residual.data_ptr(), residual.nbytes
         is_dense = residual.shape == shape and x.is_contiguous() and residual.is_contiguous() and not start % 16
-        if not (self._kernel.sums_in_place and is_dense and size):
+        if self._modulations or not (self._kernel.sums_in_place and is_dense and size):
             return None
         if self._gpu_index is not None and self._gpu_index != _compat.current_device():
             return None
@@ -122,7 +140,9 @@ class RowFamily(Family):
         return _reference.run(RowOp(op.producer, None, op.add))
 
     def fixed_axes(self, stage: Any, field: str) -> slice:
-        has_rows = isinstance(stage, Add) or (isinstance(stage, Producer) and field not in stage.one_row_fields)
+        has_rows = isinstance(stage, Add)
+        if isinstance(stage, Producer):
+            has_rows = field not in stage.one_row_fields or field in stage.modulations
         return LAST_AXIS if has_rows else ALL_AXES
 
     def plan_kernels(self, op: RowOp[Operand], device: torch.device) -> Plan | None:

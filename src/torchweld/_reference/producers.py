@@ -20,11 +20,20 @@ def add(x: Tensor, spec: Add[Tensor]) -> tuple[Tensor, Tensor]:
     return stored.float() if spec.round_sum else total, stored
 
 
+def _for_rows(operand: Tensor, v: Tensor, modulates: bool) -> Tensor:
+    if not modulates:
+        return operand.float().reshape(-1)
+    run = v.numel() // max(operand.numel(), 1)
+    return operand.float().reshape(-1, v.shape[-1]).repeat_interleave(run, 0).view(v.shape)
+
+
 def _rms_norm(v: Tensor, norm: Norm[Tensor]) -> Tensor:
     squares = rounded(v * v, norm.square_dtype)
     statistic = squares.mean(-1, keepdim=True) if norm.averages else squares.sum(-1, keepdim=True)
     root = follow(norm.root_steps, statistic, norm.eps)
-    weight = None if norm.weight is None else follow(norm.weight_steps, norm.weight.float().reshape(-1))
+    weight = (
+        None if norm.weight is None else follow(norm.weight_steps, _for_rows(norm.weight, v, norm.modulates_weight))
+    )
     if weight is not None and norm.weight_first:
         v, weight = rounded(v * weight, norm.normed_dtype), None
     value = v / root if norm.divides else v * root
@@ -33,7 +42,7 @@ def _rms_norm(v: Tensor, norm: Norm[Tensor]) -> Tensor:
     if weight is not None:
         value = value * weight
     if norm.bias is not None:
-        value = rounded(value, norm.weighted_dtype) + norm.bias.float().reshape(-1)
+        value = rounded(value, norm.weighted_dtype) + _for_rows(norm.bias, v, norm.modulates_bias)
     return value.to(norm.dtype)
 
 

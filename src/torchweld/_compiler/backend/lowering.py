@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from torchweld._compat.compiler import aot_autograd, compile_fx, inductor_config, make_boxed_func, select_decomp_table
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import codegen, dynamo_graph, fallbacks, hooks, report_cache, roundings
+from torchweld._compiler.graph import remarks
 from torchweld._compiler.passes.fusion import needs_gradients
 
 Compiled = Callable[..., Any]
@@ -35,7 +36,7 @@ def through_inductor(
         key += stored.name
     hooks.add(patches, hooks.REWRITE_HOOK, [*passes, codegen.share_masks], key)
     roundings.add_hooks(patches)
-    with _report.collecting() as fresh, codegen.calling_plans(patches):
+    with _report.collecting() as fresh, codegen.calling_plans(patches), remarks.noting_break(module):
         compiled = as_stock(module, inputs, patches)
     report = fresh if stored is None else report_cache.exchange(stored, fresh)
     _log.info("compiled a graph:\n%s", report)
@@ -61,7 +62,7 @@ def directly(module: GraphModule, inputs: Sequence[Any], passes: Iterable[hooks.
 
     dynamo_graph.pin_constants(module)
     lower = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table(), keep_inference_input_mutations=True)
-    with inductor_config.patch(roundings.with_emulation({})):
+    with inductor_config.patch(roundings.with_emulation({})), remarks.noting_break(module):
         return lower(module, inputs)
 
 

@@ -1,12 +1,16 @@
 """Places a node in the user's model and source."""
 
+import contextlib
+import contextvars
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
+from torchweld import _compat
 from torchweld._compiler.report import Remark
 from torchweld._ir import source
 
@@ -15,6 +19,20 @@ _LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{source.ROOT}{os.sep}"
 _ROOT = re.compile(r"[LG]\['args'\]\[\d+\]|[LG]\['\w+'\]")  # the variable that holds the model
 _STEP = re.compile(r"\w+")
 _PLUMBING = {"getattr", "_modules", "_orig_mod", "__self__"}
+
+# The line at which Dynamo ended the graph that is being compiled. The passes get a later graph, which does not know.
+GRAPH_BREAK = contextvars.ContextVar("torchweld_graph_break", default="")
+
+
+@contextlib.contextmanager
+def noting_break(traced: GraphModule) -> Iterator[None]:
+    frames = _compat.frames_of_graph_break(traced)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    token = GRAPH_BREAK.set(f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else "")
+    try:
+        yield
+    finally:
+        GRAPH_BREAK.reset(token)
 
 
 def source_of(node: Node) -> str:

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from torchweld import _compat
 from torchweld._compiler import recognize as _recognize
-from torchweld._compiler.graph import calls, facts, walk
+from torchweld._compiler.graph import calls, facts, remarks, walk
 from torchweld._compiler.passes import all_reduce, attention, wording
 from torchweld._compiler.passes.placement import Fusion, Group, place, place_with_add
 from torchweld._compiler.recognize import norm
@@ -90,10 +90,7 @@ class _Planner:
         with self.notes.attempt(wording.fusion_name(stage.spec, None), stage.root):
             if isinstance(stage.spec, Norm) and (why := norm.why_unread(stage.output)):
                 raise Declined(why)
-            raise Declined(
-                "no quantization or pad reads its output directly",
-                "quantize the layer that reads it, with no other op and no graph break in between",
-            )
+            raise _why_unread(stage.output)
 
     def join(self, groups: list[Group]) -> None:
         """Fuses one producer with one of the groups that read it."""
@@ -176,6 +173,26 @@ class _Planner:
     def without_producer(self, group: Group) -> Fusion:
         rows = Produced(Producer(group.value), group.consumers[0].root, group.value, frozenset())
         return place(rows, group, self.position)
+
+
+def _why_unread(value: Node) -> Declined:
+    holders = list(walk.descendants(value))
+    readers, lack = (
+        [user for held in holders for user in held.users if user not in holders],
+        "no quantization or pad reads its output",
+    )
+    if any(walk.is_call(each, *walk.MATMULS) for each in readers):
+        return Declined(f"{lack}: the layer that reads it is not quantized", "quantize that layer, unless it is a head")
+    leaves = any(each.op == "output" for each in readers)
+    if leaves and (line := remarks.GRAPH_BREAK.get()):
+        return Declined(
+            f"{lack}: the graph breaks first, at {line}", "remove the break; fullgraph=True says what it is"
+        )
+    if not (inside := [each for each in readers if each.op != "output"]):
+        return Declined(f"{lack}: it is a result of the graph")
+    if walk.is_view(inside[0]) or walk.is_reshaping(inside[0]):
+        return Declined(f"{lack}: {wording.op_name(inside[0])} cuts or reorders its rows first")
+    return Declined(f"{lack}: it goes to {wording.op_name(inside[0])}")
 
 
 def _is_in_memory(value: Node) -> bool:

@@ -81,9 +81,9 @@ def _plan(
     queries, keys = pair[::-1] if _key_write(pair[0], by_source) else pair
     key_write = _key_write(keys, by_source)
     if key_write is None or _key_write(queries, by_source):
-        raise Declined(
-            "its keys are not written to a cache of fixed size, so Inductor does as well", "use a static cache"
-        )
+        grows = any(walk.is_call(user, walk.aten.cat.default) for each in pair for user in each.outputs[-1].users)
+        reason = "its keys are not written to a cache of fixed size, so Inductor does as well"
+        raise Declined(reason, "use a static cache" if grows else "")
     value_write = neighbours.get(key_write.root)
     if value_write is None or (key_write.quant is None) != (value_write.quant is None):
         raise Declined("no values are cached beside the keys, at the same places and in the same way")

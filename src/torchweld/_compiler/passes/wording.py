@@ -44,7 +44,7 @@ def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
     if isinstance(op.producer, Activation):
         parts.append(_activation(op.producer.function, op.producer.up is not None))
     elif isinstance(op, RowOp) and type(op.producer) is not Producer:
-        parts.append(type(op.producer).__name__)
+        parts.append("modulated " * bool(op.producer.modulations) + type(op.producer).__name__)
     if isinstance(op.epilogue, Quantize):
         parts.append(_quantization(op.epilogue))
     elif isinstance(op.epilogue, Pad):
@@ -116,4 +116,8 @@ def origin(node: Node) -> str:
         return "outside the graph"
     if walk.is_call(node, *_compat.ATTENTIONS) or calls.family_of(node) is ATTENTION:
         return "attention"
+    return op_name(node)
+
+
+def op_name(node: Node) -> str:
     return str(getattr(node.target, "overloadpacket", node.target))

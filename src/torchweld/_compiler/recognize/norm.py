@@ -134,18 +134,32 @@ def _per_column(node: Node, rows: Node) -> Node | None:
     return node if idioms.is_float(node) and (idioms.is_input(node) or not is_activation) else None
 
 
+def _per_run(node: Node, rows: Node) -> Node | None:
+    """A tensor with a row for each sample or token of `rows`, if `node` is that or a broadcast of it."""
+    while walk.is_call(node, aten.expand.default):
+        node = walk.operand(node)
+    own, theirs = list(facts.shape(node)), facts.shape(rows)
+    if not idioms.is_float(node) or len(own) != len(theirs) or not facts.equal(own.pop(), theirs[-1]):
+        return None
+    while own and facts.equal(own[-1], 1):
+        own.pop()
+    return node if facts.same_sizes(own, theirs[: len(own)]) else None
+
+
 def _weight(node: Node | None, rows: Node) -> dict[str, Any] | None:
     """The spec's fields for a weight, with any arithmetic on it, such as 1 + w."""
-    weight = node and _per_column(node, rows)
-    if weight is None:
+    fitted = _per_column if node and _per_column(node, rows) else _per_run
+    if (weight := node and fitted(node, rows)) is None:
         return None
 
     def is_start(node: Node) -> bool:
         link = chains.read_link(node)
-        return link is None or link.operand is not None or _per_column(link.input, rows) is not link.input
+        return link is None or link.operand is not None or fitted(link.input, rows) is not link.input
 
     chain = chains.trace(weight, stop=is_start)
-    return {"weight": chain.start, "weight_steps": Program(chain.steps)}
+    if fitted is _per_run and facts.same_shape(weight, rows) and "add" not in chains.names(chain.steps):
+        return None  # a gate, which Inductor computes in the norm's kernel
+    return {"weight": chain.start, "weight_steps": Program(chain.steps), "modulates_weight": fitted is _per_run}
 
 
 def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]] | None:
@@ -160,9 +174,11 @@ def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]
 
 def _next_stage(norm: Norm[Node], held: Node, user: Node) -> Norm[Node] | None:
     """The norm that `user` computes, if it applies a weight or a bias to `held`."""
-    if norm.bias is None and (bias := idioms.other(idioms.addends(user), held)) and (bias := _per_column(bias, held)):
-        normed_dtype = norm.normed_dtype if norm.weight else norm.dtype
-        return replace(norm, bias=walk.before_widening(bias), normed_dtype=normed_dtype, weighted_dtype=norm.dtype)
+    if norm.bias is None and (term := idioms.other(idioms.addends(user), held)):
+        shared = _per_column(term, held)
+        if bias := shared or (_per_run(term, held) if norm.modulates_weight else None):
+            dtypes = {"normed_dtype": norm.normed_dtype if norm.weight else norm.dtype, "weighted_dtype": norm.dtype}
+            return replace(norm, bias=walk.before_widening(bias), modulates_bias=not shared, **dtypes)  # type: ignore[arg-type]
     if (
         norm.weight is None
         and norm.bias is None

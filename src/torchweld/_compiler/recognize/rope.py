@@ -262,7 +262,11 @@ def norm_before(x: Node) -> Normed | None:
         for node in frontier:
             with contextlib.suppress(Declined):
                 for found in (*norm.own_op(node), *norm.plain_pytorch(node)):
-                    if found.output is output and type(found.spec) is RMSNorm and found.add is None:
+                    if (
+                        found.output is output
+                        and type(found.spec) is RMSNorm
+                        and not (found.add or found.spec.modulations)
+                    ):
                         rows = (each for each in walk.descendants(found.spec.x) if facts.same_shape(each, output))
                         source = next(rows, None)
                         return Normed(replace(found.spec, x=source), is_token_major) if source else None

@@ -21,6 +21,14 @@ class Rows(NamedTuple):
     stride: Any
 
 
+class Runs(NamedTuple):
+    """A matrix of `length` rows, each for an equal run of a kernel's rows."""
+
+    pointer: Any
+    stride: Any
+    length: Any
+
+
 class Tile(NamedTuple):
     rows: tl.tensor  # [rows, 1], or a scalar
     columns: tl.tensor  # [1, block]
@@ -85,6 +93,20 @@ def as_rows(operand: Operand) -> Rows:
     rare input that differs gives a row the same bits wherever it lies.
     """
     return Rows(rows := Pointer(operand.index, _rows, if_dense=(operand.shape[-1],)), rows.stride(0))
+
+
+def _runs(tensor: Tensor) -> tuple[Tensor, int, int]:
+    return *_rows(tensor), tensor.numel() // tensor.shape[-1]
+
+
+def as_runs(operand: Operand) -> Runs:
+    return Runs(runs := Pointer(operand.index, _runs), runs.stride(0), runs.stride(1))
+
+
+@triton.jit
+def load_runs(runs: tl.tuple, tile: tl.tuple) -> tl.tensor:
+    rows = tile.rows // (tile.row_count // runs.length)
+    return tl.load(runs.pointer + rows * runs.stride + tile.columns, tile.inside, 0.0)
 
 
 @triton.jit

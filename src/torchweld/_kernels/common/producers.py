@@ -15,7 +15,7 @@ import triton.language as tl
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
 from torchweld._kernels.common.launcher import Pointer
-from torchweld._kernels.common.operands import Rows, aligned, as_rows, constants, load_rows
+from torchweld._kernels.common.operands import Rows, Runs, aligned, as_rows, as_runs, constants, load_rows, load_runs
 from torchweld._kernels.common.steps import LOG2_E, follow, quotient, round_to
 
 
@@ -39,8 +39,8 @@ def _unchanged(source: None, v: tl.tensor, fetched: tl.tensor, sums: tl.tuple, W
 
 
 class _NormSource(NamedTuple):
-    weight: Pointer | None
-    bias: Pointer | None
+    weight: Pointer | Runs | None
+    bias: Pointer | Runs | None
     eps: float
     square_dtype: tl.constexpr
     normed_dtype: tl.constexpr
@@ -52,12 +52,21 @@ class _NormSource(NamedTuple):
     divides: tl.constexpr
     weight_steps: tl.constexpr
     weight_first: tl.constexpr
+    modulates_weight: tl.constexpr
+    modulates_bias: tl.constexpr
+    has_weight: tl.constexpr  # Triton cannot compare a tuple with None
+    has_bias: tl.constexpr
+
+
+@triton.jit
+def _fetch(operand: "tl.tensor | tl.tuple", tile: tl.tuple, MODULATES: tl.constexpr) -> tl.tensor:
+    return load_runs(operand, tile) if MODULATES else tl.load(operand + tile.columns, tile.inside, 0.0)
 
 
 @triton.jit
 def fetch_weight_and_bias(source: tl.tuple, tile: tl.tuple) -> tl.tuple:
-    weight = 1.0 if source.weight is None else tl.load(source.weight + tile.columns, tile.inside, 0.0)
-    bias = 0.0 if source.bias is None else tl.load(source.bias + tile.columns, tile.inside, 0.0)
+    weight = _fetch(source.weight, tile, source.modulates_weight) if source.has_weight else 1.0
+    bias = _fetch(source.bias, tile, source.modulates_bias) if source.has_bias else 0.0
     return weight, bias
 
 
@@ -78,24 +87,29 @@ def normalize(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple,
         v -= sums[0] * (1.0 / WIDTH)
     squares = sums[len(sums) - 1]
     root = follow(source.root_steps, squares * (1.0 / WIDTH) if source.averages else squares, source.eps)
-    if source.weight is not None:
+    if source.has_weight:
         weight = follow(source.weight_steps, fetched[0].to(tl.float32), None)
     if source.weight_first:
         v = round_to(v * weight, source.normed_dtype)
     value = quotient(v, root, True) if source.divides else v * root
     if not source.weight_first:
         value = round_to(value, source.normed_dtype)
-        if source.weight is not None:
+        if source.has_weight:
             value *= weight
-    if source.bias is not None:
+    if source.has_bias:
         value = round_to(value, source.weighted_dtype) + fetched[1].to(tl.float32)
     return round_to(value, source.dtype)
 
 
 def _bind_norm(norm: Norm[Operand]) -> BoundProducer:
     centered = isinstance(norm, LayerNorm)
-    settings = {name: getattr(norm, name) for name in _NormSource._fields[3:] if name != "centered"}
-    source = _NormSource(aligned(norm.weight), aligned(norm.bias), norm.eps, **constants(centered=centered, **settings))
+    known = vars(norm) | {
+        "centered": centered,
+        "has_weight": norm.weight is not None,
+        "has_bias": norm.bias is not None,
+    }
+    weight, bias = ((as_runs if name in norm.modulations else aligned)(vars(norm)[name]) for name in ("weight", "bias"))
+    source = _NormSource(weight, bias, norm.eps, **constants(**{name: known[name] for name in _NormSource._fields[3:]}))
     return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
 
 
