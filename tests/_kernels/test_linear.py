@@ -93,7 +93,7 @@ def test_every_format_folds(name, depth, run, kernel_device):
 @pytest.mark.parametrize("folds", [1, 2])
 @pytest.mark.parametrize("name", [*FORMATS, None])
 def test_every_format_splits_its_depth(name, folds, run, monkeypatch, fresh_plans, kernel_device):
-    tiles = tiling.Tiling(16 // folds, 64 // folds, folds, 128, 3, 256, dots=2, splits=2)
+    tiles = tiling.Tiling(16 // folds, 64 // folds, folds, 128, 3, 256, splits=2)
     monkeypatch.setattr(tiling, "choose", lambda *_: tiles)
     spec = make_linear(name, 3, [70, 9], 1024, device=kernel_device, biased=True)
     assert_meets_contract(run(LinearOp(spec)), spec)

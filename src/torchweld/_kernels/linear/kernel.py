@@ -43,16 +43,10 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.t
 
 @triton.jit
 def _add_tile(
-    total: tl.tensor,
-    weight: tl.tuple,
-    channels: tl.tensor,
-    starts: tl.tensor,
-    right: tl.tensor,
-    format: tl.tuple,
-    OVERLAPS: tl.constexpr,
+    total: tl.tensor, weight: tl.tuple, channels: tl.tensor, starts: tl.tensor, right: tl.tensor, format: tl.tuple
 ) -> tl.tensor:
     left = load_tile(weight, channels, starts, format, right.shape[0])
-    if format.bits == 16 or OVERLAPS:  # the tensor cores read these from shared memory
+    if format.bits == 16:  # the tensor cores read these from shared memory
         total = tl.dot(left, right, total)
     else:
         total = add_product(total, left, right, block_scale(weight, channels, starts, format))
@@ -103,27 +97,23 @@ def linear_kernel(
     fetched_up = _fetch_scale_and_bias(weights, up, which + 1, start, format, shape) if shape.gated else fetched
 
     channels = tile_channels(weights, which, start, shape.folds * shape.channels, shape)
-    RUN: tl.constexpr = shape.dots * shape.step  # of a fold, in one pass of the loop
-    row_starts = tl.arange(0, shape.folds * shape.channels) // shape.channels * RUN
+    row_starts = tl.arange(0, shape.folds * shape.channels) // shape.channels * shape.step
     folded = tl.arange(0, shape.folds * shape.tokens)
     token = (first_token + folded % shape.tokens)[None, :]
-    inputs = (folded // shape.tokens * RUN)[None, :] + tl.arange(0, shape.step)[:, None]
+    inputs = (folded // shape.tokens * shape.step)[None, :] + tl.arange(0, shape.step)[:, None]
     x += token.to(tl.int64) * format.depth + inputs
     total = tl.zeros([shape.folds * shape.channels, shape.folds * shape.tokens], tl.float32)
     total_up = total
-    for passed in tl.range(0, SPAN, shape.folds * RUN, num_stages=shape.stages):
-        for dot in tl.static_range(shape.dots):
-            done = first_input + passed + dot * shape.step
-            starts, inside = done + row_starts, token < token_count
-            if format.depth % (shape.folds * RUN) != 0:  # a fold past the end repeats the last tile, against zeros
-                starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
-                inside &= done + inputs < format.depth
-            right = tl.load(x + done, inside, 0.0)
-            total = _add_tile(total, own, channels, starts, right, format, shape.overlaps)
-            if shape.gated:
-                total_up = _add_tile(total_up, up, channels, starts, right, format, shape.overlaps)
-        if shape.overlaps:
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+    for passed in tl.range(0, SPAN, shape.folds * shape.step, num_stages=shape.stages):
+        done = first_input + passed
+        starts, inside = done + row_starts, token < token_count
+        if format.depth % (shape.folds * shape.step) != 0:  # a fold past the end repeats the last tile, against zeros
+            starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
+            inside &= done + inputs < format.depth
+        right = tl.load(x + done, inside, 0.0)
+        total = _add_tile(total, own, channels, starts, right, format)
+        if shape.gated:
+            total_up = _add_tile(total_up, up, channels, starts, right, format)
 
     value, width = _product(total, fetched, shape), pick(weights.widths, which)
     if shape.activated:

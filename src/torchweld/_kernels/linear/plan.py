@@ -40,10 +40,7 @@ class _Shape(NamedTuple):
     channels: tl.constexpr
     folds: tl.constexpr
     step: tl.constexpr
-    dots: tl.constexpr
     splits: tl.constexpr
-    warps: tl.constexpr
-    overlaps: tl.constexpr
     stages: tl.constexpr
     early_bytes: tl.constexpr
     ragged: tl.constexpr  # a tile may reach past a weight's last channel
@@ -108,16 +105,11 @@ class LinearKernel:
             tuple(Pointer(index) for index in range(-len(self._widths), 0)),
             op.activation and producers.activation_source(op.activation, is_gated),
             Count(0),
-            format_of(
-                spec,
-                scales_sums=True,
-                scales_blocks=tiles.step == BLOCK and not tiles.overlaps,
-                on_sm_90=self._gpu.is_measured,
-            ),
+            format_of(spec, scales_sums=True, scales_blocks=tiles.step == BLOCK, on_sm_90=self._gpu.is_measured),
             shape,
             *identity("linear_act" if op.activation else "linear", self._gpu),
         )
-        options = launch_options(self._gpu, op.dependent_launch, num_warps=tiles.warps, num_stages=tiles.stages)
+        options = launch_options(self._gpu, op.dependent_launch, num_warps=4, num_stages=tiles.stages)
         return Launcher(linear_kernel, arguments, options)
 
     def _reducer(self, splits: int) -> Launcher:
