@@ -11,6 +11,8 @@ from support.processes import torchweld_command
 from torch._dynamo.utils import counters
 
 from torchweld import LLM, SamplingParams
+from torchweld._compat.generation import Decoding
+from torchweld._engine import memory
 from torchweld._engine.scheduler import Scheduler
 
 KINDS = ["qwen3_5_text", "lfm2", "granitemoehybrid", "mamba2", "qwen3_next", "nemotron_h", "jamba", "qwen3_5"]
@@ -109,3 +111,25 @@ def test_the_commands(tmp_path):
     assert (explained.exit_code, verified.exit_code) == (0, 1)
     assert all(each in " ".join(explained.stdout.split()) for each in ("has recurrent state", "norm_quant"))
     assert "verify does not cover this model" in verified.stderr
+
+
+def test_a_scored_prompt_runs_once_and_pages_without_keys_take_no_memory(monkeypatch):
+    llm, lengths = LLM(tiny("mamba2"), backend=None, max_model_len=700, kv_cache_memory_bytes=2 << 30), []
+
+    def prefill(self, tokens, rows, own=Decoding.prefill):
+        lengths.append(tokens.shape[1])
+        return own(self, tokens, rows)
+
+    monkeypatch.setattr(Decoding, "prefill", prefill)
+    llm.generate([[7] * 600], SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    assert (lengths, llm._engine.executor.cache.page_count < 100) == ([600], True)
+
+
+def test_no_more_sequences_run_than_fit_their_states(monkeypatch):
+    slot_bytes = engine(model := tiny("lfm2"), backend=None)._engine.executor.cache.slot_bytes
+    monkeypatch.setattr(memory, "_CPU_MEMORY", 4 * 40 * slot_bytes)
+    counts = [
+        engine(model, backend=None, max_num_seqs=each, max_num_batched_tokens=None)._engine.limits.sequences
+        for each in (None, 50, 200)
+    ]
+    assert counts == [32, 50, 80]

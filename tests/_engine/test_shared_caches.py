@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support.architectures import PAGED, PROMPTS, answers, engine, greedy_answers, path_of, tiny
+from support.architectures import OWN_ATTENTION, PAGED, PROMPTS, answers, engine, greedy_answers, path_of, tiny
 from support.models import save
 from support.processes import torchweld_command
+from transformers import DynamicCache
 
 import torchweld
 
@@ -37,3 +38,20 @@ def test_load_and_optimize_give_transformers_tokens(device, tmp_path):
 def test_the_commands(command, tmp_path):
     result = torchweld_command(command, save(tmp_path, tiny("gemma4_text")), "--quant", "fp8")
     assert (result.exit_code, "Gemma4ForCausalLM" in result.stdout) == (0, False), result.output
+
+
+def test_the_layers_that_share_an_fp8_cache_read_its_codes(device, monkeypatch):
+    llm = engine(model := tiny("gemma4_text").to(device), backend=None, kv_cache_dtype="fp8")
+
+    def rounded(cache, keys, values, *args, update=DynamicCache.update):
+        return update(cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *args)
+
+    monkeypatch.setattr(DynamicCache, "update", rounded)
+    assert llm._engine.executor.cache.layers[0].keys.itemsize == 1
+    assert [each[:2] for each in answers(llm)] == [each[:2] for each in greedy_answers(model)]
+
+
+@pytest.mark.full
+def test_they_may_keep_their_own_attention():
+    llm = engine(model := tiny("gemma4_text"), backend=None, disable=["attention"])
+    assert (path_of(llm), answers(llm)) == ((OWN_ATTENTION, "attention is disabled"), greedy_answers(model))

@@ -1,5 +1,6 @@
 """The memory plan: what is left for the KV cache beside a model's weights and its largest step."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel
 
 from torchweld._engine import sampler
 from torchweld._engine.limits import Limits, Options
+from torchweld._engine.shapes import decode_size
 from torchweld._hf.cache import PagedCache
 from torchweld._hf.context import context_length
 from torchweld._hf.decoder import Decoder
@@ -46,13 +48,15 @@ def before_profiling(
 
 
 def for_slots(model: PreTrainedModel, parts: Decoder, cache: SlotCache, options: Options) -> Limits:
-    """By default, there are as many sequences as fit their states in a share of the memory."""
+    """No more sequences run at once than fit their states in a share of the memory."""
     if options.enable_prefix_caching:
         raise ValueError("enable_prefix_caching=True needs torchweld's pages alone, but this model has recurrent state")
     limits = before_profiling(model, parts, cache, options, None)
     room = _room(model.device, options, None) if model.device.type == "cuda" else _CPU_MEMORY
-    fitting = options.max_num_seqs or max(room // _SLOTS_SHARE // max(cache.slot_bytes, 1), 1)
-    return dataclasses.replace(limits, sequences=min(limits.sequences, fitting), has_own_caches=True)
+    counts, share = range(1, limits.sequences + 1), _SLOTS_SHARE if options.max_num_seqs is None else 2
+    sequences = max(bisect.bisect_right(counts, room // share // max(cache.slot_bytes, 1), key=decode_size), 1)
+    rows = min(max(sequences, _STEP_TOKENS[False]), limits.step_tokens)  # each chunk with logits starts its prompt anew
+    return dataclasses.replace(limits, sequences=sequences, step_rows=rows, has_own_caches=True)
 
 
 def for_own_caches(model: PreTrainedModel, options: Options, reason: str) -> Limits:
@@ -89,6 +93,8 @@ def plan(
     tp: TensorParallelGroup | None,
 ) -> Limits:
     """`limits` with the size of the cache."""
+    if isinstance(cache, SlotCache) and not cache.has_keys:  # its pages only tell sequences apart
+        return dataclasses.replace(limits, first_pages=1, pages=(pages_for(limits.length) + 2) * limits.sequences)
     if device.type != "cuda":
         pages = max(_CPU_MEMORY // cache.page_bytes, limits.pages_to_hold(limits.length))
     else:

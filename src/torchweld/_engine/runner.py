@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 _GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
     name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 }
+
+_log = logging.getLogger("torchweld")
 
 
 class Step(NamedTuple):
@@ -80,8 +83,9 @@ def _set_up_attention(model: PreTrainedModel, disabled: frozenset[str], options:
     if options.kv_cache_dtype != "auto":
         if not holds_codes:
             lack = f"{model.device} has no FP8" if support.windows else support.remarks[0].reason
+            lack = "the model has recurrent state" if decoder.has_recurrent_state(model) else lack
             raise ValueError(f"kv_cache_dtype={options.kv_cache_dtype!r} needs torchweld's FP8 attention, but {lack}")
-        kv_scales.install_unit_scales(model)
+        kv_scales.install_unit_scales(model, len(support.windows))
     if support.windows:
         hf.set_attention(model, interface.WITH_MASKS)
     if holds_codes:
@@ -109,7 +113,9 @@ class Runner:
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         support = _set_up_attention(model, disabled, options)
         try:
-            parts = decoder.inspect_decoder(model, for_steps=tp is None and "attention" not in disabled)
+            parts = decoder.inspect_decoder(model, for_steps=tp is None)
+            if parts.states and "attention" in disabled:
+                raise decoder.NotPlain("it has recurrent state, and attention is disabled")
             if parts.states:
                 self._set_up_slots(parts, backend)
         except decoder.NotPlain as reason:
@@ -149,8 +155,10 @@ class Runner:
             raise decoder.NotPlain("it has recurrent state, and its numbers would depend on its batch")
         self.layers = dict(zip(parts.names, parts.layers, strict=True))
         message = f"{type(model).__name__} has recurrent state, so its prompts run one at a time, and are not compiled"
-        first = parts.names[min(parts.states)]
-        self._remarks = [Remark("attention", first, probe.source_of(self.layers[first]), message)]
+        self._remarks = [
+            Remark("attention", parts.names[index], probe.source_of(parts.layers[index]), message)
+            for index in parts.states
+        ]
         self._remarks += unquantized.remarks(model) if self._runs_experts else []
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._windows = (None,) * len(self._slot_bytes)
@@ -196,6 +204,7 @@ class Runner:
             self._compiled = None
             hf.set_attention(self.model, probe.support_of(self.model).own)
             self._set_up_own_caches(f"its decode step does not run on slots ({error!r:.200})")
+            _log.warning(self._remarks[0].reason)
         gc.collect()  # tracing leaves cycles that hold tensors
 
     def retrace(self) -> None:

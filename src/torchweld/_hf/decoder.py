@@ -146,6 +146,10 @@ def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _Watch
     return cache
 
 
+def has_recurrent_state(model: PreTrainedModel) -> bool:
+    return any(isinstance(layer, LinearAttentionLayer) for layer in DynamicCache(config=model.config).layers)
+
+
 def accepts(model: PreTrainedModel, keyword: str) -> bool:
     return keyword in inspect.signature(model.forward).parameters
 

@@ -80,6 +80,7 @@ class SlotCache(PagedCache):
         attending, self._first = iter(self.layers), dict(_states(parts.states))
         self._recurrent = parts.states
         self.layers = [self._recurrent.get(index) or next(attending) for index in range(len(parts.layers))]
+        self.has_keys = bool(parts.cache_samples)
         self.slot_bytes = sum(each.nbytes for each in self._first.values())
         self.tokens: dict[int, array[int]] = {}  # of each sequence, by its first page
         self._pools: dict[tuple[int, str, int], Tensor] = {}
@@ -97,6 +98,12 @@ class SlotCache(PagedCache):
         for index, kind, at in self._pools:
             getattr(self.layers[index], kind)[at] = None
         self._pools = {}
+
+    def clear_null_page(self) -> None:
+        """Padding rows write to it from free slots. Every sequence starts anew after this."""
+        super().clear_null_page()
+        for pool in self._pools.values():
+            pool.zero_()
 
     def show(self, rows: int) -> None:
         """The next forward gets this many slots."""

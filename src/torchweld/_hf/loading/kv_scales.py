@@ -44,14 +44,14 @@ def install(skeleton: Skeleton, scales: Scales, recipe: Recipe) -> None:
             kv_rounding.install(module, *(scales.take_one(*_spellings(name, letter)) for letter in "kv"))
 
 
-def install_unit_scales(model: Module) -> None:
-    """For each attention module that has no scales."""
+def install_unit_scales(model: Module, layers: int) -> None:
+    """For each attention module that has no scales, but those past the cache's `layers`, which write nothing."""
     device = next(model.parameters()).device
     for module in [each for each in model.modules() if is_attention(each)]:
         if not hasattr(module, "kv_rounding"):
             kv_rounding.install(module, None, None)
         rounding: Any = module.kv_rounding
-        if rounding.k_scale is None:
+        if rounding.k_scale is None and (getattr(module, "layer_idx", None) or 0) < layers:
             rounding.k_scale, rounding.v_scale = (torch.ones(1, dtype=torch.float32, device=device) for _ in "kv")
 
 
