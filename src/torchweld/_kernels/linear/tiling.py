@@ -11,11 +11,11 @@ _ROWS = 64  # of a tensor core's tile
 _FEWEST_COLUMNS = 16  # with fewer, Triton takes the older instructions, whose operands lie otherwise
 _MOST_FOLDS = 4  # a warp has 16 rows
 _MOST_FOLDED_COLUMNS = 32  # with more, the products off the diagonal take as long as the weights' bytes
-_PROGRAMS_WANTED = 3  # on each multiprocessor, so that one decodes while another waits
 _EARLY_BYTES = 9_000_000  # as in `matmul/tiling.py`
 _MOST_RESIDENT = 4  # programs, for their registers; twice as many with a few tokens
 _USABLE = 0.9  # of shared memory, for pipelines
-_MOST_STAGES = 5
+_MOST_STAGES = 5  # for values; codes do better with one fewer
+_MOST_EARLY_CODES = 512  # bytes of a channel
 _SHORTEST_SPLIT = 1024  # of the depth
 
 
@@ -52,9 +52,10 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
         resident -= 1
     # A decoded tile that does not stay in registers passes through shared memory too.
     room = min(_USABLE * gpu.shared_bytes / resident, gpu.shared_bytes - _ROWS * step * 2)
-    stages = min(max(int(room / stage_bytes), 1), _MOST_STAGES)
+    stages = min(max(int(room / stage_bytes), 1), _MOST_STAGES - (problem.bits < 16))
     row_bytes = problem.depth // splits * problem.bits // 8
     early = min(_EARLY_BYTES // (count * problem.channels * splits), row_bytes) // 256 * 256
+    early = early if problem.bits == 16 else min(early, _MOST_EARLY_CODES)
     prefetches = problem.tokens <= tokens and row_bytes % 16 == 0
     return Tiling(tokens, _ROWS // folds, folds, step, stages, early * prefetches, splits)
 
@@ -68,7 +69,7 @@ def _shape(problem: Problem, gpu: Gpu) -> tuple[int, int, int]:
     most_tokens = (128 if gpu.large_shared_memory else 64) // (1 + problem.is_gated)
     tokens, folds, full = min(next_power_of_2(problem.tokens), most_tokens), 1, gpu.multiprocessors
     if problem.bits < 16 and tokens >= _FEWEST_COLUMNS:  # folds would multiply the tensor cores' work
-        splits = _splits(problem, tokens, folds, full * (_PROGRAMS_WANTED if tokens <= 32 else 2))
+        splits = _splits(problem, tokens, folds, full * (_MOST_RESIDENT if tokens <= 32 else 2))
         if splits > 1 or _programs(problem, tokens, folds) > full:
             return tokens, folds, splits
     while tokens > _MOST_FOLDED_COLUMNS // 2 and 2 * _programs(problem, tokens, folds) <= full:
