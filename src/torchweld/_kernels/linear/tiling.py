@@ -14,7 +14,6 @@ _MOST_FOLDED_COLUMNS = 32  # with more, the products off the diagonal take as lo
 _EARLY_BYTES = 9_000_000  # as in `matmul/tiling.py`
 _MOST_RESIDENT = 4  # programs, for their registers; twice as many with a few tokens
 _USABLE = 0.9  # of shared memory, for pipelines
-_MOST_STAGES = 5  # for values; codes do better with one fewer
 _MOST_EARLY_CODES = 512  # bytes of a channel
 _SHORTEST_SPLIT = 1024  # of the depth
 
@@ -52,12 +51,13 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
         resident -= 1
     # A decoded tile that does not stay in registers passes through shared memory too.
     room = min(_USABLE * gpu.shared_bytes / resident, gpu.shared_bytes - _ROWS * step * 2)
-    stages = min(max(int(room / stage_bytes), 1), _MOST_STAGES - (problem.bits < 16))
+    most_stages = 4 if problem.bits < 16 else 7 if folds == _MOST_FOLDS else 5
+    stages = min(max(int(room / stage_bytes), 1), most_stages)
     row_bytes = problem.depth // splits * problem.bits // 8
-    early = min(_EARLY_BYTES // (count * problem.channels * splits), row_bytes) // 256 * 256
-    early = early if problem.bits == 16 else min(early, _MOST_EARLY_CODES)
+    share = _EARLY_BYTES // (count * problem.channels * splits)
+    early = min(share, row_bytes // 2) if problem.bits == 16 else min(2 * share, row_bytes, _MOST_EARLY_CODES)
     prefetches = problem.tokens <= tokens and row_bytes % 16 == 0
-    return Tiling(tokens, _ROWS // folds, folds, step, stages, early * prefetches, splits)
+    return Tiling(tokens, _ROWS // folds, folds, step, stages, early // 256 * 256 * prefetches, splits)
 
 
 def _programs(problem: Problem, tokens: int, folds: int) -> int:
