@@ -9,13 +9,15 @@ import torch
 from safetensors.torch import load_file
 from support import packed
 from support.checkpoints import FP8, LAYOUTS, edit_config, edit_tensors
-from support.checks import typical_error
+from support.checks import relative_error, typical_error
 from support.mixtures import EXPERTS, looped, mixture, write
 from support.models import save
 from support.saving import output
 
 import torchweld
 from torchweld._hf.experts.layer import QuantExperts
+from torchweld._ops import registry
+from torchweld.nn import QuantLinear
 
 SAMPLES = os.environ.get("TORCHWELD_MORE_SAMPLE_CHECKPOINTS")
 needs_samples = pytest.mark.skipif(not SAMPLES, reason="TORCHWELD_MORE_SAMPLE_CHECKPOINTS is not set")
@@ -34,8 +36,19 @@ def test_checkpoints_that_the_vendors_tools_wrote(name, device):
     reference = load_file((folder := Path(SAMPLES, name)) / "reference.safetensors")
     model = torchweld.load(folder, dtype=torch.float32, device=device)
     assert isinstance(model.model.layers[1].mlp.experts, QuantExperts)
-    limit = 0.04 if device == "cuda" and "fp8" in name else 1e-5  # as for dense FP8 samples
-    assert typical_error(model(reference["input_ids"].to(device)).logits, reference["logits_fp32"]) < limit
+    tokens, calls = reference["input_ids"].to(device), {}
+    if device == "cpu" or "fp8" not in name:
+        assert typical_error(model(tokens).logits, reference["logits_fp32"]) < 1e-5
+        return
+    # FP8 tensor cores keep 13 bits of a sum, which flips later codes. So each kernel gets the reference's inputs.
+    layers = [each for each in model.requires_grad_(False).modules() if isinstance(each, QuantExperts | QuantLinear)]
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, inputs, output: calls.update({layer: (inputs, output)}))
+    with registry.Oracles():
+        assert typical_error(model(tokens).logits, reference["logits_fp32"]) < 1e-5
+    for layer, (inputs, expected) in dict(calls).items():
+        assert 0 < relative_error(layer(*inputs), expected) < (2**-7 if isinstance(layer, QuantExperts) else 2**-11)
+    assert len(calls) == len(layers)
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name not in ("ct_dynamic_tensor", "fbgemm")])

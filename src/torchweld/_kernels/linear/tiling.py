@@ -55,7 +55,7 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     stages = min(max(int(room / stage_bytes), 1), most_stages)
     row_bytes = problem.depth // splits * problem.bits // 8
     share = _EARLY_BYTES // (count * problem.channels * splits)
-    early = min(share, row_bytes // 2) if problem.bits == 16 else min(2 * share, row_bytes, _MOST_EARLY_CODES)
+    early = min(share, row_bytes // 2) if problem.bits == 16 else min(share, row_bytes, _MOST_EARLY_CODES)
     prefetches = problem.tokens <= tokens and row_bytes % 16 == 0
     return Tiling(tokens, _ROWS // folds, folds, step, stages, early // 256 * 256 * prefetches, splits)
 
