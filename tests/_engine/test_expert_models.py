@@ -27,7 +27,7 @@ def experts_fused(report):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_llm_gives_the_tokens_of_a_plain_loop(kind, quant, device, tmp_path):
     # A GPU rounds a few scales otherwise than a CPU does, so both quantize on one device.
-    expected = architectures.greedy_answers(quantize_(looped(original := mixture(kind)).to(device), quant))
+    expected = architectures.greedy_answers(quantize_(looped(original := mixture(kind).to(device)), quant))
     llm = architectures.engine(save(tmp_path, original), quant=quant, device=device, gpu_memory_utilization=0.1)
     assert architectures.answers(llm) == expected
     assert architectures.path_of(llm) == (architectures.PAGED, "")
