@@ -196,3 +196,8 @@ def test_the_kernels_of_an_mlp_on_a_gpu(name):
     compiled = torch.compile(model, backend="torchweld", fullgraph=True)
     within_a_rounding(compiled, model, x)
     assert launched_kernels(lambda: compiled(x)) == ["torchweld_linear_act", "torchweld_linear"]
+
+
+@pytest.mark.parametrize(("tokens", "expected"), [(6, 3), (200, 0)])
+def test_a_count_that_varies_goes_by_its_example(tokens, expected):
+    assert counts(fuse(MLP(None), rows(tokens), dynamic=True, check=within_a_rounding))[0] == expected

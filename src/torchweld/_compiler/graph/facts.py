@@ -68,6 +68,11 @@ def fixed(size: int) -> int | None:
     return None if not isinstance(size, int) and free_symbols(size) else int(size)
 
 
+def example(size: int) -> int | None:
+    """What it was when the graph was traced. That proves nothing, so it may only guide a choice of speed."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def rounded(number: float, dtype: torch.dtype) -> float:
     return _rounded(float(number).hex(), dtype)  # as a key, -0.0 would be 0.0
 

@@ -49,6 +49,7 @@ def _unquantized(node: Node) -> Projected | None:
         facts.same_sizes(facts.shape(bias), [channels]) and named["alpha"] == named["beta"] == 1
     ):
         raise Declined("its bias is not a vector, or it scales a term")
-    if (tokens := facts.fixed(facts.shape(x)[0]) or 0) > (most := linear_family.most_tokens(None, facts.dtype(x))):
+    # A count that varies goes by its example: with many rows, our op would only add to the host's time.
+    if (tokens := facts.example(facts.shape(x)[0]) or 0) > (most := linear_family.most_tokens(None, facts.dtype(x))):
         raise Declined(f"it has {tokens} rows, and PyTorch's matmul takes over from {most + 1}")
     return Projected(Linear(x, [Weight(weight, bias=bias)]), node, node)
