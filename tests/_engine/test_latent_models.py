@@ -68,8 +68,8 @@ def test_an_fp8_cache_holds_codes_of_latents(device, monkeypatch):
     llm = engine(model := deepseek(device), backend=None, kv_cache_dtype="fp8")
     assert (llm._engine.executor.cache.layers[0].keys.itemsize, score_error(llm, model) > 1e-3) == (1, True)
 
-    def rounded(cache, keys, values, *args, update=DynamicCache.update):
-        return update(cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *args)
+    def rounded(cache, keys, values, *args, update=DynamicCache.update, **kwargs):
+        return update(cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *args, **kwargs)
 
     monkeypatch.setattr(DynamicCache, "update", rounded)
     assert score_error(llm, model) < 1e-4

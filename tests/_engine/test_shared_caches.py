@@ -43,8 +43,8 @@ def test_the_commands(command, tmp_path):
 def test_the_layers_that_share_an_fp8_cache_read_its_codes(device, monkeypatch):
     llm = engine(model := tiny("gemma4_text").to(device), backend=None, kv_cache_dtype="fp8")
 
-    def rounded(cache, keys, values, *args, update=DynamicCache.update):
-        return update(cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *args)
+    def rounded(cache, keys, values, *args, update=DynamicCache.update, **kwargs):
+        return update(cache, *(each.to(torch.float8_e4m3fn).float() for each in (keys, values)), *args, **kwargs)
 
     monkeypatch.setattr(DynamicCache, "update", rounded)
     assert llm._engine.executor.cache.layers[0].keys.itemsize == 1
