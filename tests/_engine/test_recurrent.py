@@ -133,3 +133,9 @@ def test_no_more_sequences_run_than_fit_their_states(monkeypatch):
         for each in (None, 50, 200)
     ]
     assert counts == [32, 50, 80]
+
+
+def test_too_few_pages_send_a_hybrid_to_the_general_path(caplog):
+    llm = engine(model := tiny("lfm2"), backend=None, kv_cache_memory_bytes=1)
+    assert (path_of(llm)[0], answers(llm)) == (GENERAL, greedy_answers(model))
+    assert "cannot hold max_model_len tokens" in caplog.text

@@ -117,6 +117,8 @@ def plan(
         pages = max(room, 0) // page_bytes
     if options.kv_cache_memory_bytes is not None:
         pages = options.kv_cache_memory_bytes // cache.page_bytes
+    if limits.has_own_caches and pages < limits.pages_to_hold(limits.length):
+        return limits  # with no pages, since the model's own cache has no such limit
     if tp is not None:
         pages, length = map(min, zip(*tp.all_gather((pages, limits.length)), strict=True))
         limits = dataclasses.replace(limits, length=length)

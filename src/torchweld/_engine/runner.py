@@ -201,11 +201,14 @@ class Runner:
         except Exception as error:
             if not isinstance(self.cache, SlotCache) or isinstance(error, torch.OutOfMemoryError):
                 raise
-            self._compiled = None
-            hf.set_attention(self.model, probe.support_of(self.model).own)
-            self._set_up_own_caches(f"its decode step does not run on slots ({error!r:.200})")
-            _log.warning(self._remarks[0].reason)
+            self._give_up_slots(f"its decode step does not run on slots ({error!r:.200})")
         gc.collect()  # tracing leaves cycles that hold tensors
+
+    def _give_up_slots(self, reason: str) -> None:
+        self._compiled = None
+        hf.set_attention(self.model, probe.support_of(self.model).own)
+        self._set_up_own_caches(reason)
+        _log.warning(self._remarks[0].reason)
 
     def retrace(self) -> None:
         """For when the model's tensors are elsewhere. It compiles only if a graph does not fit them."""
@@ -218,11 +221,13 @@ class Runner:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
         self.trace()
         with self._running():
-            if isinstance(self.cache, OwnCaches):
-                self._steps.try_out()
-            else:
+            if not isinstance(self.cache, OwnCaches):
                 largest = self._steps.run_largest
                 self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
+            if isinstance(self.cache, SlotCache) and not self.limits.pages:
+                self._give_up_slots("its pages cannot hold max_model_len tokens; lower that, or give it more memory")
+            if isinstance(self.cache, OwnCaches):
+                self._steps.try_out()
             self.cache.reserve(self.limits.first_pages + 1)
         config = self.model.generation_config
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
