@@ -75,7 +75,9 @@ class Decoding:
         inputs = {"attention_mask": torch.ones_like(tokens), "custom_generate": _prepared}
         inputs |= {"logits_to_keep": rows} if model._supports_logits_to_keep() else {}
         config, self._inputs = type(model).generate(plain, tokens, **inputs)
-        return self._note(model._prefill(tokens, config, self._inputs))[-rows:]
+        if len(logits := self._note(model._prefill(tokens, config, self._inputs))[-rows:]) != rows:
+            raise ValueError(f"{type(model).__name__} gives no logits for a prompt's earlier tokens")
+        return logits
 
     def decode(self, tokens: Tensor) -> Tensor:
         """The logits of the last of `tokens`, which is the only new one."""

@@ -63,10 +63,7 @@ class GeneralSteps:
         if not chunk.logits:
             return None
         follows, state.computed = 0 < state.computed == state.tokens.shape[1] - 1, state.tokens.shape[1]
-        logits = state.decoding.decode(state.tokens) if follows else state.decoding.prefill(state.tokens, chunk.logits)
-        if len(logits) != chunk.logits:
-            raise ValueError(f"{type(self._model).__name__} gives no logits for a prompt's earlier tokens")
-        return logits
+        return state.decoding.decode(state.tokens) if follows else state.decoding.prefill(state.tokens, chunk.logits)
 
     def trace(self) -> None:
         """Nothing is compiled."""

@@ -65,9 +65,14 @@ def for_own_caches(model: PreTrainedModel, options: Options, reason: str) -> Lim
         raise ValueError(f"enable_prefix_caching=True needs torchweld's cache, which this model cannot use: {reason}")
     length, sequences = _length(model, options, _ENDLESS), options.max_num_seqs or 1
     tokens = options.max_num_batched_tokens or max(length, sequences)
-    vocabulary, pages = len(model.get_input_embeddings().weight), (pages_for(length) + 2) * sequences
+    vocabulary, pages = len(model.get_input_embeddings().weight), _empty_pages(length, sequences)
     rows = min(max(sequences, _STEP_TOKENS[False]), tokens)
     return Limits(vocabulary, length, length, min(sequences, tokens), tokens, rows, (None,), 1, pages, True)
+
+
+def _empty_pages(length: int, sequences: int) -> int:
+    """For pages that hold nothing: so many that the scheduler never waits for one."""
+    return (pages_for(length) + 2) * sequences
 
 
 def _length(model: PreTrainedModel, options: Options, default: int | None = None) -> int:
@@ -94,7 +99,7 @@ def plan(
 ) -> Limits:
     """`limits` with the size of the cache."""
     if isinstance(cache, SlotCache) and not cache.has_keys:  # its pages only tell sequences apart
-        return dataclasses.replace(limits, first_pages=1, pages=(pages_for(limits.length) + 2) * limits.sequences)
+        return dataclasses.replace(limits, first_pages=1, pages=_empty_pages(limits.length, limits.sequences))
     if device.type != "cuda":
         pages = max(_CPU_MEMORY // cache.page_bytes, limits.pages_to_hold(limits.length))
     else:

@@ -78,8 +78,6 @@ class RecurrentSteps(PackedSteps):
             logits = decoding.prefill(self._token_table[torch.tensor([tokens], device=device)], chunk.logits)
         finally:
             hf.set_attention(self._model, interface.PAGED)
-        if len(logits) != chunk.logits:
-            raise ValueError(f"{type(self._model).__name__} gives no logits for a prompt's earlier tokens")
         positions = torch.arange(len(tokens), device=device)
         pages = torch.tensor(chunk.block_table, device=device)[positions // PAGE_SIZE]
         self._cache.reserve_slots(self._slots)

@@ -114,37 +114,27 @@ class Runner:
         support = _set_up_attention(model, disabled, options)
         try:
             parts = decoder.inspect_decoder(model, for_steps=tp is None)
-            if parts.states and "attention" in disabled:
+            if not parts.states:
+                self._set_up_pages(parts, support, backend)
+            elif "attention" in disabled:
                 raise decoder.NotPlain("it has recurrent state, and attention is disabled")
-            if parts.states:
+            else:
                 self._set_up_slots(parts, backend)
         except decoder.NotPlain as reason:
             self._set_up_own_caches(str(reason))
-        else:
-            if not parts.states:
-                self._set_up_pages(parts, support, backend)
 
     def _set_up_pages(self, parts: decoder.Decoder, support: probe.AttentionSupport, backend: Backend | None) -> None:
         model, options, tp = self.model, self._options, self.tp
         self._remarks = [] if support.windows else list(support.remarks)
-        self._remarks += unquantized.remarks(model) if self._runs_experts else []
-        self.layers = dict(zip(parts.names, parts.layers, strict=True))
         packs = bool(support.windows) and not parts.counts_slots
         if packs:
             hf.set_attention(model, interface.PAGED)
         self._windows = support.windows if packs else (None,) * len(parts.cache_samples)
-        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self.cache: Any = PagedCache(
             PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows
         )
-        self.limits = limits = memory.before_profiling(model, parts, self.cache, options, tp)
-        self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
-        with self._setting_up(options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
-            self.cache.reserve(2)
-            forward = Forward(model, self.cache, self._compiled, self._runs_experts)
-            self._steps: Any = (PackedSteps if packs else PaddedSteps)(
-                forward, limits, self._sampler.table, self._staging
-            )
+        self.limits = memory.before_profiling(model, parts, self.cache, options, tp)
+        self._set_up_steps(PackedSteps if packs else PaddedSteps, parts, backend)
 
     def _set_up_slots(self, parts: decoder.Decoder, backend: Backend | None) -> None:
         model, cache = self.model, SlotCache(parts, self.device)
@@ -153,21 +143,26 @@ class Runner:
         self.cache, self.limits = cache, memory.for_slots(model, parts, cache, self._options)
         if self.limits.shared_length < self.limits.length:
             raise decoder.NotPlain("it has recurrent state, and its numbers would depend on its batch")
-        self.layers = dict(zip(parts.names, parts.layers, strict=True))
         message = f"{type(model).__name__} has recurrent state, so its prompts run one at a time, and are not compiled"
         self._remarks = [
             Remark("attention", parts.names[index], probe.source_of(parts.layers[index]), message)
             for index in parts.states
         ]
-        self._remarks += unquantized.remarks(model) if self._runs_experts else []
-        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
-        self._windows = (None,) * len(self._slot_bytes)
+        self._windows = (None,) * len(parts.cache_samples)
         hf.set_attention(model, interface.PAGED)
-        self._compiled = None if backend is None else CompiledLayers(parts, backend)
-        with self._setting_up(self._options.cuda_graphs and self._stream is not None):
-            cache.reserve(2)
-            forward = Forward(model, cache, self._compiled, self._runs_experts)
-            self._steps = RecurrentSteps(model, forward, self.limits, self._sampler.table, self._staging)
+        self._set_up_steps(functools.partial(RecurrentSteps, model), parts, backend)
+
+    def _set_up_steps(self, kind: Callable[..., Any], parts: decoder.Decoder, backend: Backend | None) -> None:
+        """For a cache with pages, whose limits are known."""
+        model, tp = self.model, self.tp
+        self._remarks += unquantized.remarks(model) if self._runs_experts else []
+        self.layers = dict(zip(parts.names, parts.layers, strict=True))
+        self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
+        self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
+        with self._setting_up(self._options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
+            self.cache.reserve(2)
+            forward = Forward(model, self.cache, self._compiled, self._runs_experts)
+            self._steps = kind(forward, self.limits, self._sampler.table, self._staging)
 
     def _set_up_own_caches(self, reason: str) -> None:
         model, kind = self.model, type(self.model).__name__

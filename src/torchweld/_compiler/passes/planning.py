@@ -177,10 +177,8 @@ class _Planner:
 
 def _why_unread(value: Node) -> Declined:
     holders = list(walk.descendants(value))
-    readers, lack = (
-        [user for held in holders for user in held.users if user not in holders],
-        "no quantization or pad reads its output",
-    )
+    readers = [user for held in holders for user in held.users if user not in holders]
+    lack = "no quantization or pad reads its output"
     if any(walk.is_call(each, *walk.MATMULS) for each in readers):
         return Declined(f"{lack}: the layer that reads it is not quantized", "quantize that layer, unless it is a head")
     leaves = any(each.op == "output" for each in readers)
