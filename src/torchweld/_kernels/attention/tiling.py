@@ -94,7 +94,7 @@ def _split(tiling: Tiling, programs: int, slots: int, gpu: Gpu) -> Tiling:
 
 
 def _wide(problem: Problem, gpu: Gpu) -> Tiling:
-    if problem.itemsize == 4 or not gpu.large_shared_memory:
+    if problem.itemsize == 4 or not gpu.is_measured:  # on sm_100 the larger tiles take too much shared memory
         tiling = Tiling(FEW_ROWS, 16, 4, 1 if problem.itemsize == 4 else 2)
     elif problem.is_latent and problem.rows <= 2 * FEW_ROWS:
         tiling = Tiling(max(next_power_of_2(problem.rows), FEW_ROWS), 64, 8, 5)
