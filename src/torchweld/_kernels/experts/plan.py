@@ -70,7 +70,8 @@ class _Shape(NamedTuple):
     folds: tl.constexpr
     step: tl.constexpr
     stages: tl.constexpr
-    split_words: tl.constexpr  # MXFP4 scales whose rows are an odd number of half words
+    is_mxfp4: tl.constexpr  # of the kind that `mxfp4.py` loads
+    overlaps: tl.constexpr
     # For 8-bit inputs.
     blocked: tl.constexpr  # scaled at each step
     one_block: tl.constexpr  # a tile's channels share their scales
@@ -96,18 +97,18 @@ def _stack(spec: Experts[Operand], weight: Weight[Operand]) -> _Stack:
     return _Stack(codes, scales, aligned(weight.zeros), aligned(weight.global_scale), pointer(weight.bias), *strides)
 
 
-def _format(spec: Experts[Operand]) -> Format | None:
+def _format(spec: Experts[Operand], gpu: Gpu) -> Format | None:
     """That of one expert. In fp32 a tile holds the values themselves, as it does for cuBLAS."""
     one = mapped(spec.weights[0], lambda each: dataclasses.replace(each, shape=each.shape[1:]))
     dense = Linear(spec.x, [one], spec.format, spec.group_size)
-    return None if spec.scale else format_of(dense, scales_sums=spec.x.dtype != torch.float32)
+    return None if spec.scale else format_of(dense, scales_sums=spec.x.dtype != torch.float32, on_sm_90=gpu.is_measured)
 
 
-def _has_split_words(spec: Experts[Operand], format: Format | None) -> bool:
+def _is_mxfp4(spec: Experts[Operand], format: Format | None) -> bool:
     if format is None or (format.scale_kind, format.scaling, format.group_size) != ("e8m0", "narrow", 32):
         return False
-    experts, width, _ = spec.weights[0].codes.shape
-    return spec.format == "fp4" and format.groups.value % 4 == 2 and experts * width % 2 == 0
+    groups, width = format.groups.value, spec.weights[0].codes.shape[1]
+    return spec.format == "fp4" and (groups % 4 == 0 or groups % 2 == width % 2 == 0)
 
 
 def _gating(gating: Gating) -> _Gating:
@@ -157,16 +158,16 @@ class ExpertsKernel:
     def __init__(
         self, op: ExpertsOp[Operand], outputs: dict[str, Operand], tiles: tiling.Tiling, are_few: bool, gpu: Gpu
     ) -> None:
-        spec, problem, format = op.producer, problem_of(op), _format(op.producer)
+        spec, problem, format = op.producer, problem_of(op), _format(op.producer, gpu)
         self._tiles, self._problem, self._are_few = tiles, problem, are_few
-        is_blocked, splits = spec.group_size > 0, _has_split_words(spec, format)
+        is_blocked, is_mxfp4 = spec.group_size > 0, _is_mxfp4(spec, format)
         shape = _Shape(
             **constants(experts=problem.experts, span=next_power_of_2(problem.experts + 1), width=problem.width),
             **constants(depth=problem.depth, expert_rows=_expert_rows(spec) or problem.width, stacks=problem.stacks),
             **constants(choices=problem.choices, dtype=spec.dtype, activated=op.activation is not None),
             **constants(sharing=1 if spec.per_pair else problem.choices, pairs=tiles.pairs, tail=tiles.tail),
             **constants(channels=tiles.channels, folds=tiles.folds, step=problem.step, stages=tiles.stages),
-            **constants(split_words=splits, blocked=is_blocked, one_block=_shares_scales(spec, tiles.channels)),
+            **constants(is_mxfp4=is_mxfp4, overlaps=tiles.overlaps, blocked=is_blocked, one_block=_shares_scales(spec, tiles.channels)),
             **constants(block_rows=spec.block_rows, groups=cdiv(problem.depth, spec.group_size or problem.depth)),
             **constants(input_groups=spec.scale.shape[1] if spec.scale else 0),
             **constants(total_dtype=tl.int32 if spec.x.dtype == torch.int8 and not is_blocked else tl.float32),
@@ -181,8 +182,7 @@ class ExpertsKernel:
             _Ending(results, _gating(op.activation) if op.activation else None, epilogue.sink, aligned(op.factors)),
             Count(0),
             epilogue.finish,
-            # With split words the kernel scales the tile itself.
-            format._replace(scaling=constant("after")) if format and splits else format,
+            format._replace(is_nvfp4=constant(True)) if format and is_mxfp4 else format,  # its codes stay as small
             shape,
             *identity(name, gpu),
         )

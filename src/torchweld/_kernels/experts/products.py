@@ -11,7 +11,8 @@ import triton.language as tl
 
 from torchweld._kernels.common.producers import _sigmoid
 from torchweld._kernels.common.steps import follow, round_to
-from torchweld._kernels.common.weights import Weight, _scales, _spread, load_tile, sum_scale
+from torchweld._kernels.common.weights import Weight, load_tile, sum_scale
+from torchweld._kernels.experts import mxfp4
 from torchweld._kernels.matmul.kernel import WeightRows, add_codes_product
 
 
@@ -36,25 +37,20 @@ def _packed(stack: tl.tuple, rows: tl.tuple, format: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _load_values(weight: tl.tuple, lines: tl.tensor, starts: tl.tensor, format: tl.tuple, shape: tl.tuple) -> tl.tensor:
-    tile = load_tile(weight, lines, starts, format, shape.step)
-    if shape.split_words:
-        # Triton copies ahead only whole words, and every other row of these scales starts in the middle of one.
-        groups = (starts // 32)[:, None] + tl.arange(0, shape.step // 64)[None, :] * 2
-        halves = lines[:, None] * (format.groups // 2) + groups // 2
-        words, inside = weight.scales.to(tl.pointer_type(tl.int32)) + (halves >> 1), groups < format.groups
-        bits = tl.load(words, inside & (halves & 1 == 0), 0) | tl.load(words, inside & (halves & 1 == 1), 0) >> 16
-        tile *= _spread(_scales(tl.interleave(bits, bits >> 8), format.scale_kind, format.code_dtype), shape.step)
+    if shape.is_mxfp4:
+        tile = mxfp4.load_tile(weight, lines, starts, format, shape.step)
+    else:
+        tile = load_tile(weight, lines, starts, format, shape.step)
     return tile
 
 
 @triton.jit
-def _add_values(total: tl.tensor, left: tl.tensor, right: tl.tensor, format: tl.tuple) -> tl.tensor:
-    if right.dtype == tl.float32:
-        total = tl.dot(left, right, total, input_precision="ieee")
-    elif format.bits == 16:
-        total = tl.dot(left, right, total)
-    else:  # the identity makes Triton wait within the step, as `add_product` does, with no second set of registers
-        total = tl.fma(tl.dot(left, right, total), 1.0, -0.0)
+def _finished(total: tl.tensor, format: tl.tuple) -> tl.tensor:
+    """Any use of a sum makes Triton wait for the step's dots, for the reason in `add_product`. This one costs nothing."""
+    if format.multiplies_in_ptx:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    else:
+        total = tl.fma(total, 1.0, -0.0)
     return total
 
 
@@ -64,8 +60,8 @@ def _with_values(
 ) -> tl.tuple:
     lines, STRIDE = rows.experts * shape.expert_rows + rows.channels, shape.folds * shape.step
     own, up = _packed(stacks[0], rows, format), _packed(stacks[shape.stacks - 1], rows, format)
-    scale, scale_up = 1.0, 1.0
-    if not shape.split_words:
+    scale, scale_up = mxfp4.UNIT, mxfp4.UNIT
+    if not shape.is_mxfp4:
         scale, scale_up = sum_scale(own, lines[:, None], format), sum_scale(up, lines[:, None], format)
     inputs = (columns.folds * shape.step)[None, :] + tl.arange(0, shape.step)[:, None]
     x += columns.rows[None, :] * shape.depth + inputs
@@ -77,9 +73,12 @@ def _with_values(
             starts = tl.minimum(starts, (shape.depth - 1) // shape.step * shape.step)
             inside &= done + inputs < shape.depth
         right = tl.load(x + done, inside, 0.0)
-        total = _add_values(total, _load_values(own, lines, starts, format, shape), right, format)
-        if shape.stacks == 2:
-            total_up = _add_values(total_up, _load_values(up, lines, starts, format, shape), right, format)
+        total = tl.dot(_load_values(own, lines, starts, format, shape), right, total, input_precision="ieee")
+        if format.bits < 16 and (shape.stacks == 1 or not shape.overlaps):
+            total = _finished(total, format)
+        if shape.stacks == 2:  # its decoding overlaps the first dot
+            total_up = tl.dot(_load_values(up, lines, starts, format, shape), right, total_up, input_precision="ieee")
+            total_up = _finished(total_up, format) if format.bits < 16 else total_up
     return total * scale, total_up * scale_up
 
 

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     stages: int
     folds: int = 1
     tail: int = 0  # the pairs of a narrower tile, for what is left of an expert's
+    overlaps: bool = True
 
 
 def are_few(tokens: int, choices: int, experts: int) -> bool:
