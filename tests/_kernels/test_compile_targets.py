@@ -91,7 +91,7 @@ def test_linears_build_and_fit_in_shared_memory(arch, name, tokens, built):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tokens", [1, 32, 512, 2048])
+@pytest.mark.parametrize("tokens", [1, 32, 512, 4096])
 @pytest.mark.parametrize(
     "name", ["fp8_codes", "fp8_block_codes", "int8_codes", "int4", "awq", "nvfp4", "mxfp4", "fp8", "values"]
 )

@@ -115,6 +115,30 @@ def test_fp32_inputs_meet_values_in_fp32(name, run, kernel_device):
     assert relative_error(run(spec)[0], next(exact_products(spec))) < 1e-6
 
 
+@SORTING
+@pytest.mark.parametrize("depth", [192, 256], ids=["half words of scales", "whole words"])
+def test_mxfp4_scales_are_exact_over_their_range_and_never_wrap(depth, is_sorted, run, kernel_device):
+    spec = make_experts("mxfp4", 1, 1, 1, 8, depth, device=kernel_device)
+    scales = spec.weights[0].scales.view(torch.uint8)
+    scales.fill_(127)
+    (plain,) = run(spec, is_sorted)
+    exponents = torch.tensor([-102, -60, -1, 0, 30, 31, 32, 127], device=kernel_device)
+    scales.copy_(127 + exponents[:, None])
+    # The smallest products would leave fp32's range.
+    (scaled,) = run(dataclasses.replace(spec, x=spec.x * 2.0**20), is_sorted)
+    assert_same_bits(scaled[:, :6], (plain.double() * 2.0 ** (exponents.double() + 20)).bfloat16()[:, :6])
+    assert not scaled[:, 6:].isfinite().any()
+
+
+@SORTING
+def test_an_infinite_weight_gives_an_infinite_product_at_any_depth(is_sorted, run, kernel_device):
+    spec = make_experts("values", 1, 1, 1, 8, 384, device=kernel_device)
+    spec.weights[0].codes[0, 3, -1], spec.x[0, -1] = torch.inf, 1
+    (product,) = run(spec, is_sorted)
+    assert product[0, 3] == torch.inf
+    assert product.isfinite().sum() == 7
+
+
 @pytest.mark.sweep(rows=[5, 17, 129])
 @pytest.mark.parametrize("rows", [5, 17, 129, 300])
 @pytest.mark.parametrize("routing", ["balanced", "one-sided"])
@@ -126,11 +150,12 @@ def test_any_routing_and_any_number_of_rows(rows, routing, run, kernel_device):
 
 
 @pytest.mark.parametrize(
-    ("name", "depth"), [("fp8_block_codes", 256), pytest.param("mxfp4", 320, marks=pytest.mark.full)]
+    ("name", "depth", "stacks"),
+    [("fp8_block_codes", 256, 1), *(pytest.param("mxfp4", 320, count, marks=pytest.mark.full) for count in (1, 2))],
 )
-def test_what_is_left_after_a_large_tile_takes_a_narrow_one(name, depth, run, kernel_device):
-    spec = make_experts(name, 200, 1, 2, 128, depth, device=kernel_device)
-    spec.chosen[:, 0] = torch.randperm(200) < 60  # 128 + 12, and 60
+def test_what_is_left_after_a_large_tile_takes_a_narrow_one(name, depth, stacks, run, kernel_device):
+    spec = make_experts(name, 360, 1, 2, 128, depth, device=kernel_device, stacks=stacks)
+    spec.chosen[:, 0] = torch.randperm(360) < 92  # 256 + 12, and 92
     assert_meets_contract(run(spec), spec)
 
 
@@ -161,7 +186,7 @@ def test_any_layout_of_the_choices_is_taken(run, kernel_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("routing", ["balanced", "one-sided"])
-@pytest.mark.parametrize("tokens", [1, 16, 2048])
+@pytest.mark.parametrize("tokens", [1, 16, 128, 512, 2048, 4096])
 @pytest.mark.parametrize("model", REAL)
 def test_a_layer_of_real_size_is_right_and_repeats_its_bits(model, tokens, routing):
     """A race between the tensor cores and the decoding of their next operand shows only in long loops."""

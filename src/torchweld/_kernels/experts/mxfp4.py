@@ -17,7 +17,10 @@ def _scale_words(
     scales: tl.tensor, lines: tl.tensor, starts: tl.tensor, format: tl.tuple, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Four scales in each. Triton copies ahead only whole words."""
-    words, columns = scales.to(tl.pointer_type(tl.int32)), (starts // 128)[:, None] + tl.arange(0, WIDTH // 128)[None, :]
+    words, columns = (
+        scales.to(tl.pointer_type(tl.int32)),
+        (starts // 128)[:, None] + tl.arange(0, WIDTH // 128)[None, :],
+    )
     if format.groups % 4 == 0:
         found = _load(words + lines[:, None] * (format.groups // 4), columns, format.groups // 4, format, WIDTH)
     else:  # odd rows start in the middle of a word
@@ -29,7 +32,9 @@ def _scale_words(
 
 
 @triton.jit
-def load_tile(weight: tl.tuple, lines: tl.tensor, starts: tl.tensor, format: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+def load_tile(
+    weight: tl.tuple, lines: tl.tensor, starts: tl.tensor, format: tl.tuple, WIDTH: tl.constexpr
+) -> tl.tensor:
     words = _scale_words(weight.scales, lines, starts, format, WIDTH)
     scales = tl.join(_halves(words << 7 & _mask(8, 7), tl.bfloat16), _halves(words >> 1 & _mask(8, 7), tl.bfloat16))
     scales = tl.reshape(scales * _number(2.0**126 / UNIT, tl.bfloat16), [lines.shape[0], WIDTH // 32])

@@ -71,7 +71,6 @@ class _Shape(NamedTuple):
     step: tl.constexpr
     stages: tl.constexpr
     is_mxfp4: tl.constexpr  # of the kind that `mxfp4.py` loads
-    overlaps: tl.constexpr
     # For 8-bit inputs.
     blocked: tl.constexpr  # scaled at each step
     one_block: tl.constexpr  # a tile's channels share their scales
@@ -125,12 +124,11 @@ def _shares_scales(spec: Experts[Operand], channels: int) -> bool:
 
 
 def _suits_large_tiles(op: ExpertsOp[Operand]) -> bool:
-    """Two stacks' sums take half of the registers. ptxas then spills, but for block FP8's ending and gpt-oss's."""
-    spec = op.producer
-    is_alone, is_gpt_oss = len(spec.weights) == 1, op.activation and op.activation.slope and spec.weights[0].bias
+    """Two stacks' sums take half of the registers. ptxas then spills, but for block FP8's ending and 4 bits."""
+    spec, is_alone = op.producer, len(op.producer.weights) == 1
     if spec.format is None:
         return _shares_scales(spec, tiling.LARGE) and (is_alone or op.epilogue is not None)
-    return spec.x.dtype != torch.float32 and (is_alone or bool(is_gpt_oss))
+    return spec.x.dtype != torch.float32 and (is_alone or BITS[spec.format] == 4)
 
 
 def problem_of(op: ExpertsOp[Operand]) -> tiling.Problem:
@@ -166,8 +164,10 @@ class ExpertsKernel:
             **constants(depth=problem.depth, expert_rows=_expert_rows(spec) or problem.width, stacks=problem.stacks),
             **constants(choices=problem.choices, dtype=spec.dtype, activated=op.activation is not None),
             **constants(sharing=1 if spec.per_pair else problem.choices, pairs=tiles.pairs, tail=tiles.tail),
-            **constants(channels=tiles.channels, folds=tiles.folds, step=problem.step, stages=tiles.stages),
-            **constants(is_mxfp4=is_mxfp4, overlaps=tiles.overlaps, blocked=is_blocked, one_block=_shares_scales(spec, tiles.channels)),
+            **constants(
+                channels=tiles.channels, folds=tiles.folds, step=problem.step * tiles.steps, stages=tiles.stages
+            ),
+            **constants(is_mxfp4=is_mxfp4, blocked=is_blocked, one_block=_shares_scales(spec, tiles.channels)),
             **constants(block_rows=spec.block_rows, groups=cdiv(problem.depth, spec.group_size or problem.depth)),
             **constants(input_groups=spec.scale.shape[1] if spec.scale else 0),
             **constants(total_dtype=tl.int32 if spec.x.dtype == torch.int8 and not is_blocked else tl.float32),

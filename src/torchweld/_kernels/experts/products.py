@@ -45,12 +45,14 @@ def _load_values(weight: tl.tuple, lines: tl.tensor, starts: tl.tensor, format: 
 
 
 @triton.jit
-def _finished(total: tl.tensor, format: tl.tuple) -> tl.tensor:
-    """Any use of a sum makes Triton wait for the step's dots, for the reason in `add_product`. This one costs nothing."""
-    if format.multiplies_in_ptx:
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
-    else:
-        total = tl.fma(total, 1.0, -0.0)
+def _add_values(total: tl.tensor, left: tl.tensor, right: tl.tensor, format: tl.tuple) -> tl.tensor:
+    """An identity makes Triton wait for decoded tiles, as `add_product` does, but with no second set of registers."""
+    total = tl.dot(left, right, total, input_precision="ieee")
+    if format.bits < 16:
+        if format.multiplies_in_ptx:
+            total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+        else:
+            total = tl.fma(total, 1.0, -0.0)
     return total
 
 
@@ -73,12 +75,9 @@ def _with_values(
             starts = tl.minimum(starts, (shape.depth - 1) // shape.step * shape.step)
             inside &= done + inputs < shape.depth
         right = tl.load(x + done, inside, 0.0)
-        total = tl.dot(_load_values(own, lines, starts, format, shape), right, total, input_precision="ieee")
-        if format.bits < 16 and (shape.stacks == 1 or not shape.overlaps):
-            total = _finished(total, format)
-        if shape.stacks == 2:  # its decoding overlaps the first dot
-            total_up = tl.dot(_load_values(up, lines, starts, format, shape), right, total_up, input_precision="ieee")
-            total_up = _finished(total_up, format) if format.bits < 16 else total_up
+        total = _add_values(total, _load_values(own, lines, starts, format, shape), right, format)
+        if shape.stacks == 2:
+            total_up = _add_values(total_up, _load_values(up, lines, starts, format, shape), right, format)
     return total * scale, total_up * scale_up
 
 

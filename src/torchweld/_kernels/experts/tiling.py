@@ -1,4 +1,4 @@
-"""How an experts op is split among programs. The numbers come from counts of bytes and registers."""
+"""How an experts op is split among programs. The numbers were measured on an H100, in block FP8 and MXFP4."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torchweld._kernels.common.operands import cdiv, next_power_of_2
 
 _ROWS = 64  # of a tensor core's tile
 COLUMNS = 16  # and the fewest of its columns
-LARGE = 128  # the pairs and the channels of the largest tile
+LARGE = 128  # the pairs and the channels of a large tile
 _MOST_STAGES = 5
 _RESIDENT = 3  # programs on a multiprocessor, so that one's start and end overlap another's loads
 _USABLE = 0.85  # of shared memory, since scales need some too
@@ -34,40 +34,59 @@ class Tiling(NamedTuple):
     stages: int
     folds: int = 1
     tail: int = 0  # the pairs of a narrower tile, for what is left of an expert's
-    overlaps: bool = True
+    steps: int = 1  # that a turn of the loop takes at once
 
 
 def are_few(tokens: int, choices: int, experts: int) -> bool:
     """Whether so few pairs share an expert that a sort would cost more than it saves."""
-    return tokens == 1 or 4 * tokens * choices <= experts
+    return tokens == 1 or 2 * tokens * choices <= experts
 
 
-def _stages(problem: Problem, rows: int, columns: int, gpu: Gpu, resident: int = _RESIDENT) -> int:
+def _stages(problem: Problem, rows: int, columns: int, gpu: Gpu, resident: int = _RESIDENT, steps: int = 1) -> int:
     """Three stages come before room for the `resident` programs, where one program can have that many."""
-    stage_bytes = problem.step * (problem.stacks * rows * problem.bits + columns * problem.input_bits) // 8
+    stage_bytes = steps * problem.step * (problem.stacks * rows * problem.bits + columns * problem.input_bits) // 8
     fitting = int(_USABLE * gpu.shared_bytes) // stage_bytes
-    return min(max(fitting // resident, min(fitting, 3), 2), _MOST_STAGES)
+    most = 3 if problem.bits == 4 else 4 if resident == 1 else _MOST_STAGES  # decoding gains more from programs
+    return min(max(fitting // resident, min(fitting, 3), 2), most)
 
 
 def for_few(problem: Problem, tokens: int, gpu: Gpu) -> Tiling:
     slots = next_power_of_2(problem.choices) if problem.is_summed and problem.choices <= COLUMNS else 1
     rows, folds = tokens * (1 if slots > 1 else problem.choices), 1
+    wanted = gpu.multiprocessors * (4 if problem.bits == 4 else 2)
 
     def can_fold(count: int) -> bool:
         stride = count * problem.step
-        fits = problem.depth >= stride if problem.input_bits > 8 else problem.depth % stride == 0
+        fits = problem.depth >= stride if problem.bits < problem.input_bits else problem.depth % stride == 0
         return fits and slots * count <= COLUMNS
 
-    while can_fold(2 * folds) and rows * cdiv(problem.width, _ROWS // slots // folds) < 2 * gpu.multiprocessors:
+    while can_fold(2 * folds) and rows * cdiv(problem.width, _ROWS // slots // folds) < wanted:
         folds *= 2
     return Tiling(slots, _ROWS // slots // folds, 4, _stages(problem, _ROWS, COLUMNS, gpu), folds)
 
 
 def for_many(problem: Problem, tokens: int, gpu: Gpu) -> Tiling:
-    share = cdiv(tokens * problem.choices, problem.experts)
-    if share > 48 and problem.suits_large_tiles and gpu.large_shared_memory:
-        return Tiling(LARGE, LARGE, 8, min(_stages(problem, LARGE, LARGE, gpu, resident=1), 4), tail=32)
+    share, is_alone = cdiv(tokens * problem.choices, problem.experts), problem.stacks == 1
+    least = LARGE if is_alone or problem.bits == 4 else 48
+    if share > least and problem.suits_large_tiles and gpu.large_shared_memory:
+        return _large(problem, gpu)
     # With room for twice an even share, most experts are read once. fp32 has no tensor cores, and would spill.
-    pairs = min(max(next_power_of_2(2 * share), COLUMNS), COLUMNS if problem.input_bits == 32 else 64)
-    channels = max(_ROWS, problem.group_size)
-    return Tiling(pairs, channels, channels // 16, _stages(problem, channels, pairs, gpu))
+    pairs = min(max(next_power_of_2(2 * share), COLUMNS), COLUMNS if problem.input_bits == 32 else _ROWS)
+    is_wide = pairs == _ROWS and is_alone and gpu.large_shared_memory
+    channels, has_codes = max(LARGE if is_wide else _ROWS, problem.group_size), problem.input_bits == 8
+    if pairs == _ROWS and channels >= LARGE and has_codes:
+        return Tiling(pairs, channels, channels // 16, _stages(problem, channels, pairs, gpu, resident=1))
+    # With 4 bits, a double step makes a row's load a whole cache line, and halves the loop's own cost.
+    steps = 2 if (problem.bits, problem.input_bits, pairs) == (4, 16, COLUMNS) and gpu.large_shared_memory else 1
+    warps = channels // 32 if has_codes and channels >= LARGE else channels // 16
+    stages = _stages(problem, channels, pairs, gpu, steps=steps)
+    return Tiling(pairs, channels, warps, stages, tail=COLUMNS * (pairs > COLUMNS and problem.bits == 4), steps=steps)
+
+
+def _large(problem: Problem, gpu: Gpu) -> Tiling:
+    if problem.bits > 4:
+        return Tiling(LARGE, LARGE, 8, _stages(problem, LARGE, LARGE, gpu, resident=1), tail=_ROWS)
+    if problem.stacks == 1:  # a decoded tile serves twice as many pairs
+        return Tiling(2 * LARGE, LARGE, 8, 3, tail=_ROWS)
+    channels = max(_ROWS, problem.group_size)  # of two programs on a multiprocessor, one decodes while one multiplies
+    return Tiling(LARGE, channels, channels // 16, 2, tail=32)

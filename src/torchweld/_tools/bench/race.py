@@ -109,6 +109,8 @@ def run(
     for name in names:
         row: Record = {"unit": WORKLOADS[name].unit}
         measured["workloads"][name] = row
+        for _, client in engines if setup.routers else ():  # vLLM builds kernels for experts as it meets new sizes
+            WORKLOADS[name].measure(client)
         before = _stats(llm)
         for engine, client in engines:
             engine.reset_prefix_cache()  # an earlier race drew the same prompts
