@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.architectures import GENERAL, PROMPTS, SLOTS, answers, engine, greedy_answers, path_of, tiny
+from support.architectures import GATED_DELTA, GENERAL, PROMPTS, SLOTS, answers, engine, greedy_answers, path_of, tiny
 from support.engines import check_against_transformers
 from support.models import save
 from support.processes import torchweld_command
@@ -18,13 +18,17 @@ from torchweld._engine.scheduler import Scheduler
 KINDS = ["qwen3_5_text", "lfm2", "granitemoehybrid", "mamba2", "qwen3_next", "nemotron_h", "jamba", "qwen3_5"]
 
 
+def path_for(kind):
+    return GATED_DELTA if kind.startswith("qwen") else SLOTS
+
+
 @pytest.mark.sweep(kind=KINDS[:3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_mixed_batches_give_transformers_tokens(kind, device):
     expected = greedy_answers(model := tiny(kind).to(device))
     llm = engine(model, backend=None)
     assert len({token for answer in expected for token in answer}) > len(PROMPTS)
-    assert (path_of(llm)[0], answers(llm), answers(llm)) == (SLOTS, expected, expected)
+    assert (path_of(llm)[0], answers(llm), answers(llm)) == (path_for(kind), expected, expected)
     assert llm.stats.computed_tokens > 2 * llm.stats.steps
 
 
@@ -33,7 +37,7 @@ def test_mixed_batches_give_transformers_tokens(kind, device):
 def test_layers_of_one_sort_share_their_graphs(kind, sorts, device):
     expected, before = greedy_answers(model := tiny(kind).to(device)), counters["stats"]["unique_graphs"]
     llm = engine(model)
-    assert (path_of(llm)[0], answers(llm), answers(llm)) == (SLOTS, expected, expected)
+    assert (path_of(llm)[0], answers(llm), answers(llm)) == (path_for(kind), expected, expected)
     assert counters["stats"]["unique_graphs"] - before == 2 * sorts  # for one row, and for several
 
 
@@ -95,7 +99,7 @@ def test_a_quantized_hybrid_fuses(quant, device, tmp_path):
     folder = save(tmp_path, tiny("qwen3_5_text"))
     fused, unfused = (engine(folder, quant=quant, device=device, backend=each) for each in ("torchweld", None))
     assert [each[:2] for each in answers(fused)] == [each[:2] for each in answers(unfused)]
-    assert (path_of(fused)[0], fused.report.counts["norm_quant"]) == (SLOTS, 8 * (quant == "int8"))
+    assert (path_of(fused)[0], fused.report.counts["norm_quant"]) == (GATED_DELTA, 8 * (quant == "int8"))
 
 
 def test_what_needs_pages_alone_is_refused_by_name():

@@ -12,6 +12,7 @@ from torchweld import LLM, SamplingParams
 KINDS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 VOCABULARY, LAYERS = 260, 4
 PAGED, SLOTS, OWN_ATTENTION, GENERAL = "Tuned", "Recurrent", "Own attention", "General"
+GATED_DELTA = "Gated DeltaNet"
 PROMPTS = [[5], list(range(10, 60)), [7, 200, 31], [*range(10, 45), 9], list(range(90, 73, -1))]
 _NEW, _MOST_WEIGHTS = 8, 20_000_000
 
@@ -125,8 +126,8 @@ def path_of(llm):
     """With the reason, less any error that it quotes."""
     steps = type(llm._engine.executor._steps).__name__
     reasons = [each.reason for each in llm.report.missed if each.fusion == "attention" and ": " in each.reason]
-    if steps in ("PackedSteps", "RecurrentSteps"):
-        return PAGED if steps == "PackedSteps" else SLOTS, ""
+    if path := {"PackedSteps": PAGED, "GatedDeltaSteps": GATED_DELTA, "RecurrentSteps": SLOTS}.get(steps):
+        return path, ""
     reason = (
         reasons[0].partition(": ")[2].partition(" (")[0] if reasons else "it takes positions from its cache's length"
     )

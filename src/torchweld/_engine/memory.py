@@ -13,7 +13,7 @@ from torchweld._engine.shapes import decode_size
 from torchweld._hf.cache import PagedCache
 from torchweld._hf.context import context_length
 from torchweld._hf.decoder import Decoder
-from torchweld._hf.slots import SlotCache
+from torchweld._hf.slots import PackedSlotCache, SlotCache
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 from torchweld._ir.paging import PAGE_SIZE, pages_for
 from torchweld.nn import QuantLinear
@@ -55,7 +55,9 @@ def for_slots(model: PreTrainedModel, parts: Decoder, cache: SlotCache, options:
     room = _room(model.device, options, None) if model.device.type == "cuda" else _CPU_MEMORY
     counts, share = range(1, limits.sequences + 1), _SLOTS_SHARE if options.max_num_seqs is None else 2
     sequences = max(bisect.bisect_right(counts, room // share // max(cache.slot_bytes, 1), key=decode_size), 1)
-    rows = min(max(sequences, _STEP_TOKENS[False]), limits.step_tokens)  # each chunk with logits starts its prompt anew
+    rows = limits.step_rows
+    if not isinstance(cache, PackedSlotCache):  # each chunk with logits starts its prompt anew
+        rows = min(max(sequences, _STEP_TOKENS[False]), limits.step_tokens)
     return dataclasses.replace(limits, sequences=sequences, step_rows=rows, has_own_caches=True)
 
 
@@ -100,6 +102,7 @@ def plan(
     """`limits` with the size of the cache."""
     if isinstance(cache, SlotCache) and not cache.has_keys:  # its pages only tell sequences apart
         return dataclasses.replace(limits, first_pages=1, pages=_empty_pages(limits.length, limits.sequences))
+    runs_whole_prompts = limits.has_own_caches and not isinstance(cache, PackedSlotCache)
     if device.type != "cuda":
         pages = max(_CPU_MEMORY // cache.page_bytes, limits.pages_to_hold(limits.length))
     else:
@@ -109,7 +112,7 @@ def plan(
         step = torch.cuda.memory_reserved(device) - before
         logits = limits.step_rows * limits.vocabulary * (sampler.BYTES_PER_LOGIT + torch.float32.itemsize)
         room -= int(step * (_FRAGMENTATION + min(_GRAPH_TOKENS / limits.step_tokens, 1))) + logits
-        if limits.has_own_caches:  # a prompt runs whole
+        if runs_whole_prompts:
             room //= 2
         page_bytes = cache.page_bytes + cache.page_bytes // cache.tensor_count  # as it grows, a tensor exists twice
         if limits.shared_length < limits.length:  # a prompt that runs alone is one step, however long
@@ -122,7 +125,7 @@ def plan(
         pages = max(room, 0) // page_bytes
     if options.kv_cache_memory_bytes is not None:
         pages = options.kv_cache_memory_bytes // cache.page_bytes
-    if limits.has_own_caches and pages < limits.pages_to_hold(limits.length):
+    if runs_whole_prompts and pages < limits.pages_to_hold(limits.length):
         return limits  # with no pages, since the model's own cache has no such limit
     if tp is not None:
         pages, length = map(min, zip(*tp.all_gather((pages, limits.length)), strict=True))

@@ -59,7 +59,7 @@ class Batch:
 
     def __init__(self, chunks: Sequence[Chunk], windows: Sequence[int | None], order: list[int] | None = None) -> None:
         """`order` fixes that of decode tokens, which must then share no pages."""
-        self._chunks, self.groups = chunks, len(windows)
+        self.groups = len(windows)
         decodes = [index for index, chunk in enumerate(chunks) if len(chunk.tokens) == 1]
         self._prefixes = []
         if len(decodes) >= _FEWEST_SHARERS_IN_ALL and None in windows:
@@ -69,6 +69,7 @@ class Batch:
         others = order or sorted(set(decodes).difference(sharers), key=lambda index: -chunks[index].start)
         prefills = [index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1]
         self._order = sharers + others + prefills
+        self.ordered = [chunks[index] for index in self._order]
         counts = [len(chunks[index].tokens) for index in prefills]
         self.decodes, self.tokens, self.rows = len(decodes), len(decodes) + sum(counts), sum(c.logits for c in chunks)
         self.prefill_chunks, self.widest = len(counts), min(max(counts, default=0), TILE_TOKENS)
@@ -79,7 +80,7 @@ class Batch:
 
     def pack(self, shape: Shape) -> np.ndarray:
         """Padding is token 0 at position 0. It sees nothing, and writes to the null page."""
-        work, ordered = shape.work, [self._chunks[index] for index in self._order]
+        work, ordered = shape.work, self.ordered
         facts = [(len(each.tokens), each.start, len(each.block_table), each.logits) for each in ordered]
         counts, starts, entries, logits = np.array(facts, dtype=np.int64).reshape(-1, 4).T
         ends, tables = counts.cumsum(), work.end + entries.cumsum() - entries

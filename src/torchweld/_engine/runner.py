@@ -18,6 +18,7 @@ from torchweld._compiler.backend import entry
 from torchweld._compiler.report import Remark, Report
 from torchweld._engine import memory
 from torchweld._engine.forward import Forward
+from torchweld._engine.gated_delta import GatedDeltaSteps
 from torchweld._engine.general import GeneralSteps, OwnCaches
 from torchweld._engine.limits import Limits, Options
 from torchweld._engine.offload import Offload
@@ -28,14 +29,14 @@ from torchweld._engine.sampler import Draw, Sampled, Sampler
 from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Chunk
 from torchweld._engine.staging import Staging
-from torchweld._hf import architectures, decoder
+from torchweld._hf import architectures, decoder, gated_delta
 from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.experts import stacked, unquantized
 from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
-from torchweld._hf.slots import SlotCache
+from torchweld._hf.slots import PackedSlotCache, SlotCache
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
 _GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
@@ -137,7 +138,8 @@ class Runner:
         self._set_up_steps(PackedSteps if packs else PaddedSteps, parts, backend)
 
     def _set_up_slots(self, parts: decoder.Decoder, backend: Backend | None) -> None:
-        model, cache = self.model, SlotCache(parts, self.device)
+        model, modules = self.model, gated_delta.modules(parts)
+        cache = (PackedSlotCache if modules else SlotCache)(parts, self.device)
         if parts.cache_samples and (lack := probe.lack_beside(model, parts.states)):
             raise decoder.NotPlain(lack)
         self.cache, self.limits = cache, memory.for_slots(model, parts, cache, self._options)
@@ -146,11 +148,12 @@ class Runner:
         message = f"{type(model).__name__} has recurrent state, so its prompts run one at a time, and are not compiled"
         self._remarks = [
             Remark("attention", parts.names[index], probe.source_of(parts.layers[index]), message)
-            for index in parts.states
+            for index in ([] if modules else parts.states)
         ]
         self._windows = (None,) * len(parts.cache_samples)
         hf.set_attention(model, interface.PAGED)
-        self._set_up_steps(functools.partial(RecurrentSteps, model), parts, backend)
+        kind = functools.partial(GatedDeltaSteps, modules) if modules else functools.partial(RecurrentSteps, model)
+        self._set_up_steps(kind, parts, backend)
 
     def _set_up_steps(self, kind: Callable[..., Any], parts: decoder.Decoder, backend: Backend | None) -> None:
         """For a cache with pages, whose limits are known."""
@@ -256,7 +259,8 @@ class Runner:
     def cache_bytes(self, length: int) -> int:
         """What a decode step must read of the cache, for a sequence of `length` tokens."""
         layers = zip(self._slot_bytes, self._windows, strict=True)
-        return sum(size * min(length, window or length) for size, window in layers)
+        state = 2 * self.cache.slot_bytes if isinstance(self.cache, SlotCache) else 0  # it is written too
+        return state + sum(size * min(length, window or length) for size, window in layers)
 
     def launch(self, step: Step) -> Callable[[], Sampled]:
         """Starts `step` on the device, and returns a function that waits for its tokens."""

@@ -13,6 +13,12 @@ from torchweld._engine import cuda_graph
 _FIRST_SIZE = 1 << 20
 
 
+def send(rows: np.ndarray, target: Tensor) -> None:
+    """Copies to the start of `target`, and does not wait for the device."""
+    on_host = torch.from_numpy(rows)
+    target[: len(rows)].copy_(on_host.pin_memory() if target.is_cuda else on_host, non_blocking=True)
+
+
 class Staging:
     def __init__(self, device: torch.device, cuda_graphs: bool) -> None:
         self._device = device
@@ -21,10 +27,9 @@ class Staging:
 
     def run(self, table: np.ndarray, step: Callable[[Tensor], Tensor], key: Hashable | None = None) -> Tensor:
         """`step` of a tensor that starts with the int32s of `table`. Steps with one `key` must launch the same work."""
-        on_host = torch.from_numpy(table.ravel())
-        if len(on_host) > len(self._table):
-            self._reserve(2 * len(on_host))
-        self._table[: len(on_host)].copy_(on_host.pin_memory() if self._table.is_cuda else on_host, non_blocking=True)
+        if table.size > len(self._table):
+            self._reserve(2 * table.size)
+        send(table.ravel(), self._table)
         if self.graphs is None or key is None:
             return step(self._table)
         return self.graphs.run(key, lambda: step(self._table))

@@ -33,6 +33,21 @@ class OneLayer:
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return True
 
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._layer.conv_states[state_idx]
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        return self._layer.recurrent_states[state_idx]
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int) -> int:
+        return 0
+
+    def increase_count(self, *args: Any, **kwargs: Any) -> None:
+        """The rows have no one length, and each is given its position."""
+
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Tensor:
         return self._layer.update_conv_state(conv_states, *args, **kwargs)
 
@@ -125,3 +140,22 @@ class SlotCache(PagedCache):
         for layer, held in zip(self.layers, own.layers, strict=True):
             if isinstance(layer, PackedLayerCache):
                 layer.write(held.keys, held.values)
+
+
+class PackedSlotCache(SlotCache):
+    """For torchweld's recurrent op, which finds each sequence's slot in a table."""
+
+    def __init__(self, parts: Decoder, device: torch.device) -> None:
+        super().__init__(parts, device)
+        # The op has a row of channels for each tap.
+        self._first = {key: each.mT if key[1] == "conv_states" else each for key, each in self._first.items()}
+
+    def direct_slots(self, spans: Tensor, counts: Tensor) -> None:
+        """Tells the recurrent layers whose tokens the next forward has."""
+        for (index, kind, at), pool in self._pools.items():
+            getattr(self.layers[index], kind)[at] = pool
+            vars(self.layers[index]).update(spans=spans, counts=counts)
+
+    def clear_null_page(self) -> None:
+        """Padding has no slot."""
+        PagedCache.clear_null_page(self)

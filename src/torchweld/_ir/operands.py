@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchweld._ir import specs, steps
+from torchweld._ir import recurrent, specs, steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _to_json(value: Any) -> dict[str, Any]:
 def _from_json(tagged: dict[str, Any]) -> Any:
     ((kind, content),) = tagged.items()
     leaves: dict[str, Any] = {"Operand": Operand, "Program": steps.parse, "dtype": vars(torch).get}
-    return leaves[kind](content) if kind in leaves else getattr(specs, kind)(**dict(content))
+    return leaves[kind](content) if kind in leaves else (vars(recurrent) | vars(specs))[kind](**dict(content))
 
 
 def to_text(spec: Any) -> str:

@@ -8,6 +8,7 @@ from torchweld._ops import (
     linear_family,
     lora,
     matmul,
+    recurrent,
     registry,
     rope,
     router,
@@ -25,6 +26,7 @@ FAMILIES = (
     experts.EXPERTS,
     experts_sort.EXPERTS_SORT,
     router.ROUTER,
+    recurrent.RECURRENT,
 )
 
 for _family in FAMILIES:
