@@ -1,4 +1,4 @@
-"""Models with latent attention in `LLM` and `optimize`: pages hold latents, and no key is expanded."""
+"""Models with latent attention in `LLM` and `optimize`: pages hold latents, and no cached key is expanded."""
 
 import statistics
 
@@ -8,10 +8,13 @@ from support.architectures import OWN_ATTENTION, PAGED, PROMPTS, answers, engine
 from support.checks import relative_error
 from support.models import save
 from support.processes import torchweld_command
+from torch._dynamo.utils import counters
 from transformers import DynamicCache
 
 import torchweld
 from torchweld._checkpoint import rounding
+from torchweld._engine import packed
+from torchweld._hf.attention import latent
 
 
 def deepseek(device="cpu"):
@@ -110,3 +113,53 @@ def test_an_optimized_generate_returns_transformers_cache(device):
 def test_the_commands(command, tmp_path):
     result = torchweld_command(command, save(tmp_path, deepseek()), "--quant", "fp8")
     assert (result.exit_code, "DeepseekV3ForCausalLM keeps" in result.output) == (0, False), result.output
+
+
+@pytest.mark.sweep(backend=[None], options=[{}])
+@pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "fp8"}], ids=str)
+@pytest.mark.parametrize("backend", [None, "torchweld"])
+def test_a_long_prompt_alone_in_its_step_expands_its_latents(backend, options, device, monkeypatch):
+    options = options | {"backend": backend, "max_num_batched_tokens": 64, "enable_prefix_caching": False}
+    params, model = torchweld.SamplingParams(temperature=0, max_tokens=4, logprobs=0), deepseek(device)
+    (expected,) = engine(model, **options | {"backend": None}).generate([PROMPTS[1]], params, use_tqdm=False)
+    monkeypatch.setitem(packed._MOST_ABSORBED, device, 40)
+    llm, graphs, seen = engine(model, **options), counters["stats"]["unique_graphs"], []
+
+    def run(steps, batch, shape, recurs, own=packed.PackedSteps._run):
+        seen.append(shape.expands)
+        return own(steps, batch, shape, recurs)
+
+    monkeypatch.setattr(packed.PackedSteps, "_run", run)
+    if backend is None:
+        with monkeypatch.context() as patch:
+            patch.delattr(latent, "absorbed")
+            llm.generate([PROMPTS[1]], torchweld.SamplingParams(max_tokens=1), use_tqdm=False)
+    for _ in range(3):  # so that a GPU records the step, and replays it
+        seen.clear()
+        actual = llm.generate([PROMPTS[1]], params, use_tqdm=False)[0].outputs[0]
+        assert (actual.token_ids, seen) == (expected.outputs[0].token_ids, [True, False, False, False])
+        assert "kv_cache_dtype" in options or actual.cumulative_logprob == pytest.approx(
+            expected.outputs[0].cumulative_logprob, abs=1e-3
+        )
+    assert counters["stats"]["unique_graphs"] == graphs
+
+
+@pytest.mark.sweep(quant=["int8"])
+@pytest.mark.parametrize("quant", ["int8", "int4"])
+def test_a_dequantized_up_projection_follows_updates_awake_and_asleep(quant, device, tmp_path, monkeypatch):
+    def loaded(name):
+        return engine(save(tmp_path / name, model), quant=quant, device=device, backend=None, gpu_memory_utilization=0.1)
+
+    model = deepseek()
+    before = answers(llm := loaded("first"))
+    with monkeypatch.context() as patch:
+        patch.delattr(latent, "_values")
+        assert answers(llm) == before
+    for weight in (weights := {name: each for name, each in model.named_parameters() if "kv_b" in name}).values():
+        weight.neg_()
+    llm.update_weights(weights.items())
+    assert answers(llm) == answers(loaded("second")) != before
+    llm.sleep()
+    llm.update_weights((name, -each) for name, each in weights.items())
+    llm.wake_up()
+    assert answers(llm) == before

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from torchweld._compat import hf
 from torchweld._hf import decoder
+from torchweld._hf.attention import latent
 from torchweld._hf.cache import PagedCache
 from torchweld._hf.compiled_layers import CompiledLayers
 from torchweld._hf.experts import unquantized
@@ -24,6 +25,7 @@ class Forward:
         self._keywords = {"use_cache": True, hf.cache_keyword(model): cache}
         if decoder.accepts(model, "logits_to_keep"):
             self._keywords["logits_to_keep"] = 0
+        self.has_latents = any(latent.EXPAND in vars(each) for each in latent.modules(model))
         self.varying: Sequence[int] = ()  # the sizes of the axes that a trace should leave open
 
     def __call__(self, tokens: Tensor, positions: Tensor, is_token: Tensor | None, wanted: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,7 @@ from torchweld._engine.staging import Staging
 from torchweld._ir.paging import NULL_PAGE, pages_for
 
 _PROFILED_CHUNK = 2048
+_MOST_ABSORBED = {"cuda": 1024}  # tokens of a whole prompt. On other devices no more graphs are compiled for it.
 TRACED_TOKENS = 11  # a size that models are unlikely to have elsewhere, so the axes that vary can be told by it
 
 
@@ -32,22 +34,34 @@ class PackedSteps:
         """`token_table` turns placeholders into tokens."""
         self._forward, self._limits, self._token_table, self._staging = forward, limits, token_table, staging
         self._pads = forward.device.type == "cuda"  # with or without graphs, so that they change no number
+        self._most_absorbed = _MOST_ABSORBED.get(forward.device.type, math.inf) if forward.has_latents else math.inf
 
     def __call__(self, chunks: Sequence[Chunk], order: list[int] | None = None) -> Tensor:
         """The logits that `chunks` ask for. They last until the next step."""
         batch = Batch(chunks, self._limits.windows, order)
         may_pad = self._pads and chunks[0].start + len(chunks[0].tokens) <= self._limits.shared_length
         recurring = shapes.recurring(batch, self._limits) if may_pad or (self._pads and batch.tokens == 1) else None
-        return self._run(batch, recurring or shapes.exact(batch, may_pad), recurring is not None)[: batch.rows]
+        shape = recurring or shapes.exact(batch, may_pad)
+        if batch.is_whole_prompt and batch.tokens > self._most_absorbed:
+            shape = shape._replace(expands=True)
+        return self._run(batch, shape, recurring is not None)[: batch.rows]
 
     def trace(self) -> None:
         """Dynamo treats a size of 1 apart."""
         self._forward.varying = (TRACED_TOKENS,)
         for tokens in (TRACED_TOKENS, 1):
             batch = Batch([dummy_chunk(tokens, len(self._limits.windows))], self._limits.windows)
-            (run := functools.partial(self._run, batch, shapes.exact(batch, may_pad=False), recurs=False))()
+            shape = shapes.exact(batch, may_pad=False)
+            (run := functools.partial(self._run, batch, shape, recurs=False))()
+            if tokens > 1 and self._longest_chunk() > self._most_absorbed:
+                self._run(batch, shape._replace(expands=True), recurs=False)
         self._forward.varying = ()
         self._staging.check_recordable(run)
+
+    def _longest_chunk(self) -> int:
+        """A prompt that runs alone is never cut."""
+        limits = self._limits
+        return limits.length if limits.shared_length < limits.length else min(limits.length, limits.step_tokens)
 
     def run_largest(self) -> None:
         limits = self._limits
@@ -74,7 +88,7 @@ class PackedSteps:
         slots = by_token[packing.SLOTS].long()
         for group, pages in enumerate(by_token[packing.PAGES :]):
             sizes = torch.tensor(shape.work._replace(group=group), device="cpu")
-            self._forward.cache.direct(group, pages=pages.long(), slots=slots, table=table, sizes=sizes)
+            self._forward.cache.direct(group, pages=pages.long(), slots=slots, table=table, sizes=sizes, expands=shape.expands)
         tokens = self._token_table.index_select(0, by_token[packing.TOKENS])[:, None]
         positions = by_token[packing.POSITIONS, :, None].long()
         return self._forward(tokens, positions, None, table[end : shape.work.start])

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     tokens: int
     rows: int  # of logits
     work: WorkSizes
+    expands: bool = False  # one whole prompt attends to expanded latents
 
     @staticmethod
     def of(tokens: int, rows: int, groups: int, *work: int) -> "Shape":

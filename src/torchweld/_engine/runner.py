@@ -30,7 +30,7 @@ from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Chunk
 from torchweld._engine.staging import Staging
 from torchweld._hf import architectures, decoder, gated_delta
-from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
+from torchweld._hf.attention import interface, kv_codes, kv_rounding, latent, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.experts import stacked, unquantized
@@ -108,7 +108,7 @@ class Runner:
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
         self._runs_experts = backend == "torchweld" and "matmul" not in disabled
         backend = choose_backend(backend, disabled, self.device)
-        self._offload = Offload()
+        self._offload, self._dequantized = Offload(), list[Tensor]()
         self._compiled: CompiledLayers | None = None
         # Any thread may run a step, whatever stream it is on.
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
@@ -163,6 +163,7 @@ class Runner:
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
         with self._setting_up(self._options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
+            self._dequantize_latents()
             self.cache.reserve(2)
             forward = Forward(model, self.cache, self._compiled, self._runs_experts)
             self._steps = kind(forward, self.limits, self._sampler.table, self._staging)
@@ -312,6 +313,8 @@ class Runner:
         self.wait_for_caller()
         with self._running():
             self.cache.clear_null_page()  # the old ones may have left a NaN there
+            if self.cache.page_count:  # or else it sleeps
+                self._dequantize_latents()
 
     def sleep(self) -> None:
         """Frees the cache and the CUDA graphs, and moves the weights that are the runner's own to the host."""
@@ -326,12 +329,17 @@ class Runner:
     def wake_up(self) -> None:
         self._offload.move_back()
         self.reserve(self.limits.first_pages)
+        self.note_new_weights()  # any that came while it slept
+
+    def _dequantize_latents(self) -> None:
+        self._dequantized = latent.dequantize(self.model)
 
     def _weights(self) -> Weights:
         return Weights(self.model, self.tp)
 
     def _own_tensors(self) -> list[Tensor]:
-        return [each for each in (*self.model.parameters(), *self.model.buffers()) if each.device == self.device]
+        tensors = (*self.model.parameters(), *self.model.buffers(), *self._dequantized)
+        return [each for each in tensors if each.device == self.device]
 
     def wait_for_caller(self) -> None:
         if self._stream is not None:

@@ -53,10 +53,13 @@ class PackedLayerCache(LayerCache):
 
     table: Tensor
     sizes: Tensor
+    expands = False  # the step is one prompt whose latents are worth expanding. It has a graph of its own.
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         self.write(keys, values)
-        return Cached(self.keys, paging=(self.table, self.sizes), window=self.window), Cached(self.values)
+        own_keys, own_values = (keys, values) if self.expands else (None, None)
+        paged = Cached(self.keys, paging=(self.table, self.sizes), window=self.window, whole_prompt=own_keys)
+        return paged, Cached(self.values, whole_prompt=own_values)
 
     def get_max_length(self) -> int:
         return 1

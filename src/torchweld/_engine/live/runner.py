@@ -49,6 +49,9 @@ class LiveRunner(Runner):
             self._checksums = self.twin.checksums()
         return before != (self._versions, self._checksums)
 
+    def _dequantize_latents(self) -> None:
+        """A copy could go stale, since not every write to a live model can be seen."""
+
     def _weights(self) -> Weights:
         return Weights(self.twin.source)
 

@@ -29,6 +29,7 @@ class Cached:
     scale: Tensor | None = None  # if the tensor holds the bytes of FP8 codes
     paging: tuple[Tensor, Tensor] | None = None  # the fields of `Paging`, if the tensor is a paged cache
     window: int | None = None
+    whole_prompt: Tensor | None = None  # what the step has written, if that is one long prompt from its start
 
     def operand(self) -> Tensor:
         return self.tensor if self.scale is None else self.tensor.view(FP8)
@@ -78,8 +79,7 @@ def attend(
     if isinstance(key, Unexpanded):
         latents, rotary = as_cached(key.cached), as_cached(value)
         if latents.paging is not None:
-            paged = functools.partial(_over_latents, latents, rotary, s_aux, scaling or query.shape[3] ** -0.5, softcap)
-            return latent.absorbed(module, query, rotary.tensor.shape[3], paged), None
+            return _latent_attention(module, query, latents, rotary, s_aux, scaling, softcap), None
         key, value = getattr(type(module), latent.EXPAND)(module, latents.plain(query.dtype), rotary.plain(query.dtype))
     keys, values, count = as_cached(key), as_cached(value), query.shape[2]
     if keys.paging is not None:
@@ -114,6 +114,30 @@ def attend(
     dense = (query, k, v, None, attention_mask, *scales, s_aux)
     (rows,) = functional.attention(dense, None, scaling, causal, None, softcap)
     return rows.unflatten(-1, (query.shape[1], -1)), None
+
+
+def _latent_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    latents: Cached,
+    rotary: Cached,
+    sinks: Tensor | None,
+    scaling: float | None,
+    softcap: float | None,
+) -> Tensor:
+    """Over a long prompt, absorbed products take two or three times the arithmetic of expanded ones."""
+    size, rotary_size = query.shape[3], rotary.tensor.shape[3]
+    scale, own = scaling or size**-0.5, [each.whole_prompt for each in (latents, rotary) if each.whole_prompt is not None]
+    if not own or size not in HEAD_SIZES or latent.value_size(module, query, rotary_size) > size:
+        paged = functools.partial(_over_latents, latents, rotary, sinks, scale, softcap)
+        return latent.absorbed(module, query, rotary_size, paged)
+
+    def dense(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        tensors = (q, k, v, None, None, None, None, sinks)
+        return functional.attention(tensors, None, scale, True, latents.window, softcap)[0]
+
+    own_latents, own_rotary = Cached(own[0], latents.scale), Cached(own[1], rotary.scale)
+    return latent.expanded(module, query, own_latents.plain(query.dtype), own_rotary.plain(query.dtype), dense)
 
 
 def _over_latents(

@@ -119,7 +119,7 @@ def _of_latents(module: Any, query: Tensor, latents: torch.Size, rotary: torch.S
         raise _Lacking("its latent and rotary part are not multiples of 8, up to 512 and 128")
     if reason := latent.obstacle(module, heads, size, latents[3], rotary[3]):
         raise _Lacking(reason)
-    return query.new_zeros(*query.shape[:3], module.kv_b_proj.out_features // heads - (size - rotary[3]))
+    return query.new_zeros(*query.shape[:3], latent.value_size(module, query.transpose(1, 2), rotary[3]))
 
 
 AttentionInterface.register(_PROBING, _attend)
@@ -219,6 +219,7 @@ def keep_own(model: PreTrainedModel, reason: str, windows: tuple[int | None, ...
     hf.set_attention(model, own)
     for module in latent.modules(model):
         vars(module).pop(latent.EXPAND, None)
+        vars(module).pop(latent.DEQUANTIZED, None)
     if _caps_scores(model):
         model.set_attn_implementation("eager")  # transformers' SDPA function drops the cap
     _log.info(message)
