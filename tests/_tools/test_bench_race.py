@@ -232,3 +232,18 @@ def test_the_experts_that_each_engine_touches_are_counted(tmp_path, monkeypatch)
     assert more * 4e6 == pytest.approx((8 - many["torchweld"]["experts"]) * expert_bytes, abs=1)
     assert ["decode_16", "vLLM", "8.00", f"{many['vLLM']['share_of_limit']:.0%}"] in cells(table)
     assert not vars(served.layer).keys() & {"_apply_quant_method"}
+
+
+def test_a_hybrid_runs_as_many_sequences_in_both_engines(monkeypatch, tmp_path):
+    monkeypatch.setattr(vllm_peer, "start", lambda python, config, log, **options: (config, options))
+    setup = race.Setup(CONFIG.replace("llama-3.1-8b", "qwen3.5-9b"), layers=4)
+    config, options = setup.start_vllm("python", tmp_path)
+    assert options == setup.options | {"language_model_only": True, "gdn_prefill_backend": "triton"}
+    assert (setup.options["max_num_seqs"], "max_num_seqs" in SETUP.options) == (64, False)
+    assert config["text_config"]["layer_types"] == ["linear_attention"] * 3 + ["full_attention"]
+
+
+def test_a_shorter_mixture_keeps_its_first_dense_layer():
+    setup = race.Setup(CONFIG.replace("llama-3.1-8b", "glm-4.7-flash"), layers=3)
+    assert setup.config.mlp_layer_types == ["dense", "sparse", "sparse"]
+    assert setup.routers == ["model.layers.1.mlp.gate", "model.layers.2.mlp.gate"]

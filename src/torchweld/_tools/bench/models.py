@@ -87,6 +87,8 @@ def for_random_weights(config: Any, layers: int | None) -> Any:
         (text := config.get_text_config()).num_hidden_layers = layers
         if kinds := getattr(text, "layer_types", None):
             text.layer_types = (kinds * layers)[:layers]
+        if kinds := getattr(text, "mlp_layer_types", None):  # only the first few are dense
+            text.mlp_layer_types = (kinds + kinds[-1:] * layers)[:layers]
     vars(config).pop("quantization_config", None)
     config.dtype = torch.bfloat16
     return config

@@ -25,6 +25,7 @@ from torchweld._tools.bench.results import OURS, VLLM, Record
 from torchweld._tools.bench.workloads import WORKLOADS, Client
 
 _STATS = ("prompt_tokens", "cached_tokens", "computed_tokens", "steps", "preemptions")
+_HYBRID_SEQUENCES = 64  # vLLM takes their states out of the cache's bytes, and does not start if they do not fit
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,18 @@ class Setup:
     def options(self) -> Record:
         """Keywords that both `LLM` classes take."""
         context = getattr(self.config.get_text_config(), "max_position_embeddings", None) or workloads.MAX_MODEL_LEN
-        return {"max_model_len": min(workloads.MAX_MODEL_LEN, context), "kv_cache_memory_bytes": int(self.kv_gb * 1e9)}
+        sizes = {"max_model_len": min(workloads.MAX_MODEL_LEN, context), "kv_cache_memory_bytes": int(self.kv_gb * 1e9)}
+        return sizes | ({"max_num_seqs": _HYBRID_SEQUENCES} if self._is_hybrid else {})
+
+    @property
+    def _is_hybrid(self) -> bool:
+        return "linear_attention" in (getattr(self.config.get_text_config(), "layer_types", None) or ())
+
+    @property
+    def _vllm_options(self) -> Record:
+        """No vision tower, and kernels that need no FlashInfer."""
+        options: Record = {"language_model_only": True} if "vision_config" in self.config.sub_configs else {}
+        return options | ({"gdn_prefill_backend": "triton"} if self._is_hybrid else {})
 
     def load(self, **options: Any) -> LLM:
         model = models.load_quantized(self.model, self.quant, self._is_random, self.layers)
@@ -76,7 +88,7 @@ class Setup:
         if self.quant != "none" and "quantization_config" not in config:
             config["quantization_config"] = vllm_peer.quantization_config(self.quant or "fp8", self.routers)
         output.mkdir(parents=True, exist_ok=True)
-        return vllm_peer.start(python, config, output / "vllm.log", **self.options | options)
+        return vllm_peer.start(python, config, output / "vllm.log", **self.options | self._vllm_options | options)
 
 
 def run(
