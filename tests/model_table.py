@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 from support import architectures
-from support.architectures import GENERAL, OWN_ATTENTION, PAGED, SLOTS
+from support.architectures import GATED_DELTA, GENERAL, OWN_ATTENTION, PAGED, SLOTS
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 HEADING = "## Architectures\n"
@@ -35,10 +35,10 @@ def table(outcomes):
     groups = {}
     for kind, key in outcomes.items():
         groups.setdefault(key, []).append(f"`{kind}`")
-    order = [PAGED, SLOTS, OWN_ATTENTION, GENERAL, REFUSED, WRONG, UNTESTED]
+    order = [PAGED, GATED_DELTA, SLOTS, OWN_ATTENTION, GENERAL, REFUSED, WRONG, UNTESTED]
     rows = sorted(groups.items(), key=lambda row: (order.index(row[0][0]), -len(row[1]), row[0][1]))
     counts = Counter(path for path, _ in outcomes.values())
-    right, tested = sum(counts[path] for path in order[:4]), len(outcomes) - counts[UNTESTED]
+    right, tested = sum(counts[path] for path in order[:5]), len(outcomes) - counts[UNTESTED]
     summary = (
         f"With transformers {transformers.__version__}, {right} of the {tested} that it generates from give its tokens."
     )

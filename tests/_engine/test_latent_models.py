@@ -148,7 +148,9 @@ def test_a_long_prompt_alone_in_its_step_expands_its_latents(backend, options, d
 @pytest.mark.parametrize("quant", ["int8", "int4"])
 def test_a_dequantized_up_projection_follows_updates_awake_and_asleep(quant, device, tmp_path, monkeypatch):
     def loaded(name):
-        return engine(save(tmp_path / name, model), quant=quant, device=device, backend=None, gpu_memory_utilization=0.1)
+        return engine(
+            save(tmp_path / name, model), quant=quant, device=device, backend=None, gpu_memory_utilization=0.1
+        )
 
     model = deepseek()
     before = answers(llm := loaded("first"))

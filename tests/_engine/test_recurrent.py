@@ -1,6 +1,7 @@
 """Hybrids and state-space models decode in batches, with each sequence's state in a slot."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -41,8 +42,7 @@ def test_layers_of_one_sort_share_their_graphs(kind, sorts, device):
     assert counters["stats"]["unique_graphs"] - before == 2 * sorts  # for one row, and for several
 
 
-@pytest.mark.sweep(seed=[0])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(each, marks=pytest.mark.full) for each in range(2, 6))])
 def test_state_survives_chunks_preemption_and_neighbours_that_end(seed, device, monkeypatch):
     rng, model = random.Random(seed), tiny("qwen3_5_text" if seed % 2 else "lfm2").to(device)
     page_bytes = engine(model, backend=None)._engine.executor.cache.page_bytes
@@ -64,8 +64,9 @@ def test_state_survives_chunks_preemption_and_neighbours_that_end(seed, device, 
     assert (llm.stats.preemptions > 0, llm.stats.cached_tokens) == (True, 0)
 
 
-def test_state_does_not_outlive_its_request_or_its_weights(device):
-    llm = engine(model := tiny("lfm2").to(device), backend=None)
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
+def test_state_does_not_outlive_its_request_or_its_weights(kind, device):
+    llm = engine(model := tiny(kind).to(device), backend=None)
     stream = llm.stream(PROMPTS, SamplingParams(temperature=0, max_tokens=8))
     next(stream), stream.close()
     llm.sleep()
@@ -109,12 +110,14 @@ def test_what_needs_pages_alone_is_refused_by_name():
 
 
 @pytest.mark.full
-def test_the_commands(tmp_path):
-    folder = save(tmp_path, tiny("qwen3_5_text"))
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2"])
+def test_the_commands(kind, tmp_path):
+    folder = save(tmp_path, tiny(kind))
     explained, verified = (torchweld_command(each, folder, "--quant", "fp8") for each in ("explain", "verify"))
     assert (explained.exit_code, verified.exit_code) == (0, 1)
-    assert all(each in " ".join(explained.stdout.split()) for each in ("has recurrent state", "norm_quant"))
-    assert "verify does not cover this model" in verified.stderr
+    text = " ".join(explained.stdout.split())
+    assert ("has recurrent state" in text, "norm_quant" in text) == (path_for(kind) == SLOTS, True)
+    assert re.search("verify does not cover this model: .* has recurrent state", " ".join(verified.stderr.split()))
 
 
 def test_a_scored_prompt_runs_once_and_pages_without_keys_take_no_memory(monkeypatch):

@@ -178,3 +178,16 @@ def test_the_all_reduce_builds_with_ordered_flags_and_a_bounded_wait(arch, built
 def test_the_lora_kernels_build(arch, built):
     kernels = built(compile_kernels.build_lora, arch)
     assert kernels == [{"name": f"torchweld_lora_{name}", "spilled_bytes": 0} for name in ("shrink", "expand")]
+
+
+@pytest.mark.sweep(arch=["sm_90"], dtype=[torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_gated_delta_builds_and_fits_in_shared_memory(arch, dtype, built):
+    kernels = built(compile_kernels.build_gated_delta, arch, dtype)
+    assert [each["name"].rpartition("_")[2] for each in kernels] == ["decode", "convolve", "solve", "scan", "norm"]
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_KB[arch] * 1024, kernel
+        assert not kernel.get("leaves_products_running"), kernel
+        if (arch, dtype) == ("sm_90", torch.bfloat16) and triton.__version__.startswith("3.6."):
+            assert kernel["spilled_bytes"] == 0, kernel

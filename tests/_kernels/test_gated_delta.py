@@ -44,7 +44,9 @@ def assert_agrees(run, op):
     assert_same_bits(op.states[0], own.states[0])
     for first, tokens, position, slot, _ in op.spans.tolist():
         if slot > 0 and tokens:
-            assert_same_bits(op.conv_states[slot, (position + tokens - 1) % op.conv_states.shape[1]], op.qkv[first + tokens - 1])
+            assert_same_bits(
+                op.conv_states[slot, (position + tokens - 1) % op.conv_states.shape[1]], op.qkv[first + tokens - 1]
+            )
     return own
 
 
@@ -56,7 +58,9 @@ def test_outputs_and_states_are_the_references(name, dtype, run, kernel_device):
     own = assert_agrees(run, op)
     # What the convolution has kept shows in the next token.
     chunks = [(1, position + tokens) for tokens, position in CASES[name]["chunks"]]
-    following = make_gated_delta(kernel_device, **CASES[name] | {"chunks": chunks, "padding": 0, "spare": 0}, dtype=dtype)
+    following = make_gated_delta(
+        kernel_device, **CASES[name] | {"chunks": chunks, "padding": 0, "spare": 0}, dtype=dtype
+    )
     ours, theirs = (
         RECURRENT.reference(dataclasses.replace(following, conv_states=each.conv_states, states=own.states.clone()))
         for each in (op, own)

@@ -18,6 +18,7 @@ from support.experts import SILU, make_experts, real_layer
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
 from support.paging import make_latent, make_paged
+from support.recurrent import QWEN, make_gated_delta
 from support.rope import make_rope
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
@@ -162,6 +163,13 @@ def build_lora(arch):
     x, base, down, up = (torch.empty(shape, dtype=dtype) for shape in [(1, 4096), (1, 300), (16, 4096), (300, 16)])
     for kernel in build_op(LoraOp(Lora(x, [Adapter(base, down, up, torch.ones(()))])), gpu):
         yield {"name": kernel.name, "spilled_bytes": spilled_bytes(kernel) if arch == "sm_90" else 0}
+
+
+def build_gated_delta(arch, dtype):
+    """With Qwen3.5-9B's heads."""
+    gpu = use_absent_gpu(arch)
+    for kernel in build_op(make_gated_delta("cpu", [(1, 5), (70, 3)], **QWEN, dtype=dtype), gpu):
+        yield _matmul_facts(kernel, arch)
 
 
 def build_rope(arch):

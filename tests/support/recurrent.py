@@ -14,7 +14,7 @@ QWEN = {"heads": (16, 32), "sizes": (128, 128)}  # of Qwen3.5-9B
 def make_gated_delta(
     device, chunks, heads=(1, 2), sizes=(16, 16), dtype=torch.bfloat16, taps=4, bias=False, padding=0, spare=0
 ):
-    """`chunks` are (tokens, position), decode tokens first. Chunk i has the slot after chunk i + 1's, and slot 0 none."""
+    """`chunks` are (tokens, position), decode tokens first. They have the slots in reverse, but for slot 0."""
 
     def drawn(*shape, dtype=dtype):
         return torch.randn(shape, device=device).to(dtype)

@@ -15,7 +15,7 @@ from torchweld._engine.packing import Batch, Shape
 from torchweld._engine.scheduler import Chunk
 from torchweld._hf import gated_delta
 from torchweld._hf.slots import PackedSlotCache
-from torchweld._ir import paging
+from torchweld._ir.paging import NULL_PAGE
 from torchweld._ir.recurrent import NO_SLOT, TILE_TOKENS, Span, SpanCounts
 
 _SPARE_SPANS = 256  # for padding
@@ -32,7 +32,7 @@ class Slots:
         """A sequence starts only in a step that all running ones are in, so any others can then give their slots up."""
         slots = []
         for tokens, start, block_table, _ in chunks:
-            if (page := block_table[0]) == paging.NULL_PAGE:
+            if (page := block_table[0]) == NULL_PAGE:  # a dummy
                 slots.append(NO_SLOT)
                 continue
             if page not in self._held and not self._free:
@@ -47,9 +47,8 @@ class Slots:
 
 
 def counts_of(shape: Shape) -> SpanCounts:
-    """Attention's work items cover every chunk and the padding, so they bound the tiles."""
-    work = shape.work
-    return SpanCounts(work.decodes, work.prefills * (paging.TILE_TOKENS // TILE_TOKENS), work.prefills)
+    """Each chunk may end in part of a tile, and so may the padding."""
+    return SpanCounts(shape.work.decodes, shape.chunks and shape.tokens // TILE_TOKENS + shape.chunks + 1, shape.chunks)
 
 
 def spans(chunks: Sequence[Chunk], slots: Sequence[int], tokens: int, counts: SpanCounts) -> np.ndarray:
@@ -81,7 +80,7 @@ class GatedDeltaSteps(PackedSteps):
         super().__init__(forward, limits, token_table, tables)
         assert isinstance(forward.cache, PackedSlotCache)
         self._modules, self._cache, self._slots = modules, forward.cache, Slots(limits.sequences)
-        # At one address, for CUDA graphs. A chunk of two tokens has two spans, and padding can double a step.
+        # At one address, for CUDA graphs. Padding can double a step.
         rows = 2 * limits.step_tokens + _SPARE_SPANS
         self._spans = torch.empty((rows, len(Span._fields)), dtype=torch.int32, device=forward.device)
 
@@ -90,7 +89,9 @@ class GatedDeltaSteps(PackedSteps):
 
     def _run(self, batch: Batch, shape: Shape, recurs: bool) -> Tensor:
         self._cache.reserve_slots(self._limits.sequences)
-        staging.send(spans(batch.ordered, self._slots.assign(batch.ordered), shape.tokens, counts_of(shape)), self._spans)
+        staging.send(
+            spans(batch.ordered, self._slots.assign(batch.ordered), shape.tokens, counts_of(shape)), self._spans
+        )
         return super()._run(batch, shape, recurs)
 
     def _logits(self, shape: Shape, table: Tensor) -> Tensor:

@@ -88,7 +88,9 @@ class PackedSteps:
         slots = by_token[packing.SLOTS].long()
         for group, pages in enumerate(by_token[packing.PAGES :]):
             sizes = torch.tensor(shape.work._replace(group=group), device="cpu")
-            self._forward.cache.direct(group, pages=pages.long(), slots=slots, table=table, sizes=sizes, expands=shape.expands)
+            self._forward.cache.direct(
+                group, pages=pages.long(), slots=slots, table=table, sizes=sizes, expands=shape.expands
+            )
         tokens = self._token_table.index_select(0, by_token[packing.TOKENS])[:, None]
         positions = by_token[packing.POSITIONS, :, None].long()
         return self._forward(tokens, positions, None, table[end : shape.work.start])

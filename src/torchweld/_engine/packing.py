@@ -24,11 +24,12 @@ class Shape(NamedTuple):
     tokens: int
     rows: int  # of logits
     work: WorkSizes
+    chunks: int = 0  # of prompts, at most
     expands: bool = False  # one whole prompt attends to expanded latents
 
     @staticmethod
-    def of(tokens: int, rows: int, groups: int, *work: int) -> "Shape":
-        return Shape(tokens, rows, WorkSizes((PAGES + groups) * tokens + rows, *work)._replace(groups=groups))
+    def of(tokens: int, rows: int, groups: int, *work: int, chunks: int = 0) -> "Shape":
+        return Shape(tokens, rows, WorkSizes((PAGES + groups) * tokens + rows, *work)._replace(groups=groups), chunks)
 
 
 def _shared_prefixes(

@@ -257,6 +257,12 @@ class Runner:
             self._remarks + layers.missed + skipped_inputs.remarks(self.model) + stacked.remarks(self.model),
         )
 
+    @property
+    def why_own_caches(self) -> str:
+        """For a runner whose sequences share no cache."""
+        has_slots = isinstance(self.cache, SlotCache)
+        return f"{type(self.model).__name__} has recurrent state" if has_slots else self._remarks[0].reason
+
     def cache_bytes(self, length: int) -> int:
         """What a decode step must read of the cache, for a sequence of `length` tokens."""
         layers = zip(self._slot_bytes, self._windows, strict=True)

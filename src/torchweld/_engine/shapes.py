@@ -42,12 +42,13 @@ def _mixed(tokens: int, rows: int, groups: int, shares: bool) -> Shape:
     size = _mixed_size(tokens, 2 * _FEW_ROWS)
     rows = _FEW_ROWS if rows <= _FEW_ROWS else min(_round_up(rows, MATMUL_TILE), size)
     items = size // TILE_TOKENS + _MOST_CHUNKS + 1
-    return Shape.of(size, rows, groups, rows, items, _prefix_items(rows, shares), min(size, TILE_TOKENS), 0)
+    work = rows, items, _prefix_items(rows, shares), min(size, TILE_TOKENS), 0
+    return Shape.of(size, rows, groups, *work, chunks=_MOST_CHUNKS)
 
 
 def _one_prompt(tokens: int, groups: int) -> Shape:
     size = _mixed_size(tokens, _FEW_ROWS)
-    return Shape.of(size, 1, groups, 0, size // TILE_TOKENS + 2, 0, min(size, TILE_TOKENS), 0)
+    return Shape.of(size, 1, groups, 0, size // TILE_TOKENS + 2, 0, min(size, TILE_TOKENS), 0, chunks=1)
 
 
 def recurring(batch: Batch, limits: Limits) -> Shape | None:
@@ -68,7 +69,7 @@ def exact(batch: Batch, may_pad: bool) -> Shape:
     size = _round_up(batch.tokens, _DENSE_STEP) if is_dense else batch.tokens
     items = batch.prefill_items + -(-(size - batch.tokens) // TILE_TOKENS)
     work = batch.decodes, items, batch.prefix_items, batch.widest, batch.longest, is_dense * batch.tokens
-    return Shape.of(size, max(batch.rows, 1), batch.groups, *work)
+    return Shape.of(size, max(batch.rows, 1), batch.groups, *work, chunks=batch.prefill_chunks)
 
 
 def common(limits: Limits) -> Iterator[Shape]:

@@ -51,7 +51,7 @@ def _forward(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> T
 
 
 @functools.cache
-def _with_our_forward(kind: type[Module]) -> type[Module]:
+def _with_our_forward(kind: type) -> type:
     """A class, since Dynamo would compile a graph for each module that had a `forward` of its own."""
     return type(kind.__name__, (kind,), {"forward": _forward})
 
@@ -59,7 +59,7 @@ def _with_our_forward(kind: type[Module]) -> type[Module]:
 @contextlib.contextmanager
 def on_the_op(modules: Sequence[Module]) -> Iterator[None]:
     """Inside the block, these take a packed batch, and a cache whose layers have its spans."""
-    kinds = [type(module) for module in modules]
+    kinds: list[type] = [type(module) for module in modules]
     for module, kind in zip(modules, kinds, strict=True):
         module.__class__ = _with_our_forward(kind)
     try:
@@ -87,7 +87,9 @@ def _has_the_parts(module: Any) -> bool:
         return False
     tensors = (name for name, _ in (*module.named_parameters(), *module.named_buffers()))
     is_watched = any(vars(part)[name] for part in (module.conv1d, module.norm) for name in live.HOOKS)
-    return {name for name in tensors if name.split(".")[0] not in linears} - {"conv1d.bias"} == _WEIGHTS and not is_watched
+    return {name for name in tensors if name.split(".")[0] not in linears} - {
+        "conv1d.bias"
+    } == _WEIGHTS and not is_watched
 
 
 @unset_fake_temporarily()  # `explain` has no values, but this needs none of the model's
@@ -122,11 +124,14 @@ def _trial(module: Any, state_shape: torch.Size, device: torch.device) -> tuple[
     for name in _projections(module):
         vars(stand_in)[name] = functools.partial(torch.matmul, other=drawn(tokens, getattr(module, name).out_features))
     vars(stand_in)["out_proj"] = torch.clone
-    x, cache = torch.tensor(_TRIAL_SIZES, dtype=torch.float32, device=device).diag()[None], Cache([LinearAttentionLayer()])
+    x, cache = (
+        torch.tensor(_TRIAL_SIZES, dtype=torch.float32, device=device).diag()[None],
+        Cache([LinearAttentionLayer()]),
+    )
     own = torch.cat([type(module).forward(stand_in, each, cache)[0] for each in x.split(tokens - 1, 1)])
 
     channels, _, taps = module.conv1d.weight.shape
     slots = types.SimpleNamespace(conv_states=[drawn(1, taps, channels)], recurrent_states=[drawn(1, *state_shape)])
     slots.spans, slots.counts = torch.tensor([Span(0, tokens, 0, 0, 0)]), torch.tensor(SpanCounts(0, 1, 1))
-    operands: Any = _operands(stand_in, x, slots)
-    return own, reference.run(GatedDeltaOp(*operands, module.norm.variance_epsilon))
+    fields: Any = (*_operands(stand_in, x, slots), module.norm.variance_epsilon)
+    return own, reference.run(GatedDeltaOp(*fields))

@@ -70,6 +70,7 @@ def call(family: Family, build: Build, tensors: Sequence[Tensor | None], *consta
     if any(output not in results for output in outputs.split()):
         arguments = [each.detach() for each in present] if has_derivative else present
         results = (
-            dict(zip(outputs.split(), getattr(torch.ops.torchweld, name)(*arguments, spec=spec), strict=False)) | results
+            dict(zip(outputs.split(), getattr(torch.ops.torchweld, name)(*arguments, spec=spec), strict=False))
+            | results
         )
     return [results[output] for output in outputs.split()]

@@ -125,8 +125,8 @@ class FastPaths:
                 is_ours = isinstance(error, ValueError)
                 reason = str(error).partition(". Use ")[0] if is_ours else f"a trial forward failed ({error!r:.200})"
                 raise _Lasting(reason) from error
-            if runner.limits.has_own_caches:  # that path is transformers' own, one row at a time
-                raise _Lasting(runner.report.missed[0].reason)
+            if runner.limits.has_own_caches:  # the loop of `generate` needs pages alone
+                raise _Lasting(runner.why_own_caches)
             self._runner, self._is_warm = runner, False
         self._runner.follow()
         self._runner.note_new_weights()  # which costs less than finding out whether there are any

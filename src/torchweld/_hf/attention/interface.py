@@ -127,7 +127,10 @@ def _latent_attention(
 ) -> Tensor:
     """Over a long prompt, absorbed products take two or three times the arithmetic of expanded ones."""
     size, rotary_size = query.shape[3], rotary.tensor.shape[3]
-    scale, own = scaling or size**-0.5, [each.whole_prompt for each in (latents, rotary) if each.whole_prompt is not None]
+    scale, own = (
+        scaling or size**-0.5,
+        [each.whole_prompt for each in (latents, rotary) if each.whole_prompt is not None],
+    )
     if not own or size not in HEAD_SIZES or latent.value_size(module, query, rotary_size) > size:
         paged = functools.partial(_over_latents, latents, rotary, sinks, scale, softcap)
         return latent.absorbed(module, query, rotary_size, paged)

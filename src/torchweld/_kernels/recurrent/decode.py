@@ -43,7 +43,9 @@ def _step(layer: tl.tuple, span: tl.tuple, head: tl.tensor, shape: tl.tuple) -> 
     sharers: tl.constexpr = shape.value_heads // shape.key_heads
     # The query and the key are one vector. Triton would convolve a shorter one again in every thread that reads it.
     both = tl.arange(0, 2 * shape.key_block)
-    qk_channels = (both // shape.key_block * shape.key_heads + head // sharers) * shape.key_size + both % shape.key_block
+    qk_channels = (
+        both // shape.key_block * shape.key_heads + head // sharers
+    ) * shape.key_size + both % shape.key_block
     is_qk = both % shape.key_block < shape.key_size
     columns = head * shape.value_size + values
     v_channels = 2 * shape.key_heads * shape.key_size + columns

@@ -103,7 +103,7 @@ class GatedDeltaKernels:
     def __init__(self, op: GatedDeltaOp[Operand], gpu: Gpu) -> None:
         tiling = choose(op.qkv.dtype, gpu)
         shape = _shape(op, tiling, gpu)
-        layer = _Layer(
+        operands = (
             *map(pointer, (op.conv_states, op.states)),
             *map(as_rows, (op.qkv, op.gate, op.b, op.a)),
             *map(aligned, (op.conv_weight, op.conv_bias, op.a_log, op.dt_bias, op.norm_weight)),
@@ -112,7 +112,7 @@ class GatedDeltaKernels:
         work = _Workspace(*map(Pointer, range(-len(_Workspace._fields), 0)))
 
         def launcher(name: str, kernel: Any, *arguments: Any, **options: Any) -> Launcher:
-            bound = layer, *arguments, shape, *identity(f"gated_delta_{name}", gpu)
+            bound = _Layer._make(operands), *arguments, shape, *identity(f"gated_delta_{name}", gpu)
             return Launcher(kernel, bound, launch_options(gpu, op.dependent_launch, **options))
 
         self._heads, self._channels = shape.value_heads.value, shape.channels.value

@@ -58,7 +58,9 @@ def _convolve_head(
         is_new, positions = sources + span.before >= 0, span.position + sources
         value = tl.load(inputs + sources * layer.qkv.stride, inside & is_new, 0.0)
         if tap < shape.taps - 1:
-            value = tl.load(ring_row(layer, span, positions, shape) + channels, inside & ~is_new & (positions >= 0), value)
+            value = tl.load(
+                ring_row(layer, span, positions, shape) + channels, inside & ~is_new & (positions >= 0), value
+            )
         weight = tl.load(layer.conv_weight + channels * shape.taps + tap, is_column, 0.0)
         total = tl.fma(value.to(tl.float32), weight.to(tl.float32), total)
     if layer.conv_bias is not None:
@@ -103,7 +105,10 @@ def _queries_and_keys(
 ) -> tl.tuple:
     rows, columns = tl.arange(0, TILE)[:, None], tl.arange(0, shape.key_block)[None, :]
     start = first * shape.channels + head // (shape.value_heads // shape.key_heads) * shape.key_size
-    places, inside = work.mixed + start + (rows * shape.channels + columns), is_token[:, None] & (columns < shape.key_size)
+    places, inside = (
+        work.mixed + start + (rows * shape.channels + columns),
+        is_token[:, None] & (columns < shape.key_size),
+    )
     return tl.load(places, inside, 0.0), tl.load(places + shape.key_heads * shape.key_size, inside, 0.0)
 
 

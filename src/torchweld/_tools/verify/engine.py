@@ -57,7 +57,7 @@ def verify(settings: Settings, text: str | None, most_tokens: int, progress: Cal
     ungraphed = replace(settings, options=replace(settings.options, cuda_graphs=False))
     runner = replace(ungraphed, backend=(checker := Checker())).runner()
     if runner.limits.has_own_caches:
-        raise ValueError(f"verify does not cover this model: {runner.report.missed[0].reason}")
+        raise ValueError(f"verify does not cover this model: {runner.why_own_caches}")
     for name, layer in runner.layers.items():
         layer.register_forward_pre_hook(functools.partial(_enter, checker, name))
     checker.checks_writes = runner.device.type != "cpu"  # on a CPU, `LLM` runs no code of Inductor's
