@@ -129,7 +129,12 @@ def test_inductor_lets_the_op_write_in_place(device):
 def test_recorded_steps_with_the_heads_of_qwen(quant, warm_up):
     """In bf16 it is as near to fp32 as transformers is, and CUDA graphs change no number."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 512, "num_hidden_layers": 2, "head_dim": 256}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    heads = {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 16,
+    }
     config = transformers.Qwen3_5TextConfig(**sizes, **heads, layer_types=["linear_attention", "full_attention"])
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)

@@ -1,6 +1,8 @@
 """Models with latent attention in `LLM` and `optimize`: pages hold latents, and no cached key is expanded."""
 
+import copy
 import statistics
+from array import array
 
 import pytest
 import torch
@@ -9,11 +11,13 @@ from support.checks import relative_error
 from support.models import save
 from support.processes import torchweld_command
 from torch._dynamo.utils import counters
-from transformers import DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, Glm4MoeLiteConfig
 
 import torchweld
 from torchweld._checkpoint import rounding
 from torchweld._engine import packed
+from torchweld._engine.runner import Step
+from torchweld._engine.scheduler import Chunk
 from torchweld._hf.attention import latent
 
 
@@ -115,12 +119,14 @@ def test_the_commands(command, tmp_path):
     assert (result.exit_code, "DeepseekV3ForCausalLM keeps" in result.output) == (0, False), result.output
 
 
-@pytest.mark.sweep(backend=[None], options=[{}])
-@pytest.mark.parametrize("options", [{}, {"kv_cache_dtype": "fp8"}], ids=str)
+@pytest.mark.sweep(backend=[None])
+@pytest.mark.parametrize(("value_size", "options"), [(8, {}), (16, {"kv_cache_dtype": "fp8"})], ids=["narrow", "fp8"])
 @pytest.mark.parametrize("backend", [None, "torchweld"])
-def test_a_long_prompt_alone_in_its_step_expands_its_latents(backend, options, device, monkeypatch):
+def test_a_long_prompt_alone_in_its_step_expands_its_latents(backend, value_size, options, device, monkeypatch):
     options = options | {"backend": backend, "max_num_batched_tokens": 64, "enable_prefix_caching": False}
-    params, model = torchweld.SamplingParams(temperature=0, max_tokens=4, logprobs=0), deepseek(device)
+    params, config = torchweld.SamplingParams(temperature=0, max_tokens=4, logprobs=0), deepseek().config
+    config.v_head_dim = value_size
+    model = AutoModelForCausalLM.from_config(config).to(device).eval().requires_grad_(False)
     (expected,) = engine(model, **options | {"backend": None}).generate([PROMPTS[1]], params, use_tqdm=False)
     monkeypatch.setitem(packed._MOST_ABSORBED, device, 40)
     llm, graphs, seen = engine(model, **options), counters["stats"]["unique_graphs"], []
@@ -142,6 +148,22 @@ def test_a_long_prompt_alone_in_its_step_expands_its_latents(backend, options, d
             expected.outputs[0].cumulative_logprob, abs=1e-3
         )
     assert counters["stats"]["unique_graphs"] == graphs
+
+
+@pytest.mark.gpu
+def test_recorded_prompts_with_the_heads_of_glm():
+    """In bf16 they are as near to fp32 as transformers is. One length suits PyTorch's attention, and one does not."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 512, "initializer_range": 0.05}
+    config = Glm4MoeLiteConfig(**sizes, num_hidden_layers=2, mlp_layer_types=["dense"] * 2)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to("cuda").eval().requires_grad_(False)
+    exact, options = copy.deepcopy(model).float(), {"max_model_len": 2049, "max_num_batched_tokens": 2048}
+    runner = engine(model, backend=None, kv_cache_memory_bytes=1 << 24, **options)._engine.executor
+    for length in (2048, 1100) * 3:
+        tokens = torch.randint(512, (1, length), device="cuda")
+        chunk = Chunk(array("q", tokens[0].tolist()), 0, array("i", range(1, 129)), 1)
+        ours, expected = runner.logits(Step([chunk], [], 128)), exact(tokens).logits[0, -1:]
+        assert relative_error(ours, expected) < 2 * relative_error(model(tokens).logits[0, -1:], expected)
+    assert [shape.expands for shape in runner._staging.graphs._graphs] == [True, True]
 
 
 @pytest.mark.sweep(quant=["int8"])

@@ -33,10 +33,13 @@ def run(kernel_device):
 
 
 def assert_agrees(run, op):
-    """Each head's output and state, by its length. A product rounds its operands, so 16 bits allow two steps."""
+    """Each head's output and state, by its length. A product rounds its operands, so 16 bits allow two steps.
+
+    A decay is the difference of two sums of logarithms, which reach 250 here. fp32 allows three steps of those.
+    """
     own = mapped(op, torch.clone)
     actual, expected = run(op), RECURRENT.reference(own)["value"].to(op.qkv.dtype)
-    tolerance, heads = max(2 * torch.finfo(op.qkv.dtype).eps, 2e-5), op.states.shape[1]
+    tolerance, heads = max(2 * torch.finfo(op.qkv.dtype).eps, 3 * 2**-16), op.states.shape[1]
     by_head = (each.float().unflatten(1, (heads, -1)).transpose(0, 1).flatten(1) for each in (actual, expected))
     for ours, theirs in (by_head, (op.states.flatten(2), own.states.flatten(2))):
         assert ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max() <= tolerance

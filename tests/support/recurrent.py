@@ -17,7 +17,7 @@ def make_gated_delta(
     """`chunks` are (tokens, position), decode tokens first. They have the slots in reverse, but for slot 0."""
 
     def drawn(*shape, dtype=dtype):
-        return torch.randn(shape, device=device).to(dtype)
+        return torch.randn(shape).to(device, dtype)
 
     tokens, slots, width = sum(count for count, _ in chunks) + padding, len(chunks) + 1, heads[1] * sizes[1]
     channels, long = 2 * heads[0] * sizes[0] + width, [count for count, _ in chunks if count > 1]
