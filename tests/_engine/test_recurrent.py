@@ -1,10 +1,11 @@
 """Hybrids and state-space models decode in batches, with each sequence's state in a slot."""
 
 import random
+import re
 
 import pytest
 import torch
-from support.architectures import GENERAL, PROMPTS, SLOTS, answers, engine, greedy_answers, path_of, tiny
+from support.architectures import GATED_DELTA, GENERAL, PROMPTS, SLOTS, answers, engine, greedy_answers, path_of, tiny
 from support.engines import check_against_transformers
 from support.models import save
 from support.processes import torchweld_command
@@ -18,13 +19,17 @@ from torchweld._engine.scheduler import Scheduler
 KINDS = ["qwen3_5_text", "lfm2", "granitemoehybrid", "mamba2", "qwen3_next", "nemotron_h", "jamba", "qwen3_5"]
 
 
+def path_for(kind):
+    return GATED_DELTA if kind.startswith("qwen") else SLOTS
+
+
 @pytest.mark.sweep(kind=KINDS[:3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_mixed_batches_give_transformers_tokens(kind, device):
     expected = greedy_answers(model := tiny(kind).to(device))
     llm = engine(model, backend=None)
     assert len({token for answer in expected for token in answer}) > len(PROMPTS)
-    assert (path_of(llm)[0], answers(llm), answers(llm)) == (SLOTS, expected, expected)
+    assert (path_of(llm)[0], answers(llm), answers(llm)) == (path_for(kind), expected, expected)
     assert llm.stats.computed_tokens > 2 * llm.stats.steps
 
 
@@ -33,12 +38,11 @@ def test_mixed_batches_give_transformers_tokens(kind, device):
 def test_layers_of_one_sort_share_their_graphs(kind, sorts, device):
     expected, before = greedy_answers(model := tiny(kind).to(device)), counters["stats"]["unique_graphs"]
     llm = engine(model)
-    assert (path_of(llm)[0], answers(llm), answers(llm)) == (SLOTS, expected, expected)
+    assert (path_of(llm)[0], answers(llm), answers(llm)) == (path_for(kind), expected, expected)
     assert counters["stats"]["unique_graphs"] - before == 2 * sorts  # for one row, and for several
 
 
-@pytest.mark.sweep(seed=[0])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(each, marks=pytest.mark.full) for each in range(2, 6))])
 def test_state_survives_chunks_preemption_and_neighbours_that_end(seed, device, monkeypatch):
     rng, model = random.Random(seed), tiny("qwen3_5_text" if seed % 2 else "lfm2").to(device)
     page_bytes = engine(model, backend=None)._engine.executor.cache.page_bytes
@@ -60,8 +64,9 @@ def test_state_survives_chunks_preemption_and_neighbours_that_end(seed, device, 
     assert (llm.stats.preemptions > 0, llm.stats.cached_tokens) == (True, 0)
 
 
-def test_state_does_not_outlive_its_request_or_its_weights(device):
-    llm = engine(model := tiny("lfm2").to(device), backend=None)
+@pytest.mark.parametrize("kind", ["lfm2", "qwen3_5_text"])
+def test_state_does_not_outlive_its_request_or_its_weights(kind, device):
+    llm = engine(model := tiny(kind).to(device), backend=None)
     stream = llm.stream(PROMPTS, SamplingParams(temperature=0, max_tokens=8))
     next(stream), stream.close()
     llm.sleep()
@@ -95,7 +100,7 @@ def test_a_quantized_hybrid_fuses(quant, device, tmp_path):
     folder = save(tmp_path, tiny("qwen3_5_text"))
     fused, unfused = (engine(folder, quant=quant, device=device, backend=each) for each in ("torchweld", None))
     assert [each[:2] for each in answers(fused)] == [each[:2] for each in answers(unfused)]
-    assert (path_of(fused)[0], fused.report.counts["norm_quant"]) == (SLOTS, 8 * (quant == "int8"))
+    assert (path_of(fused)[0], fused.report.counts["norm_quant"]) == (GATED_DELTA, 8 * (quant == "int8"))
 
 
 def test_what_needs_pages_alone_is_refused_by_name():
@@ -105,12 +110,14 @@ def test_what_needs_pages_alone_is_refused_by_name():
 
 
 @pytest.mark.full
-def test_the_commands(tmp_path):
-    folder = save(tmp_path, tiny("qwen3_5_text"))
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2"])
+def test_the_commands(kind, tmp_path):
+    folder = save(tmp_path, tiny(kind))
     explained, verified = (torchweld_command(each, folder, "--quant", "fp8") for each in ("explain", "verify"))
     assert (explained.exit_code, verified.exit_code) == (0, 1)
-    assert all(each in " ".join(explained.stdout.split()) for each in ("has recurrent state", "norm_quant"))
-    assert "verify does not cover this model" in verified.stderr
+    text = " ".join(explained.stdout.split())
+    assert ("has recurrent state" in text, "norm_quant" in text) == (path_for(kind) == SLOTS, True)
+    assert re.search("verify does not cover this model: .* has recurrent state", " ".join(verified.stderr.split()))
 
 
 def test_a_scored_prompt_runs_once_and_pages_without_keys_take_no_memory(monkeypatch):

@@ -18,6 +18,7 @@ from torchweld._compiler.backend import entry
 from torchweld._compiler.report import Remark, Report
 from torchweld._engine import memory
 from torchweld._engine.forward import Forward
+from torchweld._engine.gated_delta import GatedDeltaSteps
 from torchweld._engine.general import GeneralSteps, OwnCaches
 from torchweld._engine.limits import Limits, Options
 from torchweld._engine.offload import Offload
@@ -28,14 +29,14 @@ from torchweld._engine.sampler import Draw, Sampled, Sampler
 from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Chunk
 from torchweld._engine.staging import Staging
-from torchweld._hf import architectures, decoder
-from torchweld._hf.attention import interface, kv_codes, kv_rounding, probe
+from torchweld._hf import architectures, decoder, gated_delta
+from torchweld._hf.attention import interface, kv_codes, kv_rounding, latent, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.experts import stacked, unquantized
 from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
-from torchweld._hf.slots import SlotCache
+from torchweld._hf.slots import PackedSlotCache, SlotCache
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
 
 _GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
@@ -107,7 +108,7 @@ class Runner:
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
         self._runs_experts = backend == "torchweld" and "matmul" not in disabled
         backend = choose_backend(backend, disabled, self.device)
-        self._offload = Offload()
+        self._offload, self._dequantized = Offload(), list[Tensor]()
         self._compiled: CompiledLayers | None = None
         # Any thread may run a step, whatever stream it is on.
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
@@ -137,7 +138,8 @@ class Runner:
         self._set_up_steps(PackedSteps if packs else PaddedSteps, parts, backend)
 
     def _set_up_slots(self, parts: decoder.Decoder, backend: Backend | None) -> None:
-        model, cache = self.model, SlotCache(parts, self.device)
+        model, modules = self.model, gated_delta.modules(parts)
+        cache = (PackedSlotCache if modules else SlotCache)(parts, self.device)
         if parts.cache_samples and (lack := probe.lack_beside(model, parts.states)):
             raise decoder.NotPlain(lack)
         self.cache, self.limits = cache, memory.for_slots(model, parts, cache, self._options)
@@ -146,11 +148,12 @@ class Runner:
         message = f"{type(model).__name__} has recurrent state, so its prompts run one at a time, and are not compiled"
         self._remarks = [
             Remark("attention", parts.names[index], probe.source_of(parts.layers[index]), message)
-            for index in parts.states
+            for index in ([] if modules else parts.states)
         ]
         self._windows = (None,) * len(parts.cache_samples)
         hf.set_attention(model, interface.PAGED)
-        self._set_up_steps(functools.partial(RecurrentSteps, model), parts, backend)
+        kind = functools.partial(GatedDeltaSteps, modules) if modules else functools.partial(RecurrentSteps, model)
+        self._set_up_steps(kind, parts, backend)
 
     def _set_up_steps(self, kind: Callable[..., Any], parts: decoder.Decoder, backend: Backend | None) -> None:
         """For a cache with pages, whose limits are known."""
@@ -160,6 +163,7 @@ class Runner:
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
         with self._setting_up(self._options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
+            self._dequantize_latents()
             self.cache.reserve(2)
             forward = Forward(model, self.cache, self._compiled, self._runs_experts)
             self._steps = kind(forward, self.limits, self._sampler.table, self._staging)
@@ -253,10 +257,17 @@ class Runner:
             self._remarks + layers.missed + skipped_inputs.remarks(self.model) + stacked.remarks(self.model),
         )
 
+    @property
+    def why_own_caches(self) -> str:
+        """For a runner whose sequences share no cache."""
+        has_slots = isinstance(self.cache, SlotCache)
+        return f"{type(self.model).__name__} has recurrent state" if has_slots else self._remarks[0].reason
+
     def cache_bytes(self, length: int) -> int:
         """What a decode step must read of the cache, for a sequence of `length` tokens."""
         layers = zip(self._slot_bytes, self._windows, strict=True)
-        return sum(size * min(length, window or length) for size, window in layers)
+        state = 2 * self.cache.slot_bytes if isinstance(self.cache, SlotCache) else 0  # it is written too
+        return state + sum(size * min(length, window or length) for size, window in layers)
 
     def launch(self, step: Step) -> Callable[[], Sampled]:
         """Starts `step` on the device, and returns a function that waits for its tokens."""
@@ -308,6 +319,8 @@ class Runner:
         self.wait_for_caller()
         with self._running():
             self.cache.clear_null_page()  # the old ones may have left a NaN there
+            if self.cache.page_count:  # or else it sleeps
+                self._dequantize_latents()
 
     def sleep(self) -> None:
         """Frees the cache and the CUDA graphs, and moves the weights that are the runner's own to the host."""
@@ -322,12 +335,17 @@ class Runner:
     def wake_up(self) -> None:
         self._offload.move_back()
         self.reserve(self.limits.first_pages)
+        self.note_new_weights()  # any that came while it slept
+
+    def _dequantize_latents(self) -> None:
+        self._dequantized = latent.dequantize(self.model)
 
     def _weights(self) -> Weights:
         return Weights(self.model, self.tp)
 
     def _own_tensors(self) -> list[Tensor]:
-        return [each for each in (*self.model.parameters(), *self.model.buffers()) if each.device == self.device]
+        tensors = (*self.model.parameters(), *self.model.buffers(), *self._dequantized)
+        return [each for each in tensors if each.device == self.device]
 
     def wait_for_caller(self) -> None:
         if self._stream is not None:
