@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import math
 import shutil
 import tempfile
@@ -17,6 +18,10 @@ from torchweld._tools.cli.common import errors_as_messages, fail_check, messages
 _TOKENS, _BATCHES, _MESSAGE_TOKENS = (1, 64, 1024, 16384), (1, 16, 64), (1, 16, 64, 256, 1024, 4096)
 _FOLDER = Path("bench-results")
 Output = Annotated[Path, typer.Option(help="The folder for the tables, the JSON and any plot.")]
+Contenders = Annotated[
+    list[str] | None, typer.Option(help="Time only bf16, torchao or torchweld; repeat for more.", show_default="all")
+]
+Disabled = Annotated[list[str] | None, typer.Option(help="A fusion to leave out; repeat for more.")]
 
 app = typer.Typer(help="Measure torchweld against its peers on this machine's GPUs.", no_args_is_help=True)
 
@@ -151,6 +156,52 @@ def default_mode(output: Output = _FOLDER) -> None:
         measured = _start(output) | compile.measure()
         print(compile.write(measured, output))
     fail_check(compile.failures(measured))
+
+
+def _time_step(
+    stem: Path, workload: Any, contenders: list[str] | None, disabled: list[str] | None, *packages: str
+) -> None:
+    from torchweld._compiler.report import fusion_names
+    from torchweld._tools.bench import step
+
+    with errors_as_messages():
+        chosen, names = list(dict.fromkeys(contenders or step.CONTENDERS)), sorted(fusion_names(disabled or ()))
+        if unknown := [name for name in chosen if name not in step.CONTENDERS]:
+            raise ValueError(f"--contender {unknown[0]} is not known; choose from {', '.join(step.CONTENDERS)}")
+        for package in [*packages, *["torchao"] * (step.TORCHAO in chosen)]:
+            if importlib.util.find_spec(package) is None:
+                raise ValueError(f"this benchmark needs {package}: pip install {package}")
+        measured = _start(stem.parent) | step.measure(workload, chosen, names)
+        print(step.write(measured, stem))
+    fail_check(step.failures(measured))
+
+
+@app.command()
+def diffusion(
+    layers: Annotated[int, typer.Option(min=1, help="The number of blocks; a third are double-stream.")] = 57,
+    batch: Annotated[int, typer.Option(min=1, help="The number of images.")] = 1,
+    contender: Contenders = None,
+    disable: Disabled = None,
+    output: Output = _FOLDER,
+) -> None:
+    """Time a Flux step at 1024 x 1024 in FP8, beside stock torch.compile in bf16 and with torchao. Needs diffusers."""
+    from torchweld._tools.bench.step_models import Flux
+
+    _time_step(output / "diffusion", Flux(layers, batch), contender, disable, "diffusers")
+
+
+@app.command()
+def encoder(
+    layers: Annotated[int, typer.Option(min=1, help="The number of layers.")] = 28,
+    batch: Annotated[int, typer.Option(min=1, help="The number of sequences, of 512 tokens each.")] = 32,
+    contender: Contenders = None,
+    disable: Disabled = None,
+    output: Output = _FOLDER,
+) -> None:
+    """Time a batch through ModernBERT-large in FP8, beside stock torch.compile in bf16 and with torchao."""
+    from torchweld._tools.bench.step_models import ModernBert
+
+    _time_step(output / "encoder", ModernBert(layers, batch), contender, disable)
 
 
 @app.command("all-reduce")
