@@ -8,7 +8,7 @@ from support.models import tiny_decoder
 
 import torchweld
 from torchweld._compiler.backend import entry
-from torchweld._compiler.recognize import matmul, norm, residual, rope, stages
+from torchweld._compiler.recognize import matmul, norm, residual, rope
 from torchweld._tools.bench import models
 
 TOKENS = torch.tensor([[3, 1, 4, 1, 5]])
@@ -43,8 +43,8 @@ def fail_once(monkeypatch, module, name):
     [
         (norm, "_with_root", {"norm_quant": 1}),
         (residual, "with_add", {"norm_quant": 1}),
-        (rope, "_extended", {"rope_cache": 1}),
-        (matmul, "Multiplied", {"matmul": 1}),
+        (rope, "_rotation", {"rope_cache": 1}),
+        (matmul, "Product", {"matmul": 1}),
     ],
 )
 @torch.no_grad()
@@ -62,6 +62,6 @@ def test_the_rest_of_the_graph_fuses_with_a_warning(module, name, lost, step, mo
 
 
 def test_in_these_tests_it_is_fatal(step, monkeypatch):
-    fail_once(monkeypatch, stages, "following")
+    fail_once(monkeypatch, norm, "_stages")
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="torchweld failed to read"):
         torchweld.explain(step[0])

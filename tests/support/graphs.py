@@ -29,7 +29,8 @@ class Rewritten:
 
     @property
     def missed(self):
-        return " | ".join(remark.reason for remark in self.report.missed)
+        """With the misses that are expected."""
+        return " | ".join(remark.reason for remark in self.report.missed + self.report.expected)
 
 
 def rewrite(function, *args, passes=None, dynamic=None, check=None):

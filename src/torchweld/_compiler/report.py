@@ -43,10 +43,14 @@ class Remark:
 
 @dataclasses.dataclass
 class Report:
-    """The fusions made and missed. Prints as a table."""
+    """The fusions made and missed, and apart from those the misses that are expected. Prints as a table."""
 
     fused: list[Remark] = dataclasses.field(default_factory=list)
     missed: list[Remark] = dataclasses.field(default_factory=list)
+    expected: list[Remark] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, list[Remark]]) -> None:
+        vars(self).update({"expected": []} | state)  # older pickles have none
 
     @property
     def counts(self) -> Counter[str]:
@@ -70,7 +74,7 @@ def as_text(shown: RenderableType) -> str:
 
 def from_json(text: str) -> Report:
     fields = json.loads(text)
-    return Report(*([Remark(**remark) for remark in fields[key]] for key in ("fused", "missed")))
+    return Report(*([Remark(**remark) for remark in fields[key]] for key in ("fused", "missed", "expected")))
 
 
 def summary(report: Report) -> str:
@@ -93,7 +97,7 @@ def as_table(report: Report) -> Table:
     for heading in ("", "count", "fusion", "module", "source", "reason"):
         folds = heading in ("module", "source", "reason")
         table.add_column(heading, overflow="fold", no_wrap=not folds)
-    for outcome, remarks in (("fused", report.fused), ("missed", report.missed)):
+    for outcome, remarks in (("fused", report.fused), ("missed", report.missed), ("expected", report.expected)):
         rows: dict[Remark, list[str]] = {}
         for remark in remarks:
             rows.setdefault(dataclasses.replace(remark, module=any_layer(remark.module)), []).append(remark.module)
@@ -128,3 +132,4 @@ def publish(report: Report) -> None:
     if (listener := _listener.get()) is not None:
         listener.fused += report.fused
         listener.missed += report.missed
+        listener.expected += report.expected

@@ -38,12 +38,14 @@ class Op:
 
 @dataclass(frozen=True)
 class Add(Generic[T]):
-    """Turns the producer's x into x * branch_scale + residual, and stores that as `sum_dtype`."""
+    """Turns the producer's x into x * (branch_scale or gate) + residual, and stores that as `sum_dtype`."""
 
     residual: T
     sum_dtype: torch.dtype
     round_sum: bool  # the producer reads the stored sum, not the fp32 one
     branch_scale: float = 1.0  # the product is rounded to x's dtype
+    gate: T | None = None  # a row for each of several equal runs of x's rows, such as the tokens of a sample
+    gated_dtype: torch.dtype = torch.float32  # of x * gate
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ class LayerNorm(Norm[T]):
 
 @dataclass(frozen=True)
 class Activation(Producer[T]):
-    """dtype(activated_dtype(function(x)) * up). Each op within the function rounds to `inner_dtype`."""
+    """dtype(activated_dtype(function(inner_dtype(x), up))), after the columns of `lead`.
+
+    The function is a formula of `torchweld._ir.formulas`. If it does not read `up`, that multiplies its result.
+    """
 
     op_name = fusion_name = "act"
 
@@ -118,6 +123,7 @@ class Activation(Producer[T]):
     inner_dtype: torch.dtype = torch.float32
     activated_dtype: torch.dtype = torch.float32
     dtype: torch.dtype = torch.float32
+    lead: T | None = None  # as many rows as x, of any width
 
 
 class Epilogue:
@@ -274,7 +280,7 @@ class Matmul(Generic[T]):
 
 @dataclass(frozen=True)
 class Activate:
-    """An `Activation` of a matmul's first product, gated by the second if there is one."""
+    """An `Activation` of a matmul's first product, with the second as `up` if there is one."""
 
     function: str
     inner_dtype: torch.dtype
@@ -443,6 +449,7 @@ class RouterOp(Op, Generic[T]):
 class Rotation(Generic[T]):
     """rotated_dtype(x * cos + cat(-x[half:], x[:half]) * sin), with each op rounded to `inner_dtype`.
 
+    If `interleaved`, a column's partner is its neighbour, and not its like in the other half.
     Columns past those that `cos` covers are only cast.
     """
 
@@ -450,23 +457,39 @@ class Rotation(Generic[T]):
     sin: T
     inner_dtype: torch.dtype
     rotated_dtype: torch.dtype
-    repeats: int = 1  # 2 if the angles are those of one half, and serve both
+    repeats: int = 1  # 2 if the angles are those of each pair, and serve both of its columns
+    interleaved: bool = False
 
 
 @dataclass(frozen=True)
 class CacheWrite(Generic[T]):
-    """cache[:, :, slots] = new, or for one token in each sequence cache[rows, :, slots] = new."""
+    """cache[:, :, slots] = new, or for one token in each sequence cache[rows, :, slots] = new.
+
+    Without `rows`, the batch takes the first rows of the cache.
+    """
 
     values: T  # [batch, heads, tokens, head size]
     key_cache: T
     value_cache: T
     slots: T
     rows: T | None = None
+    is_token_major: bool = False  # the caches are [rows, slots, heads, head size]
+
+
+@dataclass(frozen=True)
+class RotateOp(Op, Generic[T]):
+    """Rotates queries and keys, each plain or normalized head by head."""
+
+    queries: Producer[T]  # [batch, heads, tokens, head size]
+    keys: Producer[T]
+    rotation: Rotation[T]
+    leads: Sequence[Producer[T]] = ()  # none, or the queries and the keys of tokens that go before those
+    dependent_launch: bool = True
 
 
 @dataclass(frozen=True)
 class RopeOp(Op, Generic[T]):
-    """Rotates queries and keys, each plain or normalized head by head, and caches keys and values or their codes."""
+    """As `RotateOp`, and caches the keys and the values, or their codes."""
 
     queries: Producer[T]  # [batch, heads, tokens, head size]
     keys: Producer[T]

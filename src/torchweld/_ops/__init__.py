@@ -19,6 +19,7 @@ FAMILIES = (
     attention.ATTENTION,
     all_reduce.ALL_REDUCE,
     rope.ROPE,
+    rope.ROTATE,
     matmul.MATMUL,
     linear_family.LINEAR,
     lora.LORA,

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from torchweld._ir import conventions
+from torchweld._ir.formulas import NAMED
 from torchweld._ir.specs import Activation, Attention, AttentionOp, LayerNorm, Paging, Producer, RowOp
 from torchweld._ops import eager
 from torchweld._ops.attention import ATTENTION
 from torchweld._ops.quant import Quant, unpack
 from torchweld._ops.rows import ROWS, RowPlan
-from torchweld._reference.producers import ACTIVATIONS
 
 
 def with_scale(outputs: Sequence[Tensor], quant: Quant) -> tuple[Tensor, Tensor]:
@@ -86,8 +86,8 @@ def _act_op(x: Any, up: Any, operand: Any, function: str, *settings: Any) -> Row
 
 
 def act_quant(x: Tensor, function: str, up: Tensor | None, quant: Quant) -> tuple[Tensor, Tensor]:
-    if function not in ACTIVATIONS:
-        raise ValueError(f"activation={function!r} is not supported; choose from {', '.join(ACTIVATIONS)}")
+    if function not in NAMED:
+        raise ValueError(f"activation={function!r} is not supported; choose from {', '.join(NAMED)}")
     operand, settings = unpack(quant, x)
     return with_scale(eager.call(ROWS, _act_op, (x, up, operand), function, *settings), quant)
 

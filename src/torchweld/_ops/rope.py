@@ -1,4 +1,4 @@
-"""The RoPE family: rotate and cache, with a norm for each head before the rotation and a quantization after it."""
+"""The RoPE families: rotate, with a norm for each head before that, and perhaps quantize and cache after it."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchweld._ir.gpus import Needs
 from torchweld._ir.operands import Operand, bind, tensors_of
-from torchweld._ir.specs import ACTIVATION_DTYPES, Norm, Producer, RopeOp, RowOp
+from torchweld._ir.specs import ACTIVATION_DTYPES, Norm, Producer, RopeOp, RotateOp, RowOp
 from torchweld._ops.checks import check_dtype, check_operand, check_shape
 from torchweld._ops.family import ALL_AXES, LAST_AXIS, NO_AXES, Family, Plan, gpu_for
 from torchweld._ops.rows import check as check_rows
@@ -18,13 +18,18 @@ _FIXED_AXES = {"cos": LAST_AXIS, "sin": LAST_AXIS, "slots": NO_AXES, "rows": NO_
 _FIXED_AXES |= dict.fromkeys(["x", "values", "key_cache", "value_cache"], slice(1, None, 2))
 
 
-def _check(op: RopeOp[Tensor]) -> None:
-    q, k, write, cos = op.queries.x, op.keys.x, op.write, op.rotation.cos
-    if not (q.dim() == k.dim() == write.key_cache.dim() == write.value_cache.dim() == 4):
-        raise ValueError("queries, keys and caches must be [batch, heads, tokens, head size]")
-    batch, _, tokens, size = q.shape
-    check_shape("keys", k, (batch, k.shape[1], tokens, size))
-    check_shape("values", write.values, k.shape)
+def _tokens(op: RopeOp[Tensor] | RotateOp[Tensor]) -> int:
+    return sum(rows.x.shape[2] for rows in (op.queries, *getattr(op, "leads", ())[:1]))
+
+
+def _check_rotation(op: RopeOp[Tensor] | RotateOp[Tensor]) -> None:
+    q, k, cos, leads = op.queries.x, op.keys.x, op.rotation.cos, getattr(op, "leads", ())
+    if len(leads) not in (0, 2) or any(rows.x.dim() != 4 for rows in (op.queries, op.keys, *leads)):
+        raise ValueError("queries and keys must be [batch, heads, tokens, head size], and both or neither have leads")
+    (batch, _, own_tokens, size), tokens = q.shape, _tokens(op)
+    check_shape("keys", k, (batch, k.shape[1], own_tokens, size))
+    for rows, lead in zip((op.queries, op.keys), leads, strict=False):
+        check_shape("leads", lead.x, (batch, rows.x.shape[1], tokens - own_tokens, size))
     for name, angles in (("cos", cos), ("sin", op.rotation.sin)):
         check_operand(name, angles, ACTIVATION_DTYPES, q)
         *sizes, width = (1, 1, 1, 1, *angles.shape)[-4:]
@@ -32,7 +37,19 @@ def _check(op: RopeOp[Tensor]) -> None:
         covered = width * op.rotation.repeats
         if not (broadcasts and angles.dim() <= 4 and width == cos.shape[-1] and covered <= size and covered % 2 == 0):
             raise ValueError(f"{name} must broadcast to {[batch, 1, tokens]} by an even width of at most {size}")
-    check_rows(RowOp(op.queries))
+    for rows in (op.queries, op.keys, *leads):
+        check_operand("queries and keys", rows.x, ACTIVATION_DTYPES, q)
+        check_rows(RowOp(rows))
+    check_dtype("rotated_dtype", op.rotation.rotated_dtype, ACTIVATION_DTYPES)
+
+
+def _check(op: RopeOp[Tensor]) -> None:
+    _check_rotation(op)
+    q, k, write = op.queries.x, op.keys.x, op.write
+    batch, _, tokens, size = q.shape
+    if not (write.key_cache.dim() == write.value_cache.dim() == 4):
+        raise ValueError("caches must have four axes")
+    check_shape("values", write.values, k.shape)
     for name, rows, quant, cache in (
         ("key_cache", op.keys, op.key_quant, write.key_cache),
         ("value_cache", Producer(write.values), op.value_quant, write.value_cache),
@@ -40,10 +57,10 @@ def _check(op: RopeOp[Tensor]) -> None:
         check_operand("keys and values", rows.x, ACTIVATION_DTYPES, q)
         check_rows(RowOp(rows, quant))
         check_operand(name, cache, (quant.code_dtype, torch.uint8) if quant else (_dtypes(op)[name[:-6] + "s"],), q)
-        check_shape(name, cache, (batch if write.rows is None else len(cache), k.shape[1], cache.shape[2], size))
+        places = (cache.shape[1], k.shape[1]) if write.is_token_major else (k.shape[1], cache.shape[2])
+        check_shape(name, cache, (max(len(cache), batch if write.rows is None else 0), *places, size))
         if cache.stride(3) != 1 or (quant and quant.granularity != "static"):
             raise ValueError(f"{name} must have dense heads, and a static scale if it holds codes")
-    check_dtype("rotated_dtype", op.rotation.rotated_dtype, ACTIVATION_DTYPES)
     for name, indices in (("slots", write.slots), ("rows", write.rows)):
         if indices is not None:
             check_operand(name, indices, _INDICES, q)
@@ -93,6 +110,8 @@ class RopeFamily(Family):
         return {name: heads.transpose(1, 2) for name, heads in reference.run(op).items()}
 
     def fixed_axes(self, stage: Any, field: str) -> slice:
+        if field in self.written and stage.is_token_major:
+            return slice(2, None)
         return _FIXED_AXES.get(field, ALL_AXES)
 
     def plan_kernels(self, op: RopeOp[Operand], device: torch.device) -> Plan | None:
@@ -120,4 +139,57 @@ class RopeFamily(Family):
         return plan
 
 
-ROPE = RopeFamily()
+class RotateFamily(Family):
+    """Its results are the queries and keys as [batch, tokens, heads, head size]."""
+
+    kind = RotateOp
+    op_names = ("rope", "norm_rope")
+    fusion_names = ()  # it has that of the family that caches
+    terms_cancel = True
+
+    def name_of(self, op: RotateOp[Any]) -> str:
+        return "norm_" * isinstance(op.keys, Norm) + "rope"
+
+    def output_names(self, op: RotateOp[Any]) -> list[str]:
+        return ["queries", "keys"]
+
+    def empty_outputs(self, op: RotateOp[Tensor]) -> list[Tensor]:
+        if all(isinstance(size, int) for _, _, each in tensors_of(op) for size in each.shape):
+            _check_rotation(op)  # or else at run time, with no guard
+        return self._allocate(op, op.queries.x, _tokens(op))
+
+    def _allocate(self, op: RotateOp[Any], q: Tensor, tokens: int) -> list[Tensor]:
+        shapes = [(q.shape[0], tokens, rows.x.shape[1], q.shape[3]) for rows in (op.queries, op.keys)]
+        return [q.new_empty(shape, dtype=op.rotation.rotated_dtype) for shape in shapes]
+
+    def reference(self, op: RotateOp[Tensor]) -> dict[str, Tensor]:
+        return {name: heads.transpose(1, 2) for name, heads in reference.rotate(op).items()}
+
+    def fixed_axes(self, stage: Any, field: str) -> slice:
+        return _FIXED_AXES.get(field, ALL_AXES)
+
+    def plan_kernels(self, op: RotateOp[Operand], device: torch.device) -> Plan | None:
+        gpu = gpu_for(device, Needs.KERNELS)
+        if gpu is None or not (op.queries.x.shape[1] and op.keys.x.shape[1]):
+            return None
+        from torchweld._kernels.rope.plan import RopeKernel  # a CPU needs no Triton
+
+        outputs = {name: Operand(at, op.rotation.rotated_dtype) for at, name in enumerate(self.output_names(op), -2)}
+        kernel, checked = RopeKernel(op, outputs, gpu), None
+        counted = [rows.x.index for rows in (op.queries, *op.leads[:1])]
+
+        def plan(*tensors: Tensor) -> list[Tensor]:
+            nonlocal checked
+            if (sizes := [each.shape for each in tensors]) != checked:
+                _check_rotation(bind(op, tensors))
+                checked = sizes
+            tokens = sum([sizes[index][2] for index in counted])
+            results = self._allocate(op, q := tensors[op.queries.x.index], tokens)
+            if results[0].numel():
+                kernel((*tensors, *results), q.shape[0], tokens)
+            return results
+
+        return plan
+
+
+ROPE, ROTATE = RopeFamily(), RotateFamily()

@@ -29,11 +29,17 @@ def check(op: RowOp[Tensor]) -> None:
             if name in op.producer.modulations:
                 _check_runs(name, operand, x)
                 continue
+            if name == "lead":
+                _check_lead(operand, x)
+                continue
             is_row = name in op.producer.one_row_fields
             check_shape(name, operand, (*[1] * (operand.dim() - 1), x.shape[-1]) if is_row else x.shape)
     if op.add is not None:
         check_operand("residual", op.add.residual, ACTIVATION_DTYPES, x)
         check_shape("residual", op.add.residual, x.shape)
+        if op.add.gate is not None:
+            check_operand("gate", op.add.gate, ACTIVATION_DTYPES, x)
+            _check_runs("gate", op.add.gate, x)
     outputs.check_epilogue(op.epilogue, x)
 
 
@@ -42,6 +48,20 @@ def _check_runs(name: str, operand: Tensor, x: Tensor) -> None:
     counts = x.numel(), operand.numel()
     if all(type(each) is int for each in counts) and counts[0] and (not counts[1] or counts[0] % counts[1]):
         raise ValueError(f"the rows of {name}, {list(operand.shape)}, must divide those of x, {list(x.shape)}")
+
+
+def _check_lead(lead: Tensor, x: Tensor) -> None:
+    sizes = *lead.shape, *x.shape
+    if all(type(each) is int for each in sizes) and not _has_rows_of(lead, x):
+        raise ValueError(f"lead, {list(lead.shape)}, must have as many rows as x, {list(x.shape)}, and some columns")
+
+
+def _has_rows_of(lead: Tensor, x: Tensor) -> bool:
+    return bool(lead.dim() and lead.shape[-1]) and lead.numel() * x.shape[-1] == x.numel() * lead.shape[-1]
+
+
+def _shape_of_value(x: Tensor, lead: Tensor | None) -> tuple[int, ...]:
+    return tuple(x.shape) if lead is None else (*x.shape[:-1], lead.shape[-1] + x.shape[-1])
 
 
 def outputs_of(op: RowOp[Any], **more: torch.dtype) -> outputs.Outputs:
@@ -53,12 +73,14 @@ def outputs_of(op: RowOp[Any], **more: torch.dtype) -> outputs.Outputs:
 
 def shaped_like_x(op: RowOp[Operand]) -> list[int]:
     """The places of the other tensors that must have the shape of x."""
-    varying = [each.index for stage, field, each in tensors_of(op) if ROWS.fixed_axes(stage, field) != ALL_AXES]
-    return [index for index in varying if index not in (op.producer.x.index, *_modulations(op))]
+    others = [(stage, field, each) for stage, field, each in tensors_of(op) if field not in ("x", "lead")]
+    varying = [each.index for stage, field, each in others if ROWS.fixed_axes(stage, field) != ALL_AXES]
+    return [index for index in varying if index not in _modulations(op)]
 
 
 def _modulations(op: RowOp[Operand]) -> list[int]:
-    return [getattr(op.producer, name).index for name in op.producer.modulations]
+    gates = [op.add.gate.index] if op.add and op.add.gate else []
+    return [getattr(op.producer, name).index for name in op.producer.modulations] + gates
 
 
 class RowPlan:
@@ -66,7 +88,7 @@ class RowPlan:
         from torchweld._kernels.rows.plan import RowKernel  # a CPU needs no Triton
 
         self._op, self._first, self._others = op, op.producer.x.index, shaped_like_x(op)
-        self._modulations = _modulations(op)
+        self._modulations, self._lead = _modulations(op), getattr(op.producer, "lead", None)
         self._allocate = (stored := outputs_of(op)).on(device)
         self._kernel = RowKernel(ROWS.name_of(op), op, stored.operands, gpu)
         self._allocate_rest = outputs_of(dataclasses.replace(op, add=None)).on(device)
@@ -81,10 +103,11 @@ class RowPlan:
         for index in self._modulations:
             if count % (tensors[index].numel() or count + 1):
                 count = 0
-        if not count:
+        lead = None if self._lead is None else tensors[self._lead.index]
+        if not count or (lead is not None and not _has_rows_of(lead, x)):
             return ROWS.run_reference(self._op, *tensors)
         rows = count // shape[-1]
-        self._kernel(tensors, results := self._allocate(x, tuple(shape), rows), rows)
+        self._kernel(tensors, results := self._allocate(x, _shape_of_value(x, lead), rows), rows)
         return results
 
     def in_place(self, *tensors: Tensor) -> list[Tensor] | None:
@@ -128,7 +151,7 @@ class RowFamily(Family):
 
     def empty_outputs(self, op: RowOp[Tensor]) -> list[Tensor]:
         check(op)
-        return outputs_of(op)(op.producer.x, op.producer.x.shape)
+        return outputs_of(op)(op.producer.x, _shape_of_value(op.producer.x, getattr(op.producer, "lead", None)))
 
     def reference(self, op: RowOp[Tensor]) -> dict[str, Tensor]:
         return _reference.run(op)

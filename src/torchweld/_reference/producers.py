@@ -1,20 +1,22 @@
 """Producers. Each takes the op's input in fp32."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from torchweld._ir.formulas import reads_up
 from torchweld._ir.specs import Activation, Add, LayerNorm, Norm, Producer, RMSNorm
+from torchweld._reference.formulas import evaluate
 from torchweld._reference.steps import follow, rounded
 
 
 def add(x: Tensor, spec: Add[Tensor]) -> tuple[Tensor, Tensor]:
     """(what the producer reads, the stored sum)."""
     branch = x if spec.branch_scale == 1 else x * spec.branch_scale
+    if spec.gate is not None:
+        branch = rounded(x.float() * _for_rows(spec.gate, x, True), spec.gated_dtype)
     total = branch.float() + spec.residual.float()
     stored = total.to(spec.sum_dtype)
     return stored.float() if spec.round_sum else total, stored
@@ -50,25 +52,23 @@ def _layer_norm(v: Tensor, norm: Norm[Tensor]) -> Tensor:
     return _rms_norm(v - v.mean(-1, keepdim=True), norm)
 
 
-def _gelu(x: Tensor) -> Tensor:
-    return x * 0.5 * (torch.erf(x * math.sqrt(0.5)) + 1)
+class _Activations:
+    """By formula, a function of one tensor that keeps its dtype."""
+
+    def __getitem__(self, formula: str) -> Callable[[Tensor], Tensor]:
+        return lambda x: evaluate(formula, x).to(x.dtype)
 
 
-def _gelu_tanh(x: Tensor) -> Tensor:
-    return x * 0.5 * (torch.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": lambda x: F.silu(x) if x.dtype == torch.float32 else x * x.sigmoid(),
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "relu2": lambda x: x.relu().square(),
-}
+ACTIVATIONS = _Activations()
 
 
 def _activation(v: Tensor, spec: Activation[Tensor]) -> Tensor:
-    value = rounded(ACTIVATIONS[spec.function](v.to(spec.inner_dtype)), spec.activated_dtype)
-    return (value if spec.up is None else value * spec.up.float()).to(spec.dtype)
+    value = rounded(evaluate(spec.function, rounded(v, spec.inner_dtype), spec.up), spec.activated_dtype)
+    if spec.up is not None and not reads_up(spec.function):
+        value = value * spec.up.float()
+    if spec.lead is not None:
+        value = torch.cat([spec.lead.float().reshape(*v.shape[:-1], spec.lead.shape[-1]), value], -1)
+    return value.to(spec.dtype)
 
 
 BY_KIND: dict[type, Callable[[Tensor, Any], Tensor]] = {

@@ -22,7 +22,7 @@ def _up_to_power_of_two(value: Tensor) -> Tensor:
     return torch.where(value.isnan(), value, power)
 
 
-_ARITHMETIC: dict[str, Callable[[Tensor, Any], Tensor]] = {
+ARITHMETIC: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "add": lambda value, argument: value + argument,
     "mul": lambda value, argument: value * argument,
     "div": lambda value, argument: value / argument,
@@ -49,5 +49,5 @@ def follow(program: Program, value: Tensor, operand: Tensor | float | None = Non
         elif name in ("keep_if", "keep_unless"):
             value = torch.where(answer if name == "keep_if" else ~answer, value, argument)
         else:
-            value = _ARITHMETIC[name](value, argument)
+            value = ARITHMETIC[name](value, argument)
     return value

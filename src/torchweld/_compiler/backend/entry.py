@@ -17,9 +17,8 @@ from torchweld._compiler.passes.experts import ExpertsPass
 from torchweld._compiler.passes.fusion import FusionPass
 from torchweld._compiler.passes.gating import GatingPass
 from torchweld._compiler.passes.in_place import write_in_place
-from torchweld._compiler.passes.linear import LinearPass
 from torchweld._compiler.passes.lora import LoraPass
-from torchweld._compiler.passes.matmul import MatmulPass
+from torchweld._compiler.passes.matmul import LinearPass, MatmulPass
 from torchweld._compiler.passes.noop import NoOpEliminationPass
 from torchweld._compiler.passes.norm import NormPass
 from torchweld._compiler.passes.rope import RopePass

@@ -27,7 +27,7 @@ def path_for(module: GraphModule, settings: str) -> Path:
 def exchange(path: Path, fresh: reports.Report) -> reports.Report:
     """The graph's report: `fresh` if the passes have run, and else the stored one."""
     if path.exists():
-        return fresh if fresh.fused or fresh.missed else reports.from_json(path.read_text("utf-8"))
+        return fresh if fresh != reports.Report() else reports.from_json(path.read_text("utf-8"))
     path.parent.mkdir(parents=True, exist_ok=True)
     (partial := path.with_suffix(".partial")).write_text(fresh.to_json(), "utf-8")
     partial.replace(path)

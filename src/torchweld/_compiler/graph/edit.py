@@ -55,6 +55,14 @@ def _size_node(before: Node, size: int, tensors: list[Node]) -> Node | None:
     return None
 
 
+def insert_range(before: Node, start: Node | int, like: Node, axis: int) -> Node:
+    """Whole numbers from `start`, one for each place along an axis of `like`."""
+    count = facts.fixed(facts.shape(like)[axis]) or insert(before, walk.aten.sym_size.int, like, axis)
+    settings = {"dtype": torch.int64, "device": facts.device(like), "requires_grad": False}
+    with facts.value(like).fake_mode:
+        return insert(before, torch.ops.prims.iota.default, count, start=start, step=1, **settings)
+
+
 def insert_clone(before: Node, node: Node) -> Node:
     """With the strides of `node`, even if they leave gaps."""
     if facts.is_dense(node):

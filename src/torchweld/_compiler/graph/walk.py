@@ -135,6 +135,21 @@ def descendants(node: Node) -> Iterator[Node]:
             yield from descendants(user)
 
 
+def readers(node: Node) -> list[Node]:
+    """The users of `node` and of its descendants, other than those."""
+    holders = list(descendants(node))
+    return [user for held in holders for user in held.users if user not in holders]
+
+
+def is_in_memory(node: Node) -> bool:
+    """In plain rows. If it is not, Inductor can compute it in its reader's kernel, which one of ours would prevent."""
+    source = node
+    while is_view(source):
+        source = operand(source)
+    opaque = is_call(source, *MATMULS, *_compat.ATTENTIONS) or is_own_op(source)
+    return facts.has_plain_rows(node) and (source.op == "placeholder" or opaque)
+
+
 def cheapest_to_read(chain: Sequence[Node]) -> Node:
     """The first of a lineage that the row kernel can read without a copy, if any is."""
     return next((node for node in chain if facts.has_plain_rows(node)), chain[-1])
@@ -150,6 +165,17 @@ def is_view(node: Node) -> bool:
     """`node` may share memory with its operand."""
     is_aten_view = isinstance(node.target, OpOverload) and node.target.is_view
     return is_aten_view or is_call(node, operator.getitem, _compat.UNSAFE_VIEW)
+
+
+def is_elementwise(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+
+
+def origin(node: Node) -> Node:
+    """The node that `node` is a view, a cast or a copy of."""
+    while is_view(node) or is_cast(node) or is_call(node, aten.clone.default):
+        node = operand(node)
+    return node
 
 
 def starts_its_memory(node: Node) -> bool:
@@ -186,6 +212,18 @@ def only_feeds(node: Node, ends: Container[Node]) -> bool:
         pending += (new := [user for user in each.users if user not in ends and user not in seen])
         seen.update(new)
     return True
+
+
+def reaches(nodes: Iterable[Node], test: Callable[[Node], bool]) -> bool:
+    """Whether `test` holds for any node that is computed from `nodes`."""
+    pending, seen = list(nodes), set[Node]()
+    while pending:
+        new = [user for user in pending.pop().users if user not in seen]
+        if any(map(test, new)):
+            return True
+        pending += new
+        seen.update(new)
+    return False
 
 
 def escapes(node: Node) -> bool:

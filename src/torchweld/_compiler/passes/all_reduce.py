@@ -111,8 +111,8 @@ def _placed(fusion: Fusion, reduced: Reduced, limits: list[Node], position: dict
     """The op goes before the first reader of the sum, and before all `limits`."""
     op = _with_sum_as_x(fusion.op, reduced)
     x = op.producer.x
-    if op.producer.modulations:
-        raise Declined("a modulated norm does not fuse with an all-reduce")
+    if op.producer.modulations or (op.add and op.add.gate):
+        raise Declined("a modulated norm, or one after a gated add, does not fuse with an all-reduce")
     if not isinstance(op.producer, RMSNorm):
         raise Declined(f"only an RMSNorm fuses with an all-reduce, not a {type(op.producer).__name__}")
     if not facts.is_positive(facts.width(x)):

@@ -11,7 +11,7 @@ from torchweld._compiler.graph import facts
 from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.placement import Group, is_read_elsewhere, late_operands
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Attended, Consumed, Declined, check_enabled
+from torchweld._compiler.recognize.records import Attended, Consumed, Declined, Expected, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import GROUP_SIZES, Attention, AttentionOp, Quantize, fits_in_a_head
 
@@ -60,7 +60,7 @@ def _check_allowed(producer: Attended, name: str, disabled: frozenset[str], note
 
 def _with_quantization(producer: Attended, reader: Reader | None, position: dict[Node, int]) -> AttentionFusion:
     if reader is None:
-        raise Declined("no quantization reads its output, token by token")
+        raise Expected("no quantization reads its output, token by token")
     group, path = reader
     assert isinstance(group.spec, Quantize)
     quant = _over_whole_tokens(group.spec, group.value, producer.spec)
@@ -74,7 +74,7 @@ def _alone(producer: Attended) -> AttentionFusion:
     """For PyTorch's attention, where ours pays with no quantization."""
     mask = producer.spec.mask
     if not (producer.drops_repeat or (mask is not None and facts.dtype(mask) == torch.bool)):
-        raise Declined("it repeats no keys, has no boolean mask and takes no quantization, so PyTorch's is as fast")
+        raise Expected("it repeats no keys, has no boolean mask and takes no quantization, so PyTorch's is as fast")
     return AttentionFusion(AttentionOp(producer.spec), producer, [], [])
 
 
@@ -93,11 +93,11 @@ def _over_whole_tokens(quant: Quantize[Node], value: Node, spec: Attention[Node]
 def _check_scheme(quant: Quantize[Node], spec: Attention[Node]) -> None:
     """Decode ends in a merge that sees a token's whole row. Prefill holds one head at a time."""
     if quant.granularity == "tensor":
-        raise Declined("a dynamic scale for the whole tensor needs every token's attention first", "use a static scale")
+        raise Expected("a dynamic scale for the whole tensor needs every token's attention first", "use a static scale")
     if not facts.equal(facts.shape(spec.queries)[2], 1):
         _check_several_queries(quant, spec)
 
 
 def _check_several_queries(quant: Quantize[Node], spec: Attention[Node]) -> None:
     if not fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0):
-        raise Declined("with several queries, only static scales and groups within a head fuse", "use a static scale")
+        raise Expected("with several queries, only static scales and groups within a head fuse", "use a static scale")

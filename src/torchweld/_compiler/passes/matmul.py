@@ -1,138 +1,187 @@
-"""The pass that gives matmuls our kernel, joins those of one input, and moves an activation into them."""
+"""The passes that give matmuls our kernels, join those of one input, and move an activation into them."""
 
-from collections.abc import Container
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from torch.fx import Graph, Node
 
 from torchweld._compiler.graph import calls, edit, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.passes import wording
-from torchweld._compiler.passes.launches import Launch, grouped, insert_launch
-from torchweld._compiler.passes.placement import late_operands
+from torchweld._compiler.passes.launches import Launch, grouped, insert_launches
 from torchweld._compiler.passes.reporting import ReportingPass
-from torchweld._compiler.recognize import idioms, matmul
-from torchweld._compiler.recognize.matmul import Multiplied
+from torchweld._compiler.recognize import activation, idioms, linear, matmul
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Declined, check_enabled
-from torchweld._ir.gpus import Needs
-from torchweld._ir.specs import Activate, Activation, Matmul, MatmulOp, Quantize
-from torchweld._ops import matmul as ops
+from torchweld._compiler.recognize.records import Declined, Product, check_enabled
+from torchweld._ir.specs import Activate, Activation, Linear, LinearOp, Matmul, MatmulOp, Quantize, Weight
+from torchweld._ops.linear_family import kind_of
 from torchweld._ops.rows import ROWS
 
-_MOST_WEIGHTS = 4  # of one launch
+_ALIGNED_CHANNELS = 16  # a half of a weight, of its scales or of its bias then starts on 16 bytes
+
+# An activation, the old nodes for each result of the op that takes it in, and that op's other fields.
+_Activated = tuple[Activation[Node], list[list[Node]], dict[str, Any]]
 
 
-class MatmulPass(ReportingPass):
-    """It comes after FusionPass, which has merged equal quantizations and made activations into ops."""
+class _ProductPass(ReportingPass):
+    """It comes after FusionPass, which has merged equal quantizations and made quantized activations into ops."""
+
+    _most_weights: int  # of one launch
+    _op: Callable[..., Any]
+    _find: Callable[[Node, Notes], Product | None]
+    _activation: Callable[[Node], _Activated | None]
+    _input_of: Callable[[Any], object]  # equal for products that one launch can do
+    _joined: Callable[[list[Any]], Any]
+    _prepared: Callable[[Launch], Any]  # its spec, once the views that it reads are in the graph
 
     def _rewrite(self, graph: Graph, notes: Notes) -> None:
-        found: dict[Node, Multiplied] = {}
+        found: dict[Node, Product] = {}
         for node in graph.nodes:
             with notes.attempt("matmul", node):
-                if each := matmul.find(node):
+                if each := self._find(node, notes):
                     check_enabled("matmul", self._disabled)
-                    _check_pays(each)
-                    notes.fuse("matmul", node, wording.describe_matmul(each.spec), _needs(each.spec))
-                    found[each.output] = each
-        fusions = []
-        for node in filter(walk.is_own_op, graph.nodes) if found else ():
+                    notes.fuse("matmul", node, wording.describe_matmul(each.spec), each.needs)
+                    found[walk.lineage(each.output)[0]] = each
+        launches = []
+        for node in reversed(graph.nodes) if found else ():
             with notes.attempt("matmul_act", node):
-                if fusion := self._with_activation(node, found):
-                    notes.fuse("matmul_act", node, wording.describe_matmul_act(fusion.op), _needs(fusion.op.producer))
-                    fusions.append(fusion)
-                    for member in fusion.members:
-                        del found[member.output]
-        siblings: dict[object, list[Multiplied]] = {}
-        for each in found.values():
-            siblings.setdefault(_input_of(each.spec), []).append(each)
-        for members in siblings.values():
-            fusions += grouped(members, _together, _MOST_WEIGHTS, self._disabled, notes)
-        for fusion in fusions:
-            if (count := len(fusion.members)) > 1:
-                needs = _needs(fusion.op.producer)
-                notes.fuse("matmul_group", fusion.members[0].root, f"one launch for {count} weights", needs)
-        replacements = {old: new for each in fusions for old, new in _insert(each, notes.position).items()}
-        edit.replace_all(graph, replacements, self._watcher)
+                if (activated := self._activation(node)) and (launch := self._with_activation(node, activated, found)):
+                    notes.fuse("matmul_act", node, wording.describe_matmul_act(launch), launch.members[0].needs)
+                    launches.append(launch)
+                    found = {key: each for key, each in found.items() if each not in launch.members}
+        keyed = [(self._input_of(each.spec), each) for each in found.values()]
+        launches += grouped(
+            keyed, lambda specs: self._op(self._joined(specs)), self._most_weights, self._disabled, notes
+        )
+        insert_launches(graph, launches, notes, self._watcher, self._prepared)
 
-    def _with_activation(self, node: Node, found: dict[Node, Multiplied]) -> Launch | None:
-        match calls.read(node, ROWS):
-            case (op, outputs) if isinstance(op.producer, Activation) and isinstance(op.epilogue, Quantize):
-                act = op.producer
-            case _:
-                return None
-        paths = [walk.lineage(each) for each in filter(None, (act.x, act.up))]
-        if not any(_is_view_of(path[0], found) for path in paths):
+    def _with_activation(self, node: Node, activated: _Activated, found: dict[Node, Product]) -> Launch | None:
+        act, outputs, fields = activated
+        inputs = [walk.lineage(each)[0] for each in filter(None, (act.x, act.up))]
+        sources = [_viewed(each, found) for each in inputs]
+        if not all(each in found for each in sources):
             return None
         check_enabled("matmul_act", self._disabled)
-        sources = [next((index for index, each in enumerate(path) if each in found), None) for path in paths]
-        if None in sources or len({path[0] for path in paths}) < len(paths):
+        members = [found[each] for each in dict.fromkeys(sources)]
+        halves = [] if sources == inputs else [_half(each, members[0]) for each in inputs]
+        if halves and (len(members) > 1 or set(halves) != {0, 1}):
             raise Declined(
-                "the activation and its gate do not each read one whole product", "give gate and up a weight each"
+                "the activation reads neither whole products nor the two halves of one, in whole blocks of channels",
+                "give gate and up a weight each",
             )
-        members = [found[path[index or 0]] for path, index in zip(paths, sources, strict=True)]
-        if any(len(each.users) > 1 for path in paths for each in path):
-            raise Declined("other code reads the same product")
         if len(members) > 1:
             check_enabled("matmul_group", self._disabled)
-            if _input_of(members[0].spec) != _input_of(members[1].spec):
+            if self._input_of(members[0].spec) != self._input_of(members[1].spec):
                 raise Declined(
-                    "its two matmuls differ in their quantized input, or in whether they have a bias",
-                    "have both quantize alike, with one scale tensor if it is static",
+                    "its two matmuls differ in their input, their format or whether they have a bias",
+                    "quantize both alike, with one scale tensor if it is static",
                 )
-        activation = Activate(act.function, act.inner_dtype, act.activated_dtype, act.dtype)
-        joined = MatmulOp(_joined(members), activation, op.epilogue, op.store_value)
-        return Launch(joined, members, node, list(outputs.values()))
+        if not all(walk.only_feeds(each, {node}) for each in sources):
+            raise Declined("other code reads the same product")
+        if facts.is_tensor(node) and not facts.is_dense(node):
+            raise Declined("the activation's result is not laid out row by row")
+        activate = Activate(act.function, act.inner_dtype, act.activated_dtype, act.dtype)
+        op = self._op(self._joined([each.spec for each in members]), activate, **fields)
+        return Launch(op, members, node, outputs, halves=halves)
 
 
-def _needs(spec: Matmul[Node]) -> Needs:
-    if not facts.dtype(spec.codes).is_floating_point:
-        return Needs.KERNELS
-    return Needs.FP8 if spec.block else Needs.TIMINGS
-
-
-def _check_pays(each: Multiplied) -> None:
-    tokens = facts.fixed(facts.shape(each.spec.codes)[0]) or 0
-    if tokens > ops.MOST_TOKENS and facts.dtype(each.spec.codes).is_floating_point:
-        raise Declined(f"it has {tokens} rows, and PyTorch's FP8 matmul is as fast from {ops.MOST_TOKENS + 1}")
-
-
-def _is_view_of(node: Node, products: Container[Node]) -> bool:
+def _viewed(node: Node, products: dict[Node, Product]) -> Node:
     while node not in products and walk.is_view(node):
         node = walk.operand(node)
-    return node in products
+    return node
 
 
-def _input_of(spec: Matmul[Node]) -> object:
-    """Equal for matmuls that one launch can do."""
-    source = spec.scale and walk.lineage(spec.scale, walk.keeps_rows if spec.block else walk.keeps_order)[0]
-    scale = idioms.constant(source) or source
-    kinds = (spec.product_dtype, tuple(spec.block or ()), tuple(map(facts.dtype, spec.biases)), spec.fast_accumulation)
-    return walk.lineage(spec.codes)[0], scale, kinds
+def _half(node: Node, product: Product) -> int | None:
+    """Which half of the product's columns the view `node` holds, however the code cut it out."""
+    whole, sizes, width = product.output, facts.shape(node), facts.fixed(facts.width(node))
+    block = (getattr(product.spec, "block", None) or [1])[0]
+    if not width or width % _ALIGNED_CHANNELS or width % block or facts.dtype(node) != facts.dtype(whole):
+        return None
+    strides = [*(2 * facts.product(sizes[axis:]) for axis in range(1, len(sizes))), 1]
+    is_half = facts.equal(2 * width, facts.width(whole)) and facts.equal(2 * facts.numel(node), facts.numel(whole))
+    start = facts.fixed(facts.value(node).storage_offset() - facts.value(whole).storage_offset())
+    return (
+        {0: 0, width: 1}.get(start) if is_half and facts.is_dense(whole) and facts.has_strides(node, strides) else None
+    )  # type: ignore[arg-type]
 
 
-def _joined(members: list[Multiplied]) -> Matmul[Node]:
-    specs = [member.spec for member in members]
-    return replace(
-        specs[0],
-        weights=[each for spec in specs for each in spec.weights],
-        weight_scales=[each for spec in specs for each in spec.weight_scales],
-        biases=[each for spec in specs for each in spec.biases],
-    )
+def _cut(launch: Launch, node: Node, axis: int, rows_in_block: int = 1) -> list[Node]:
+    """The launch's halves of an operand that has an axis of channels, or else one element."""
+    size = int(facts.width(launch.members[0].output)) // 2 // rows_in_block
+    if facts.equal(facts.numel(node), 1):
+        return [node, node]
+    return [
+        edit.insert(launch.before, aten.slice.Tensor, node, axis, at * size, (at + 1) * size) for at in launch.halves
+    ]
 
 
-def _together(members: list[Multiplied], position: dict[Node, int]) -> Launch:
-    spec, before = _joined(members), members[0].output
-    recomputed = late_operands([spec], position[before], position, None)
-    return Launch(MatmulOp(spec), members, before, [[each.output] for each in members], recomputed)
+class MatmulPass(_ProductPass):
+    """For inputs that are 8-bit codes."""
+
+    _most_weights, _op, _find = 4, MatmulOp, staticmethod(lambda node, _: matmul.find(node))
+
+    @staticmethod
+    def _activation(node: Node) -> _Activated | None:
+        match calls.read(node, ROWS):
+            case (op, outputs) if isinstance(op.producer, Activation) and isinstance(op.epilogue, Quantize):
+                fields = {"epilogue": op.epilogue, "store_value": op.store_value}
+                return None if op.producer.lead else (op.producer, list(outputs.values()), fields)
+        return None
+
+    @staticmethod
+    def _input_of(spec: Matmul[Node]) -> object:
+        source = spec.scale and walk.lineage(spec.scale, walk.keeps_rows if spec.block else walk.keeps_order)[0]
+        kinds = (
+            spec.product_dtype,
+            tuple(spec.block or ()),
+            tuple(map(facts.dtype, spec.biases)),
+            spec.fast_accumulation,
+        )
+        return walk.lineage(spec.codes)[0], idioms.constant(source) or source, kinds
+
+    @staticmethod
+    def _joined(specs: list[Matmul[Node]]) -> Matmul[Node]:
+        names = "weights", "weight_scales", "biases"
+        lists: dict[str, Any] = {name: [each for spec in specs for each in getattr(spec, name)] for name in names}
+        return replace(specs[0], **lists)
+
+    @staticmethod
+    def _prepared(launch: Launch) -> Matmul[Node]:
+        spec, scales = launch.op.producer, list(launch.op.producer.weight_scales)
+        for index, member in enumerate(launch.members):
+            if spec.block and not walk.is_own_op(member.root):  # PyTorch's scales lie as the weight does
+                scales[index] = edit.insert(launch.before, aten.permute.default, scales[index], [1, 0])
+        if not launch.halves:
+            return replace(spec, weight_scales=scales)
+        axis = 0 if spec.block or facts.equal(facts.width(scales[0]), 1) else -1
+        scales = _cut(launch, scales[0], axis, spec.block[0] if spec.block else 1)
+        biases = [half for bias in spec.biases for half in _cut(launch, bias, 0)]
+        return replace(spec, weights=_cut(launch, spec.weights[0], 1), weight_scales=scales, biases=biases)
 
 
-def _insert(fusion: Launch, position: dict[Node, int]) -> dict[Node, Node]:
-    before, spec = fusion.before, fusion.op.producer
-    copies = edit.insert_copies(before, fusion.recomputed)
-    scales = [copies.get(scale, scale) for scale in spec.weight_scales]
-    for index, member in enumerate(fusion.members):
-        if member.is_pytorchs and spec.block:
-            scales[index] = edit.insert(before, aten.permute.default, scales[index], [1, 0])
-    op = replace(fusion.op, producer=replace(spec, weight_scales=scales))
-    return insert_launch(replace(fusion, op=op), copies, spec.codes, position)
+class LinearPass(_ProductPass):
+    """For inputs that are not quantized. Its op has no room for the tensors of more than three weights."""
+
+    _most_weights, _op, _find = 3, LinearOp, staticmethod(linear.find)
+
+    @staticmethod
+    def _activation(node: Node) -> _Activated | None:
+        found: Any = activation.before_a_layer(node)
+        return found and (found.spec, [[node]], {})
+
+    @staticmethod
+    def _input_of(spec: Linear[Node]) -> object:
+        kinds = facts.dtype(spec.x), spec.format, spec.group_size, kind_of(spec.weights[0], facts.dtype)
+        return walk.lineage(spec.x)[0], kinds
+
+    @staticmethod
+    def _joined(specs: list[Linear[Node]]) -> Linear[Node]:
+        return replace(specs[0], weights=[spec.weights[0] for spec in specs])
+
+    @staticmethod
+    def _prepared(launch: Launch) -> Linear[Node]:
+        if not launch.halves:
+            return launch.op.producer
+        parts = [_cut(launch, each, 0) if each else [None] * 2 for each in vars(launch.op.producer.weights[0]).values()]
+        return replace(launch.op.producer, weights=[Weight(*half) for half in zip(*parts, strict=True)])

@@ -2,13 +2,13 @@
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler import recognize
 from torchweld._compiler.graph import calls, walk
 from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.placement import Group, place_with_add
 from torchweld._compiler.passes.planning import Plan
 from torchweld._compiler.passes.reporting import ReportingPass
 from torchweld._compiler.passes.rewriting import rewrite
+from torchweld._compiler.recognize.norm import every
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import check_enabled
 from torchweld._ir.specs import RMSNorm
@@ -24,8 +24,7 @@ class NormPass(ReportingPass):
         inputs = {walk.lineage(call.op.producer.x)[0] for node in graph.nodes if (call := calls.read(node, LINEAR))}
         if not inputs:
             return
-        producers = recognize.scan(graph, Notes(graph, None)).producers  # FusionPass has reported the near misses
-        norms = {each.root: each for each in producers.values() if each.output in inputs and type(each.spec) is RMSNorm}
+        norms = {each.root: each for at, each in every(graph).items() if at in inputs and type(each.spec) is RMSNorm}
         plan, taken_sums = Plan(), set[Node]()
         for root, norm in norms.items():
             with notes.attempt(_NAME, root):

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import torch
 from torch.fx import Node
 
-from torchweld._compat import OpOverload
 from torchweld._compiler.graph import facts, walk
 from torchweld._compiler.recognize import residual
 from torchweld._compiler.recognize.records import Consumed, Declined, Produced
+from torchweld._ir.operands import tensors_of
 from torchweld._ir.specs import Epilogue, RowOp
 
 _MOST_NODES_TO_RECOMPUTE = 16
@@ -90,10 +89,8 @@ def late_operands(stages: Iterable[object], limit: int, position: dict[Node, int
     """What to compute once more so that `stages` have their operands by `limit`. None may depend on `value`."""
     late: set[Node] = set()
     for stage in stages:
-        for name, operands in vars(stage).items():
-            for operand in operands if isinstance(operands, list | tuple) else [operands]:
-                if isinstance(operand, Node):
-                    late |= _late_nodes(_NAMES.get(name, name), operand, limit, position, value)
+        for _, name, operand in tensors_of(stage):
+            late |= _late_nodes(_NAMES.get(name, name), operand, limit, position, value)
     return sorted(late, key=position.__getitem__)
 
 
@@ -127,8 +124,5 @@ def _late_nodes(name: str, operand: Node, limit: int, position: dict[Node, int],
 
 
 def _is_cheap(node: Node) -> bool:
-    if node.op == "get_attr" or walk.is_cast(node) or walk.is_view(node):
-        return True
-    if walk.is_call(node, walk.aten.full.default, walk.aten.lift_fresh_copy.default):
-        return True
-    return isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
+    is_constant = node.op == "get_attr" or walk.is_call(node, walk.aten.full.default, walk.aten.lift_fresh_copy.default)
+    return is_constant or walk.is_cast(node) or walk.is_view(node) or walk.is_elementwise(node)

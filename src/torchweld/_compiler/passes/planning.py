@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from torchweld import _compat
 from torchweld._compiler import recognize as _recognize
-from torchweld._compiler.graph import calls, facts, remarks, walk
+from torchweld._compiler.graph import calls, remarks, walk
 from torchweld._compiler.passes import all_reduce, attention, wording
 from torchweld._compiler.passes.placement import Fusion, Group, place, place_with_add
 from torchweld._compiler.recognize import norm
 from torchweld._compiler.recognize.attention import path_from
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Attended, Declined, Produced, check_enabled
+from torchweld._compiler.recognize.records import Attended, Declined, Expected, Produced, check_enabled
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import Activation, Norm, Producer, Quantize
 from torchweld._ops.linear_family import LINEAR
@@ -82,15 +81,17 @@ class _Planner:
                 "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed",
                 "use one of those sizes, and fix the width with torch._dynamo.mark_static",
             )
-        return Declined(f"the value comes from {wording.origin(group.value)}, not from a norm or an activation")
+        # Only after an op that works value by value could the quantization have had a neighbour.
+        kind = Declined if walk.is_elementwise(walk.origin(group.value)) else Expected
+        return kind(f"the value comes from {wording.origin(group.value)}, not from a norm or an activation")
 
     def unread(self, stage: Produced) -> None:
-        if any(calls.family_of(user) is LINEAR for held in walk.descendants(stage.output) for user in held.users):
+        if any(calls.family_of(user) is LINEAR for user in walk.readers(stage.output)):
             return  # a weight-only layer wants its input as it is
         with self.notes.attempt(wording.fusion_name(stage.spec, None), stage.root):
             if isinstance(stage.spec, Norm) and (why := norm.why_unread(stage.output)):
                 raise Declined(why)
-            raise _why_unread(stage.output)
+            raise _why_unread(stage.output, bool(self.findings.consumers))
 
     def join(self, groups: list[Group]) -> None:
         """Fuses one producer with one of the groups that read it."""
@@ -124,8 +125,8 @@ class _Planner:
 
     def best_fusion(self, producer: Produced, group: Group) -> Fusion:
         if isinstance(producer.spec, Activation) and producer.spec.up is not None:
-            gated = self.findings.producers.get(walk.lineage(producer.spec.up)[0])
-            if gated and isinstance(gated.spec, Norm):
+            sources = [self.findings.producers.get(walk.lineage(x)[0]) for x in (producer.spec.x, producer.spec.up)]
+            if any(each and isinstance(each.spec, Norm) for each in sources):
                 raise Declined("this activation gates a norm, and Inductor does both in one kernel")
         return place_with_add(producer, group, self.position, self.taken_sums)
 
@@ -155,7 +156,7 @@ class _Planner:
         root = group.consumers[0].root
         with self.notes.attempt("quant", root):
             is_ours = all(calls.read(consumer.root, ROWS) for consumer in group.consumers)
-            if not is_ours and (is_stored or _is_in_memory(group.value)) and _codes_go_to_memory(group):
+            if not is_ours and (is_stored or walk.is_in_memory(group.value)) and _codes_go_to_memory(group):
                 check_enabled("quant", self.disabled)
                 self.accept("quant", root, self.without_producer(group))
                 return
@@ -175,31 +176,21 @@ class _Planner:
         return place(rows, group, self.position)
 
 
-def _why_unread(value: Node) -> Declined:
-    holders = list(walk.descendants(value))
-    readers = [user for held in holders for user in held.users if user not in holders]
-    lack = "no quantization or pad reads its output"
-    if any(walk.is_call(each, *walk.MATMULS) for each in readers):
+def _why_unread(value: Node, has_quantized_layers: bool) -> Declined:
+    readers, lack = walk.readers(value), "no quantization or pad reads its output"
+    if layers := [each for each in readers if walk.is_call(each, *walk.MATMULS)]:
+        if has_quantized_layers and not walk.reaches(layers, _multiplies):
+            return Expected(f"{lack}: the last layer reads it, and that is not quantized")
         return Declined(f"{lack}: the layer that reads it is not quantized", "quantize that layer, unless it is a head")
-    leaves = any(each.op == "output" for each in readers)
-    if leaves and (line := remarks.GRAPH_BREAK.get()):
+    if any(each.op == "output" for each in readers) and (line := remarks.GRAPH_BREAK.get()):
         return Declined(
             f"{lack}: the graph breaks first, at {line}", "remove the break; fullgraph=True says what it is"
         )
     if not (inside := [each for each in readers if each.op != "output"]):
-        return Declined(f"{lack}: it is a result of the graph")
-    if walk.is_view(inside[0]) or walk.is_reshaping(inside[0]):
-        return Declined(f"{lack}: {wording.op_name(inside[0])} cuts or reorders its rows first")
-    return Declined(f"{lack}: it goes to {wording.op_name(inside[0])}")
-
-
-def _is_in_memory(value: Node) -> bool:
-    """If it is not, Inductor can quantize the value while it computes it, which a kernel of ours would prevent."""
-    source = value
-    while walk.is_view(source):
-        source = walk.operand(source)
-    opaque = walk.is_call(source, *walk.MATMULS, *_compat.ATTENTIONS) or walk.is_own_op(source)
-    return facts.has_plain_rows(value) and (source.op == "placeholder" or opaque)
+        return Expected(f"{lack}: it is a result of the graph")
+    if not walk.is_view(inside[0]) and not walk.is_reshaping(inside[0]):
+        return Expected(f"{lack}: it goes to {wording.op_name(inside[0])}")
+    return Expected(f"{lack}: {wording.op_name(inside[0])} cuts or reorders its rows first")
 
 
 def _codes_go_to_memory(group: Group) -> bool:

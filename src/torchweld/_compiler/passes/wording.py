@@ -1,33 +1,21 @@
 """Names and descriptions of fusions, for remarks."""
 
+import functools
+from typing import Any
+
 import torch
 from torch.fx import Node
 
 from torchweld import _compat
+from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.recognize.records import Attended
-from torchweld._ir.specs import (
-    FP8,
-    FP8_FNUZ,
-    Activation,
-    AttentionOp,
-    Epilogue,
-    ExpertsOp,
-    Linear,
-    LinearOp,
-    Matmul,
-    MatmulOp,
-    Norm,
-    Pad,
-    Producer,
-    Quantize,
-    RopeOp,
-    RouterOp,
-    RowOp,
-)
+from torchweld._ir import formulas, specs
+from torchweld._ir.specs import Activation, AttentionOp, Epilogue, ExpertsOp, Producer, Quantize, RouterOp, RowOp
 from torchweld._ops.attention import ATTENTION
+from torchweld._reference.formulas import evaluate
 
-_FORMATS = {FP8: "FP8", FP8_FNUZ: "FP8 (fnuz)", torch.int8: "INT8"}
+_FORMATS = {specs.FP8: "FP8", specs.FP8_FNUZ: "FP8 (fnuz)", torch.int8: "INT8"}
 _ACTIVATIONS = {"silu": "SiLU", "gelu": "GELU", "gelu_tanh": "tanh GELU", "relu2": "squared ReLU"}
 
 
@@ -40,22 +28,30 @@ def describe(op: RowOp[Node] | AttentionOp[Node], readers: int) -> str:
     if isinstance(op, AttentionOp):
         parts.append("attention")
     elif op.add is not None:
-        parts.append("add" if op.add.branch_scale == 1 else "scaled add")
+        parts.append("gated add" if op.add.gate else "add" if op.add.branch_scale == 1 else "scaled add")
     if isinstance(op.producer, Activation):
         parts.append(_activation(op.producer.function, op.producer.up is not None))
+        parts += ["concatenation"] * (op.producer.lead is not None)
     elif isinstance(op, RowOp) and type(op.producer) is not Producer:
         parts.append("modulated " * bool(op.producer.modulations) + type(op.producer).__name__)
     if isinstance(op.epilogue, Quantize):
         parts.append(_quantization(op.epilogue))
-    elif isinstance(op.epilogue, Pad):
+    elif isinstance(op.epilogue, specs.Pad):
         parts.append(f"pad by {op.epilogue.count}")
     elif op.epilogue is not None:
         parts.append(op.epilogue.op_name)
     return " + ".join(parts) + (f", once for {readers} readers" if readers > 1 else "")
 
 
-def _activation(function: str, is_gated: bool) -> str:
-    return "gated " * is_gated + _ACTIVATIONS.get(function, function)
+@functools.lru_cache(maxsize=256)
+def _activation(formula: str, has_up: bool) -> str:
+    """By a few of its values, since a well-known function has many spellings."""
+    with unset_fake_temporarily():
+        x, up = torch.tensor([[-2.0, -1.0, 0.5, 3.0], [2.0 if has_up else 1.0] * 4], device="cpu")
+        values = evaluate(formula, x, up) / (up if formulas.reads_up(formula) else 1)
+        known = [text for name, text in _ACTIVATIONS.items() if torch.allclose(values, evaluate(name, x), 0.01, 0.004)]
+    ops = list(dict.fromkeys(op for op, _ in formulas.parse(formula) if op not in formulas.ROUNDINGS))
+    return "gated " * has_up + known[-("tanh" in ops)] if known else f"chain of {', '.join(ops)}"
 
 
 def _quantization(quant: Quantize[Node]) -> str:
@@ -63,12 +59,10 @@ def _quantization(quant: Quantize[Node]) -> str:
     return f"{scales or 'per-' + quant.granularity} {_FORMATS[quant.code_dtype]}"
 
 
-def describe_matmul(spec: Matmul[Node]) -> str:
-    scales = " with block scales" if spec.block else " into int32" if spec.scale is None else ""
-    return f"{_FORMATS[facts.dtype(spec.codes)]} matmul{scales}"
-
-
-def describe_linear(spec: Linear[Node]) -> str:
+def describe_matmul(spec: specs.Matmul[Node] | specs.Linear[Node]) -> str:
+    if isinstance(spec, specs.Matmul):
+        scales = " with block scales" if spec.block else " into int32" if spec.scale is None else ""
+        return f"{_FORMATS[facts.dtype(spec.codes)]} matmul{scales}"
     if spec.format is None:
         return "16-bit matmul"
     return f"weight-only {spec.format.upper()} matmul" + f" with groups of {spec.group_size}" * bool(spec.group_size)
@@ -94,15 +88,15 @@ def describe_router(op: RouterOp[Node]) -> str:
     return " + ".join(each for each in parts if isinstance(each, str))
 
 
-def describe_matmul_act(op: MatmulOp[Node] | LinearOp[Node]) -> str:
-    assert op.activation is not None
-    epilogue = [_quantization(op.epilogue)] if isinstance(op, MatmulOp) and op.epilogue else []
-    return " + ".join(["matmul", _activation(op.activation.function, len(op.producer.weights) > 1), *epilogue])
+def describe_matmul_act(launch: Any) -> str:
+    op, has_up = launch.op, len(launch.halves or launch.members) > 1
+    epilogue = [_quantization(op.epilogue)] if getattr(op, "epilogue", None) else []
+    return " + ".join(["matmul", _activation(op.activation.function, has_up), *epilogue])
 
 
-def describe_rope(op: RopeOp[Node]) -> str:
-    norm = ["RMSNorm of each head"] if isinstance(op.keys, Norm) else []
-    return " + ".join([*norm, "RoPE", *([_quantization(op.key_quant)] if op.key_quant else []), "cache write"])
+def describe_rope(rows: Producer[Node], quant: Quantize[Node] | None, has_cache: bool) -> str:
+    norm = ["RMSNorm of each head"] if isinstance(rows, specs.Norm) else []
+    return " + ".join([*norm, "RoPE", *([_quantization(quant)] if quant else []), *["cache write"] * has_cache])
 
 
 def describe_replacement(attention: Attended) -> str:
@@ -110,9 +104,7 @@ def describe_replacement(attention: Attended) -> str:
 
 
 def origin(node: Node) -> str:
-    while walk.is_view(node) or walk.is_cast(node) or walk.is_call(node, walk.aten.clone.default):
-        node = walk.operand(node)
-    if node.op != "call_function":
+    if (node := walk.origin(node)).op != "call_function":
         return "outside the graph"
     if walk.is_call(node, *_compat.ATTENTIONS) or calls.family_of(node) is ATTENTION:
         return "attention"

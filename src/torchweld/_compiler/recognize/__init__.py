@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
+from torchweld._compiler.graph import walk
 from torchweld._compiler.recognize import activation, attention, collective, norm, pad, quantize
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Attended, Consumed, Produced, Reduced
@@ -16,9 +17,9 @@ from torchweld._compiler.recognize.records import Attended, Consumed, Produced, 
 _RECOGNISERS: tuple[tuple[Callable[[Node], Iterable[Produced | Attended | Consumed | Reduced]], str], ...] = (
     (norm.own_op, "norm_quant"),
     (norm.plain_pytorch, "norm_quant"),
-    (activation.plain_pytorch, "act_quant"),
     (attention.own_op, "attention_quant"),
     (attention.plain_pytorch, "attention"),
+    (attention.by_hand, "attention"),
     (quantize.own_op, "quant"),
     (quantize.plain_pytorch, "quant"),
     (pad.plain_pytorch, "norm_pad"),
@@ -53,4 +54,11 @@ def scan(graph: Graph, notes: Notes) -> Findings:
                     findings.reductions.append(record)
                 else:
                     findings.producers.setdefault(record.output, record)
+    # A chain has no rare node, so it is read back from what takes its result.
+    epilogues = {walk.lineage(each.input)[0]: each.spec for each in findings.consumers}
+    taken = set(findings.producers).union(*(each.members | each.covered for each in findings.consumers))
+    for node in graph.nodes:
+        with notes.attempt("act_quant", node):
+            if node not in taken and (chain := activation.find(node, epilogues.get(node), taken)):
+                findings.producers[node] = chain
     return findings

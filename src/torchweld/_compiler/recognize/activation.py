@@ -1,104 +1,177 @@
-"""Finds SiLU, GELU and squared ReLU, plain or gated, by the formulas that they decompose to."""
+"""Reads a chain of elementwise nodes on one or two tensors as a formula, with each of its roundings."""
 
-import math
-from collections.abc import Iterator
+import itertools
+from collections.abc import Container, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Node
 
-from torchweld._compiler.graph import facts, walk
+from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
-from torchweld._compiler.recognize import idioms, stages
+from torchweld._compiler.recognize import chains, idioms
 from torchweld._compiler.recognize.records import Produced
-from torchweld._ir.specs import Activation
+from torchweld._ir import formulas
+from torchweld._ir.specs import Activation, Epilogue, Quantize
+from torchweld._ops.linear_family import LINEAR
 
-# A formula is X, a number, (op, *operands), or a list of formulas that are the same.
-X = "x"
-_OPS = {
-    "+": (aten.add.Tensor, aten.add.Scalar),
-    "*": (aten.mul.Tensor, aten.mul.Scalar),
-    "/": (aten.div.Tensor, aten.div.Scalar),
-    "^": (aten.pow.Tensor_Scalar,),
-}
-
-
-def _targets(op: str) -> tuple[object, ...]:
-    """An op is one of the signs above, or has its name in ATen."""
-    return _OPS.get(op) or (getattr(aten, op).default,)
+_MOST_NODES = 48
+_FUNCTIONS = ("abs", "exp", "expm1", "log", "log1p", "erf", "tanh", "sigmoid")
+_UNARY: dict[object, tuple[Any, ...]] = {getattr(aten, name).default: (name,) for name in _FUNCTIONS}
+_UNARY |= {aten.neg.default: ("mul", -1.0), aten.relu.default: ("max", 0.0)}
+_OTHERS = chains.BINARY | {aten.sub.Tensor: "sub", aten.sub.Scalar: "sub", aten.where.self: "where"}
 
 
-def _last_ops(formula: Any) -> set[object]:
-    return set().union(*map(_last_ops, formula)) if isinstance(formula, list) else set(_targets(formula[0]))
+class _Operation(NamedTuple):
+    """Each step is an op and its other operands. It takes the result of the one before, or else `first`."""
+
+    first: Node | float
+    steps: list[tuple[Any, ...]]
+    members: tuple[Node, ...] = ()  # beside the node itself
+
+    @property
+    def operands(self) -> set[Node]:
+        return {_root(each) for each in (self.first, *itertools.chain(*self.steps)) if isinstance(each, Node)}
 
 
-def _halved(formula: Any) -> Any:
-    return [("*", formula, 0.5), ("/", formula, 2)]
+def _root(node: Node) -> Node:
+    return walk.lineage(node)[0]
 
 
-def _gelu(curve: Any) -> Any:
-    """x * (1 + curve) / 2. Halving is exact, so it may come anywhere."""
-    rise = ("+", curve, 1)
-    return [("*", _halved(X), rise), ("*", X, _halved(rise)), *_halved(("*", X, rise))]
+def _operation(node: Node) -> _Operation | None:
+    if test := chains.comparison(node):
+        return _Operation(walk.operand(node), [test])
+    if not (node.op == "call_function" and idioms.is_float(node) and facts.shape(node)):
+        return None
+    rounding = chains.rounding(facts.dtype(node))
+    if (link := chains.read_link(node)) and not (link.operand or link.condition):
+        jumps = {"rint", "ceil", "floor"} & set(chains.names(link.steps))  # they would magnify a last bit
+        return None if jumps or not facts.same_rows(node, link.input) else _Operation(link.input, [*link.steps])
+    if node.target in _UNARY and idioms.is_float(x := walk.operand(node)):
+        return _Operation(x, [_UNARY[node.target], *rounding])
+    if node.target == aten.pow.Tensor_Scalar and node.args[1] == 3 and idioms.is_float(x := walk.operand(node)):
+        return _Operation(x, [("square",), *rounding, ("mul", x), *rounding])
+    if node.target not in _OTHERS or node.kwargs or len(node.args) != 2 + (node.target == aten.where.self):
+        return None
+    first, *others = operands = [_operand(each, node) for each in node.args]
+    if None in operands or not (isinstance(first, Node) or _OTHERS[node.target] == "sub"):
+        return None
+    return _silu(node) or _Operation(first, [(_OTHERS[node.target], *others), *rounding])
 
 
-_A, _B = math.sqrt(2 / math.pi), 0.044715
-_CUBE = [("*", ("*", X, X), X), ("^", X, 3)]
-_B_X_X = [("*", ("*", X, _B), X), ("*", ("*", X, X), _B), ("*", ("^", X, 2), _B)]
-_RELU = [("relu", X), ("clamp_min", X, 0)]
+def _operand(argument: Any, node: Node) -> Any:
+    """A tensor of the shape of `node`, or a number that no device would round. Or else None."""
+    if (number := idioms.constant(argument)) is not None:
+        return number if facts.dtype(node).itemsize == 4 or number == facts.rounded(number, facts.dtype(node)) else None
+    return argument if facts.is_tensor(argument) and facts.same_shape(argument, node) else None
 
-# The function, its formula, and whether the kernel can round after each op of it as 16-bit code does.
-_FORMULAS: list[tuple[str, Any, bool]] = [
-    ("silu", ("/", X, ("+", ("exp", ("neg", X)), 1)), False),
-    ("silu", ("*", X, ("sigmoid", X)), True),
-    ("gelu", _gelu(("erf", [("*", X, math.sqrt(0.5)), ("/", X, math.sqrt(2))])), True),
-    ("gelu_tanh", _gelu(("tanh", ("*", ("+", X, ("*", _CUBE, _B)), _A))), True),
-    ("gelu_tanh", _gelu(("tanh", ("*", ("+", X, ("*", _B_X_X, X)), _A))), False),
-    ("gelu_tanh", _gelu(("tanh", ("*", ("*", X, _A), ("+", _B_X_X, 1)))), False),
-    ("relu2", [("^", _RELU, 2), ("*", _RELU, _RELU)], True),
-]
-_LAST_OPS = _last_ops([formula for _, formula, _ in _FORMULAS])
+
+def _silu(node: Node) -> _Operation | None:
+    """x / (exp(-x) + 1) in fp32, which a kernel can do with no division."""
+    x, *path = node.args[:2]
+    for target, rest in (aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ()):
+        if not (walk.is_call(last := path[-1], target) and last.args[1:] == rest and not last.kwargs):
+            return None
+        path.append(last.args[0])
+    is_silu = node.target == aten.div.Tensor and path.pop() is x and facts.dtype(last) == torch.float32
+    return _Operation(x, [("silu",)], tuple(path)) if is_silu else None  # type: ignore[arg-type]
+
+
+_Region = dict[Node, _Operation | None]
+
+
+def _grown(node: Node, region: _Region, inputs: set[Node], stop: Container[Node]) -> tuple[_Region, set[Node]] | None:
+    """Takes in the input `node`, and as few nodes before it as leave two inputs. None may have a reader outside."""
+    fresh = {node}
+    while fresh and len(region) < _MOST_NODES:
+        fresh.remove(node := max(fresh))
+        is_private = not region or all(reader in region for reader in walk.readers(node))
+        if is_private and node not in stop and (operation := _operation(node)):
+            region = region | dict.fromkeys(operation.members) | {node: operation}
+            inputs, fresh = inputs - {node} | operation.operands, fresh | operation.operands
+            # To start with a rounding would only make the input wider.
+            if len(inputs) <= 2 and all(map(idioms.is_float, inputs)) and not walk.is_cast(node):
+                return region, inputs
+    return None
+
+
+def _formula(region: _Region) -> tuple[list[formulas.Line], list[Node]]:
+    """And its inputs, in the order in which it first reads them."""
+    lines, inputs, names = list[formulas.Line](), list[Node](), dict[Node, Any]()
+
+    def name_of(operand: Any) -> Any:
+        if isinstance(operand, Node) and (operand := _root(operand)) not in names:
+            names[operand] = formulas.INPUTS[len(inputs)]
+            inputs.append(operand)
+        return names.get(operand, operand)
+
+    for node in sorted(region):
+        if operation := region[node]:
+            value = name_of(operation.first)
+            for op, *others in operation.steps:
+                lines.append(formulas.Line(op, (value, *(name_of(each) for each in others if each is not None))))
+                value = f"v{len(lines) - 1}"
+            names[node] = value
+    return lines[: int(value[1:]) + 1] if value not in formulas.INPUTS else [], inputs
+
+
+def ending_at(end: Node, stop: Container[Node] = ()) -> Produced | None:
+    """The longest chain that gives `end`, and takes in no node of `stop`."""
+    region: _Region = {}
+    inputs, pending = {end}, [end]
+    while pending:
+        if grown := _grown(pending.pop(), region, inputs, stop):
+            (region, inputs), pending = grown, sorted(grown[1])
+    lines, roots = _formula(region) if region else ([], [])
+    if lines and lines[-1].op == str(facts.dtype(end)).removeprefix("torch."):
+        lines.pop()  # the spec rounds its result
+    # The kernel takes both in one shape, and must copy rows that are not plain.
+    views = [[each for each in walk.descendants(root) if each < end] for root in roots]
+    alike = [each for each in itertools.product(*views) if facts.same_shape(each[0], each[-1])] if lines else []
+    if not (alike and idioms.is_float(end)):
+        return None
+    x, *up = min(alike, key=lambda each: not all(map(facts.has_plain_rows, each)))
+    spec = Activation(x, formulas.text_of(lines), next(iter(up), None), dtype=facts.dtype(end))
+    return Produced(spec, min(region), end, frozenset(region))
+
+
+def _after_other_columns(joined: Node, stop: Container[Node]) -> Produced | None:
+    """cat([lead, a chain], -1), as Flux has before its last projection."""
+    parts, axis = walk.arguments(joined).values() if walk.is_call(joined, aten.cat.default) else ([], 0)
+    if len(parts) != 2 or axis not in (-1, len(facts.shape(joined)) - 1) or not facts.is_positive(facts.numel(joined)):
+        return None
+    chain, lead = ending_at(_root(parts[1]), stop), walk.cheapest_to_read(walk.lineage(parts[0]))
+    if not chain or facts.dtype(chain.output) != facts.dtype(joined) or not facts.is_positive(facts.width(lead)):
+        return None
+    spec: Any = chain.spec
+    return replace(chain, spec=replace(spec, lead=lead), root=joined, output=joined) if idioms.is_float(lead) else None
+
+
+def before_a_layer(node: Node, stop: Container[Node] = ()) -> Produced | None:
+    """The activation that gives `node`, if a matmul reads that or it leaves the graph."""
+    if walk.keeps_rows(node) or not any(
+        each.op == "output" or each.target in walk.MATMULS or calls.family_of(each) is LINEAR
+        for each in walk.readers(node)
+    ):
+        return None
+    found: Any = ending_at(node, stop)
+    return found if found and not formulas.is_affine(found.spec.function) else None
+
+
+def find(node: Node, epilogue: Epilogue | None, stop: Container[Node]) -> Produced | None:
+    """The chain that gives `node`, if it is worth a kernel with its `epilogue`, or a remark without one."""
+    if epilogue is None:
+        return before_a_layer(node, stop)
+    found: Any = _after_other_columns(node, stop) or ending_at(node, stop)
+    if found and formulas.is_affine(found.spec.function):  # Inductor may do that while it computes the inputs
+        inputs = filter(None, (found.spec.x, found.spec.up))
+        return found if isinstance(epilogue, Quantize) and all(map(walk.is_in_memory, inputs)) else None
+    return found
 
 
 def plain_pytorch(node: Node) -> Iterator[Produced]:
-    if not (walk.is_call(node, *_LAST_OPS) and idioms.is_float(node) and facts.shape(node)):
-        return
-    dtype = facts.dtype(node)
-    for function, formula, rounds_op_by_op in _FORMULAS:
-        x = next(_matches(formula, node, None, []), None)
-        if x and (rounds_op_by_op or dtype.itemsize == 4) and all(facts.dtype(step) == dtype for step in x[1]):
-            source = walk.cheapest_to_read(walk.lineage(x[0]))
-            spec = Activation(source, function, inner_dtype=dtype, activated_dtype=dtype, dtype=dtype)
-            yield from stages.following(Produced(spec, node, node, frozenset(x[1])), _gated)
-            return
-
-
-def _matches(formula: Any, node: Any, x: Node | None, members: list[Node]) -> Iterator[tuple[Any, list[Node]]]:
-    """Each way in which `node` is `formula`: what X is, and the nodes that took part."""
-    if isinstance(formula, list):
-        for alternative in formula:
-            yield from _matches(alternative, node, x, members)
-    elif formula == X:
-        if idioms.is_float(node) and x in (None, walk.before_widening(node)):
-            yield walk.before_widening(node), members
-    elif not isinstance(formula, tuple):
-        if isinstance(node, int | float) and math.isclose(node, formula, rel_tol=1e-8):
-            yield x, members
-    elif walk.is_call(node, *_targets(formula[0])) and not node.kwargs and len(node.args) == len(formula) - 1:
-        if len(node.args) == 1:
-            yield from _matches(formula[1], node.args[0], x, [*members, node])
-            return
-        for first, second in [node.args, node.args[::-1]] if formula[0] in "+*" else [node.args]:
-            for found in _matches(formula[1], first, x, [*members, node]):
-                yield from _matches(formula[2], second, *found)
-
-
-def _gated(spec: Activation[Node], held: Node, user: Node) -> Activation[Node] | None:
-    up = idioms.other(idioms.factors(user), held)
-    if up is None or spec.up is not None or not facts.same_shape(up, held):
-        return None
-    # The kernel takes both in one shape.
-    for x in [spec.x, *walk.descendants(spec.x)]:
-        if matching := [node for node in walk.lineage(up) if facts.same_shape(node, x)]:
-            return replace(spec, x=x, up=walk.cheapest_to_read(matching), activated_dtype=spec.dtype)
-    return None
+    """The function of one tensor, of the same dtype, that gives `node`."""
+    found: Any = ending_at(node)
+    if found and found.spec.up is None and facts.dtype(found.spec.x) == facts.dtype(node):
+        yield found

@@ -48,6 +48,19 @@ def plain_pytorch(node: Node) -> Iterator[Attended]:
     yield Attended(spec, node, outputs, True, repeats, blind_queries_see_all)
 
 
+def by_hand(node: Node) -> Iterator[Attended]:
+    """Only says so, of a batched matmul that reads a softmax."""
+    weights = walk.lineage(walk.operand(node), _passes_on)[0] if walk.is_call(node, aten.bmm.default) else None
+    is_softmax = walk.is_call(weights, aten.div.Tensor) and walk.is_call(walk.operand(weights), aten.exp.default)
+    if is_softmax and "scaled_dot_product" not in str(node.meta.get("source_fn_stack")):  # or PyTorch spelled it out
+        raise Declined("the attention is written by hand, in matmuls", "call F.scaled_dot_product_attention")
+    yield from ()
+
+
+def _passes_on(node: Node) -> bool:
+    return walk.keeps_order(node) or walk.is_cast(node)
+
+
 def _check_operands(queries: Node, keys: Node, values: Node) -> None:
     if not all(idioms.is_float(each) and facts.dtype(each) == facts.dtype(queries) for each in (queries, keys, values)):
         raise Declined(f"it computes in {facts.dtype(queries)}")

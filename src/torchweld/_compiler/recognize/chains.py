@@ -40,7 +40,7 @@ class Chain(NamedTuple):
 
     @property
     def steps(self) -> list[Step]:
-        tests = {walk.operand(link.condition): _test(link.condition) for link in self.links if link.condition}
+        tests = {walk.operand(link.condition): comparison(link.condition) for link in self.links if link.condition}
         steps: list[Step] = []
         for link in self.links:
             steps += [*filter(None, [tests.get(link.input)]), *link.steps]
@@ -94,7 +94,7 @@ _FUNCTIONS = {
     aten.round.default: Step("rint"),
 }
 _POWERS = {0.5: Step("sqrt"), -0.5: Step("rsqrt"), -1: Step("over", 1.0), 2: Step("square")}
-_BINARY: dict[object, str] = {
+BINARY: dict[object, str] = {
     aten.add.Tensor: "add",
     aten.add.Scalar: "add",
     aten.mul.Tensor: "mul",
@@ -151,7 +151,7 @@ def _function(node: Node) -> Link | None:
 
 
 def _binary(node: Node) -> Link | None:
-    name = _BINARY.get(node.target)
+    name = BINARY.get(node.target)
     if name is None or (name == "add" and not idioms.addends(node)):
         return None
     a, b = walk.operand(node), walk.operand(node, 1)
@@ -198,13 +198,13 @@ def selection(node: Node) -> Link | None:
         condition, readings = walk.operand(node, 1)[0], [("keep_unless", walk.operand(node), walk.operand(node, 2))]
     else:
         return None
-    for name, value, fallback in readings if _test(condition) else ():
+    for name, value, fallback in readings if comparison(condition) else ():
         if (number := idioms.constant(fallback)) is not None:
             return Link(node, value, (Step(name, number),), condition=condition)
     return None
 
 
-def _test(condition: Node) -> Step | None:
+def comparison(condition: Node) -> Step | None:
     if not walk.is_call(condition, *_TESTS) or not idioms.is_float(tested := walk.operand(condition)):
         return None
     number = idioms.constant(walk.operand(condition, 1))

@@ -1,6 +1,6 @@
 """Finds matmuls of 8-bit codes: torchweld's `scaled_mm`, PyTorch's two scaled forms, and `_int_mm` with its scaling."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,33 +9,29 @@ from torch.fx import Node
 from torchweld import _compat
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.recognize import idioms
-from torchweld._compiler.recognize.records import Declined
+from torchweld._compiler.recognize.records import Declined, Expected, Product
+from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import FP8, FP8_FNUZ, Matmul
 from torchweld._ops import products
-from torchweld._ops.matmul import MATMUL
+from torchweld._ops.matmul import MATMUL, MOST_TOKENS
 
 # The values of `torch.nn.functional.ScalingType`, for the input and for the weight.
 _RECIPES = {(0, 0): "plain", (1, 1): "plain", (4, 5): "blocks"}
 
 
-@dataclass(frozen=True)
-class Multiplied:
-    """`output` holds the product of `spec`, which has one weight."""
-
-    spec: Matmul[Node]
-    root: Node
-    output: Node
-
-    @property
-    def is_pytorchs(self) -> bool:
-        """If so, the scales of any blocks lie as the weight does, and not as `spec` says."""
-        return not walk.is_own_op(self.root)
+def find(node: Node) -> Product | None:
+    found = _product(node)
+    if found is None or not facts.dtype(found.spec.codes).is_floating_point:
+        return found
+    if (tokens := facts.fixed(facts.shape(found.spec.codes)[0]) or 0) > MOST_TOKENS:
+        raise Expected(f"it has {tokens} rows, and PyTorch's FP8 matmul is as fast from {MOST_TOKENS + 1}")
+    return replace(found, needs=Needs.FP8 if found.spec.block else Needs.TIMINGS)
 
 
-def find(node: Node) -> Multiplied | None:
+def _product(node: Node) -> Product | None:
     if call := calls.read(node, MATMUL):
         picks = walk.results(node, 0)
-        return Multiplied(call.op.producer, node, picks[0]) if call.op.is_unfused and len(picks) == 1 else None
+        return Product(call.op.producer, node, picks[0]) if call.op.is_unfused and len(picks) == 1 else None
     if walk.is_call(node, _compat.INT_MM):
         return _integers(node)
     if walk.is_call(node, _compat.SCALED_MM):
@@ -64,7 +60,7 @@ def _check_weight(weight: Node) -> tuple[int, int]:
     return depth, channels
 
 
-def _scaled(node: Node, named: dict[str, Any], scale: Node, weight_scale: Node, recipe: str | None) -> Multiplied:
+def _scaled(node: Node, named: dict[str, Any], scale: Node, weight_scale: Node, recipe: str | None) -> Product:
     codes, weight, bias = named["self"], named["mat2"], named["bias"]
     if not (facts.dtype(codes) == facts.dtype(weight) and facts.dtype(codes) in (FP8, FP8_FNUZ)):
         raise Declined("its operands are not both e4m3")
@@ -88,17 +84,17 @@ def _scaled(node: Node, named: dict[str, Any], scale: Node, weight_scale: Node, 
             raise Declined("its scales are not per tensor, per row or per whole block of 128 by 128")
         block = [rows, columns]
     spec = Matmul.of_one(codes, weight, scale, weight_scale, bias, facts.dtype(node), block)
-    return Multiplied(replace(spec, fast_accumulation=named["use_fast_accum"]), node, node)
+    return Product(replace(spec, fast_accumulation=named["use_fast_accum"]), node, node)
 
 
-def _integers(node: Node) -> Multiplied:
+def _integers(node: Node) -> Product:
     """Takes in the scales and the bias if they follow in fp32, where no rounding of the code is lost."""
     codes, weight = walk.operand(node), walk.operand(node, 1)
     if not facts.dtype(codes) == facts.dtype(weight) == torch.int8:
         raise Declined("its operands are not both signed")
     if _check_weight(weight)[0] > products.DEEPEST_INT8:
         raise Declined("its sums may not fit in 32 bits")
-    found = Multiplied(Matmul(codes, [weight], None, [], [], torch.int32), node, node)
+    found = Product(Matmul(codes, [weight], None, [], [], torch.int32), node, node)
     held, factors, bias = node, list[Node](), None
     while len(held.users) == 1 and facts.dtype(held).itemsize == 4:
         user = next(iter(held.users))
@@ -118,7 +114,7 @@ def _integers(node: Node) -> Multiplied:
             break
         if scales:
             spec = Matmul.of_one(codes, weight, *scales, bias, facts.dtype(held), None)
-            found = Multiplied(spec, node, held)
+            found = Product(spec, node, held)
     return found
 
 

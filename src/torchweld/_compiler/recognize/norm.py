@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
-from torchweld._compiler.recognize import chains, idioms, stages
+from torchweld._compiler.recognize import chains, idioms
+from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Declined, Produced
 from torchweld._ir.specs import LayerNorm, Norm, RMSNorm
 from torchweld._ir.steps import OPERAND, Program, Step
@@ -38,8 +39,30 @@ def plain_pytorch(node: Node) -> Iterator[Produced]:
             norm, members = _normalized(node, numerator, statistic)
             norm = replace(_with_root(norm, statistic, chain), divides=divides)
             first = Produced(norm, node, node, frozenset({node, *members, *statistic.nodes, *chain.nodes}))
-            yield from stages.following(first, _next_stage)
+            yield from _stages(first)
             return
+
+
+def every(graph: Graph) -> dict[Node, Produced]:
+    """By the node that holds each stage. FusionPass reports the near misses."""
+    found, notes = dict[Node, Produced](), Notes(graph, None)
+    for node in graph.nodes:
+        with notes.attempt("norm", node):
+            found |= {each.output: each for each in (*own_op(node), *plain_pytorch(node)) if each.output not in found}
+    return found
+
+
+def _stages(stage: Produced) -> Iterator[Produced]:
+    """`stage` and all later ones, through casts, a weight and a bias. Any may be the value that gets quantized."""
+    yield stage
+    spec: Any = stage.spec
+    for held in walk.descendants(stage.output):
+        for user in held.users:
+            if not idioms.is_float(user) or walk.keeps_rows(user) or not facts.same_rows(user, held):
+                continue
+            if later := spec if walk.is_cast(user) and spec.dtype == torch.float32 else _next_stage(spec, held, user):
+                members, later = stage.members | {*walk.lineage(held), user}, replace(later, dtype=facts.dtype(user))
+                yield from _stages(replace(stage, spec=later, output=user, members=members))
 
 
 def _normalized(node: Node, numerator: Node, statistic: idioms.Reduction) -> tuple[Norm[Node], list[Node]]:
@@ -122,7 +145,7 @@ def _with_root(norm: Norm[Node], statistic: idioms.Reduction, chain: chains.Chai
     return replace(norm, eps=eps, averages=averages, root_steps=Program(steps))
 
 
-def _per_column(node: Node, rows: Node) -> Node | None:
+def per_column(node: Node, rows: Node) -> Node | None:
     """A tensor with one value for each column of `rows`, if `node` is that or a broadcast of it."""
     while walk.is_call(node, aten.expand.default):
         node = walk.operand(node)
@@ -134,7 +157,7 @@ def _per_column(node: Node, rows: Node) -> Node | None:
     return node if idioms.is_float(node) and (idioms.is_input(node) or not is_activation) else None
 
 
-def _per_run(node: Node, rows: Node) -> Node | None:
+def per_run(node: Node, rows: Node) -> Node | None:
     """A tensor with a row for each sample or token of `rows`, if `node` is that or a broadcast of it."""
     while walk.is_call(node, aten.expand.default):
         node = walk.operand(node)
@@ -148,7 +171,7 @@ def _per_run(node: Node, rows: Node) -> Node | None:
 
 def _weight(node: Node | None, rows: Node) -> dict[str, Any] | None:
     """The spec's fields for a weight, with any arithmetic on it, such as 1 + w."""
-    fitted = _per_column if node and _per_column(node, rows) else _per_run
+    fitted = per_column if node and per_column(node, rows) else per_run
     if (weight := node and fitted(node, rows)) is None:
         return None
 
@@ -157,9 +180,9 @@ def _weight(node: Node | None, rows: Node) -> dict[str, Any] | None:
         return link is None or link.operand is not None or fitted(link.input, rows) is not link.input
 
     chain = chains.trace(weight, stop=is_start)
-    if fitted is _per_run and facts.same_shape(weight, rows) and "add" not in chains.names(chain.steps):
+    if fitted is per_run and facts.same_shape(weight, rows) and "add" not in chains.names(chain.steps):
         return None  # a gate, which Inductor computes in the norm's kernel
-    return {"weight": chain.start, "weight_steps": Program(chain.steps), "modulates_weight": fitted is _per_run}
+    return {"weight": chain.start, "weight_steps": Program(chain.steps), "modulates_weight": fitted is per_run}
 
 
 def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]] | None:
@@ -175,8 +198,8 @@ def _weighted_first(numerator: Node, source: Node) -> tuple[Node, dict[str, Any]
 def _next_stage(norm: Norm[Node], held: Node, user: Node) -> Norm[Node] | None:
     """The norm that `user` computes, if it applies a weight or a bias to `held`."""
     if norm.bias is None and (term := idioms.other(idioms.addends(user), held)):
-        shared = _per_column(term, held)
-        if bias := shared or (_per_run(term, held) if norm.modulates_weight else None):
+        shared = per_column(term, held)
+        if bias := shared or (per_run(term, held) if norm.modulates_weight else None):
             dtypes = {"normed_dtype": norm.normed_dtype if norm.weight else norm.dtype, "weighted_dtype": norm.dtype}
             return replace(norm, bias=walk.before_widening(bias), modulates_bias=not shared, **dtypes)  # type: ignore[arg-type]
     if (

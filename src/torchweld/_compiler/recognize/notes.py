@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch.fx import Graph, Node
 
 from torchweld._compiler.graph import facts, remarks, walk
-from torchweld._compiler.recognize.records import Declined
+from torchweld._compiler.recognize.records import Declined, Expected
 from torchweld._compiler.report import Remark, Report
 from torchweld._ir import gpus
 from torchweld._ir.gpus import Needs
@@ -30,6 +30,7 @@ class Notes:
         self.position = walk.positions(graph)
         self._fused: list[_Note] = []
         self._missed: list[_Note] = []
+        self._expected: list[_Note] = []
 
     @property
     def places_fused(self) -> int:
@@ -54,7 +55,8 @@ class Notes:
     def fail(self, fusion: str, node: Node, error: Exception) -> None:
         """Anything but `Declined` is a bug of ours, which must not cost the user the rest of the graph."""
         if isinstance(error, Declined):
-            self.miss(fusion, node, error.reason, error.suggestion)
+            notes = self._expected if isinstance(error, Expected) else self._missed
+            notes.append(_Note(fusion, node, error.reason, error.suggestion))
             return
         frame = traceback.extract_tb(error.__traceback__)[-1]
         reason = f"{error!r:.200} at {frame.filename}:{frame.lineno}"
@@ -71,7 +73,7 @@ class Notes:
             self.fail(fusion, node, error)
 
     def report(self) -> Report:
-        return Report(self._in_order(self._fused), self._in_order(self._missed))
+        return Report(*map(self._in_order, (self._fused, self._missed, self._expected)))
 
     def _in_order(self, notes: list[_Note]) -> list[Remark]:
         return [remarks.remark(*note) for note in sorted(notes, key=lambda note: self.position[note.node])]

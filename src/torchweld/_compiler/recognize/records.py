@@ -2,9 +2,11 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
+from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import Add, Attention, Epilogue, Producer
 
 
@@ -14,6 +16,10 @@ class Declined(Exception):
     def __init__(self, reason: str, suggestion: str = "") -> None:
         super().__init__(reason)
         self.reason, self.suggestion = reason, suggestion
+
+
+class Expected(Declined):
+    """Nothing is lost here, or no kernel could do better. A report lists it apart from the misses."""
 
 
 def check_enabled(name: str, disabled: Container[str]) -> None:
@@ -55,6 +61,16 @@ class Attended:
     is_pytorchs: bool = False
     drops_repeat: bool = False  # the code copies keys and values for each query head, and the spec does not
     blind_queries_see_all: bool = False  # a query that the mask shows nothing does not give zeros
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`output` holds the result of `spec`, a matmul with one weight."""
+
+    spec: Any
+    root: Node
+    output: Node
+    needs: Needs = Needs.KERNELS
 
 
 @dataclass(frozen=True)

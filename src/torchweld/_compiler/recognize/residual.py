@@ -1,12 +1,14 @@
-"""Finds the residual add before a norm."""
+"""Finds the residual add before a norm, with any constant or gate that scales its branch."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from torchweld._compiler.graph import facts, walk
 from torchweld._compiler.recognize import idioms
+from torchweld._compiler.recognize.norm import per_column, per_run
 from torchweld._compiler.recognize.records import Produced
 from torchweld._ir.specs import Add, Norm
 
@@ -15,27 +17,37 @@ def with_add(norm: Produced) -> Produced | None:
     """`norm` extended back over the add that feeds it, if there is one."""
     if not isinstance(norm.spec, Norm) or norm.add is not None:
         return None
-    add, *between = walk.lineage(norm.spec.x)
-    terms = idioms.addends(add)
+    total, *between = walk.lineage(norm.spec.x)
+    is_rounded = walk.is_cast(total) and facts.dtype(walk.operand(total)) == torch.float32
+    terms = idioms.addends(add := walk.operand(total) if is_rounded else total)
     if terms is None or not all(idioms.is_float(term) and facts.same_shape(term, add) for term in terms):
         return None
-    if not facts.is_dense(add):
+    if not facts.is_dense(total):
         return None
     x, residual = map(walk.before_widening, terms)
     if _scaled(residual) and not _scaled(x):
         x, residual = residual, x
-    x, branch_scale = _scaled(x) or (x, 1.0)
-    members = norm.members | {add, *between}
-    stored = _stored_sums(add, members)
-    spec = Add(residual, facts.dtype(stored[0]), stored == [add], branch_scale)
+    x, scaling = _scaled(x) or (x, {})
+    members = norm.members | {add, total, *between}
+    stored = _stored_sums(total, members)
+    spec = Add(residual, facts.dtype(stored[0]), stored == [total], **scaling)
     return replace(norm, spec=replace(norm.spec, x=x), add=spec, members=members, residuals=tuple(stored))
 
 
-def _scaled(term: Node) -> tuple[Node, float] | None:
-    """(a, c) if `term` is a * c, and only the add reads it."""
+def _scaled(term: Node) -> tuple[Node, dict[str, Any]] | None:
+    """(a, the fields of the spec) if `term` is a times a number or a gate, and only the add reads it."""
+    if len(term.users) > 1:
+        return None
     match idioms.factors(term):
-        case (Node() as branch, int() | float() as scale) if idioms.is_float(branch) and len(term.users) == 1:
-            return branch, float(scale)
+        case (Node() as branch, int() | float() as scale) if idioms.is_float(branch):
+            return branch, {"branch_scale": float(scale)}
+    for branch, factor, divides in idioms.scalings(term):
+        if (
+            not divides
+            and facts.same_shape(branch, term)
+            and (gate := per_run(factor, term) or per_column(factor, term))
+        ):
+            return walk.before_widening(branch), {"gate": walk.before_widening(gate), "gated_dtype": facts.dtype(term)}
     return None
 
 

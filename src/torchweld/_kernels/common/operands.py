@@ -116,6 +116,16 @@ def load_rows(rows: tl.tuple, tile: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def load_after(rows: tl.tuple, tile: tl.tuple, LEAD: tl.constexpr) -> tl.tensor:
+    """As `load_rows`, for rows that start at the tile's column `LEAD`."""
+    if LEAD > 0:
+        value = load_rows(rows, Tile(tile.rows, tile.columns - LEAD, 0, tile.inside & (tile.columns >= LEAD), 0))
+    else:
+        value = load_rows(rows, tile)
+    return value
+
+
+@triton.jit
 def store_rows(pointer: tl.tensor, value: tl.tensor, tile: tl.tuple, STRIDE: tl.constexpr) -> None:
     tl.store(pointer + tile.rows * STRIDE + tile.columns, value, tile.inside)
 

@@ -22,11 +22,11 @@ _FROM_EACH_THREAD = tl.constexpr("""{
 def prefetch(operands: tl.tuple, row: tl.tensor, start: tl.tensor, shape: tl.tuple, wanted: tl.tensor) -> None:
     """Only a hint, so it is safe before the dependency wait: a later write updates the cached line.
 
-    Needs sm_90, and ranges that begin and end on 16 bytes.
+    Needs sm_90, and ranges that begin and end on 16 bytes. `shape.widths` are those of the operands.
     """
     if wanted:
-        count = tl.minimum(shape.chunks * shape.block, shape.width - start)
         for index in tl.static_range(len(operands)):
+            count = tl.minimum(shape.chunks * shape.block, shape.widths[index] - start)
             prefetch_range(operands[index].pointer + row * operands[index].stride + start, count)
 
 

@@ -5,18 +5,19 @@ term(source, v, sums, tile, WIDTH)              what to add up for the next of t
 apply(source, v, fetched, sums, WIDTH)          the value
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from torchweld._ir.formulas import reads_up
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
+from torchweld._kernels.common.formulas import device_function, sigmoid
 from torchweld._kernels.common.launcher import Pointer
-from torchweld._kernels.common.operands import Rows, Runs, aligned, as_rows, as_runs, constants, load_rows, load_runs
-from torchweld._kernels.common.steps import LOG2_E, follow, quotient, round_to
+from torchweld._kernels.common.operands import Rows, Runs, aligned, as_rows, as_runs, constants, load_after, load_runs
+from torchweld._kernels.common.steps import follow, quotient, round_to
 
 
 class BoundProducer(NamedTuple):
@@ -113,79 +114,53 @@ def _bind_norm(norm: Norm[Operand]) -> BoundProducer:
     return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
 
 
-_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-_SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))  # squared below: two instructions, where `/` takes seven
-    return root * root
-
-
-@triton.jit
-def _silu(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    return x * round_to(_sigmoid(x), R)
-
-
-@triton.jit
-def _gelu(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    return round_to(x * 0.5, R) * round_to(round_to(tl.erf(round_to(x * _SQRT_HALF, R)), R) + 1.0, R)
-
-
-@triton.jit
-def _gelu_tanh(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    cube = round_to(round_to(x * x, R) * x, R)
-    inner = round_to(round_to(x + round_to(cube * 0.044715, R), R) * _SQRT_2_OVER_PI, R)
-    tail = _sigmoid(tl.abs(inner) * -2.0) * 2.0  # 1 - |tanh|, precise where that is small
-    tanh = round_to(tl.where(inner < 0, tail - 1.0, 1.0 - tail), R)
-    return round_to(x * 0.5, R) * round_to(tanh + 1.0, R)
-
-
-@triton.jit
-def _relu2(x: tl.tensor, R: tl.constexpr) -> tl.tensor:
-    positive = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
-    return positive * positive
-
-
-_FUNCTIONS = {
-    "silu": tl.constexpr(_silu),
-    "gelu": tl.constexpr(_gelu),
-    "gelu_tanh": tl.constexpr(_gelu_tanh),
-    "relu2": tl.constexpr(_relu2),
-}
+_sigmoid = sigmoid  # the experts' kernels take it from here
 
 
 class _ActivationSource(NamedTuple):
     up: Rows | None
     function: tl.constexpr
-    gated: tl.constexpr
+    has_up: tl.constexpr
+    gated: tl.constexpr  # `up` multiplies the function's result
     inner_dtype: tl.constexpr
     activated_dtype: tl.constexpr
     dtype: tl.constexpr
-
-
-@triton.jit
-def _fetch_up(source: tl.tuple, tile: tl.tuple) -> tl.tensor:
-    return load_rows(source.up, tile) if source.gated else 1.0
+    lead: tl.constexpr  # the columns that pass unchanged
 
 
 @triton.jit
 def activate(source: tl.tuple, v: tl.tensor, up: tl.tensor, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
-    value = round_to(source.function(v, source.inner_dtype), source.activated_dtype)
+    value = round_to(source.function(round_to(v, source.inner_dtype), up), source.activated_dtype)
     return round_to(value * up if source.gated else value, source.dtype)
 
 
-def activation_source(spec: Activation[Operand] | Activate, is_gated: bool, up: Rows | None = None) -> tuple[Any, ...]:
+@triton.jit
+def _fetch_up(source: tl.tuple, tile: tl.tuple) -> tl.tuple:
+    return load_after(source.up, tile, source.lead) if source.has_up else 1.0, tile.columns
+
+
+@triton.jit
+def _activate_row(source: tl.tuple, v: tl.tensor, fetched: tl.tuple, sums: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    value = activate(source, v, fetched[0], sums, WIDTH)
+    return tl.where(fetched[1] < source.lead, v, value) if source.lead > 0 else value
+
+
+def activation_source(
+    spec: Activation[Operand] | Activate, is_gated: bool, up: Rows | None = None, lead: int = 0
+) -> tuple[Any, ...]:
     """Without `up`, for a kernel that computes that itself."""
-    dtypes = constants(inner_dtype=spec.inner_dtype, activated_dtype=spec.activated_dtype, dtype=spec.dtype)
-    return _ActivationSource(up, _FUNCTIONS[spec.function], tl.constexpr(is_gated), **dtypes)
+    return _ActivationSource(
+        up,
+        **constants(function=device_function(spec.function), lead=lead),
+        **constants(has_up=is_gated, gated=is_gated and not reads_up(spec.function)),
+        **constants(inner_dtype=spec.inner_dtype, activated_dtype=spec.activated_dtype, dtype=spec.dtype),
+    )
 
 
 def _bind_activation(spec: Activation[Operand]) -> BoundProducer:
     up = None if spec.up is None else as_rows(spec.up)
-    source = activation_source(spec, up is not None, up)
-    return BoundProducer(source, _fetch_up, activate, operands=() if up is None else (up,))
+    source = activation_source(spec, up is not None, up, 0 if spec.lead is None else spec.lead.shape[-1])
+    return BoundProducer(source, _fetch_up, _activate_row, operands=() if up is None else (up,))
 
 
 BINDERS: dict[type, Callable[[Any], BoundProducer]] = {

@@ -67,14 +67,14 @@ def follow(PROGRAM: tl.constexpr, value: tl.tensor, operand: "tl.tensor | None")
         elif _name(PROGRAM, index) == "keep_unless":
             value = tl.where(answer, argument, value)
         elif _compares(_name(PROGRAM, index)):
-            answer = _compare(_name(PROGRAM, index), value, argument)
+            answer = compare(_name(PROGRAM, index), value, argument)
         else:
-            value = _step(_name(PROGRAM, index), _constant(PROGRAM, index), value, argument)
+            value = step(_name(PROGRAM, index), _constant(PROGRAM, index), value, argument)
     return value
 
 
 @triton.jit
-def _compare(NAME: tl.constexpr, value: tl.tensor, argument: tl.tensor) -> tl.tensor:
+def compare(NAME: tl.constexpr, value: tl.tensor, argument: tl.tensor) -> tl.tensor:
     if NAME == "gt":
         answer = value > argument
     elif NAME == "ge":
@@ -91,7 +91,7 @@ def _compare(NAME: tl.constexpr, value: tl.tensor, argument: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _step(NAME: tl.constexpr, CONSTANT: tl.constexpr, value: tl.tensor, argument: "tl.tensor | None") -> tl.tensor:
+def step(NAME: tl.constexpr, CONSTANT: tl.constexpr, value: tl.tensor, argument: "tl.tensor | None") -> tl.tensor:
     if NAME == "add":
         value += argument
     elif NAME == "mul":

@@ -19,23 +19,31 @@ def _index(pointer: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rotated(
-    stream: tl.tuple, rows: tl.tensor, tile: tl.tuple, cos: tl.tensor, sin: tl.tensor, shape: tl.tuple
-) -> tl.tensor:
+def _rotated(stream: tl.tuple, rows: tl.tensor, tile: tl.tuple, angles: tl.tuple, shape: tl.tuple) -> tl.tensor:
     HALF: tl.constexpr = shape.rotated // 2
     columns, turns = tile.columns, tile.columns < shape.rotated
-    partners = tl.where(columns < HALF, columns + HALF, columns - HALF)
     x = tl.load(rows + columns, tile.inside, 0.0).to(tl.float32)
-    partner = tl.load(rows + partners, turns, 0.0).to(tl.float32)
-    angles = columns if shape.repeats == 1 else columns % HALF
-    cos, sin = tl.load(cos + angles, turns, 0.0).to(tl.float32), tl.load(sin + angles, turns, 0.0).to(tl.float32)
+    if shape.interleaved:
+        is_first, pairs = columns % 2 == 0, columns // 2
+    else:
+        is_first, pairs = columns < HALF, columns % HALF
+        partners = tl.where(is_first, columns + HALF, columns - HALF)
+        partner = tl.load(rows + partners, turns, 0.0).to(tl.float32)
+    places = columns if shape.repeats == 1 else pairs
+    cos = tl.load(angles[0] + places * angles[1], turns, 0.0).to(tl.float32)
+    sin = tl.load(angles[2] + places * angles[3], turns, 0.0).to(tl.float32)
     if stream.is_normed:
         weights = producers.fetch_weight_and_bias(stream.norm, tile)
-        partner_weights = producers.fetch_weight_and_bias(stream.norm, Tile(tile.rows, partners, 0, turns, 0))
+        if not shape.interleaved:
+            partner_weights = producers.fetch_weight_and_bias(stream.norm, Tile(tile.rows, partners, 0, turns, 0))
         sums = (tl.sum(producers.norm_term(stream.norm, x, (), tile, shape.size), 1, keep_dims=True),)
         x = producers.normalize(stream.norm, x, weights, sums, shape.size)
-        partner = producers.normalize(stream.norm, partner, partner_weights, sums, shape.size)
-    turned = round_to(partner * tl.where(columns < HALF, -1.0, 1.0) * sin, shape.inner_dtype)
+        if not shape.interleaved:
+            partner = producers.normalize(stream.norm, partner, partner_weights, sums, shape.size)
+    if shape.interleaved:  # a thread holds both columns of a pair
+        first, second = tl.split(tl.reshape(x, [shape.heads, shape.block // 2, 2]))
+        partner = tl.reshape(tl.join(second, first), [shape.heads, shape.block])
+    turned = round_to(partner * tl.where(is_first, -1.0, 1.0) * sin, shape.inner_dtype)
     return round_to(
         tl.where(turns, round_to(round_to(x * cos, shape.inner_dtype) + turned, shape.inner_dtype), x), shape.dtype
     )
@@ -47,20 +55,20 @@ def _pass_on(
     part: tl.tensor,
     token: tl.tuple,
     angles: tl.tuple,
-    slots: tl.tensor,
+    slots: "tl.tensor | None",
     owners: "tl.tensor | None",
     counts: tl.tuple,
     shape: tl.tuple,
 ) -> None:
-    batch, index = token
+    batch, index, own_index = token  # the last among the stream's own tokens
     row_count, slot_count = counts  # of the cache
     # Spare threads repeat the last head, which needs no mask.
     heads = tl.minimum(part * shape.heads + tl.arange(0, shape.heads), stream.heads - 1)[:, None]
     columns = tl.arange(0, shape.block)[None, :]
-    tile, rows = Tile(heads, columns, 0, columns < shape.size, 0), row_of(stream.x, batch, heads, index)
+    tile, rows = Tile(heads, columns, 0, columns < shape.size, 0), row_of(stream.x, batch, heads, own_index)
     scalar = None if stream.operand is None else tl.load(stream.operand).to(tl.float32)
     if stream.is_rotated:
-        value = _rotated(stream, rows, tile, angles[0], angles[1], shape)
+        value = _rotated(stream, rows, tile, angles, shape)
     else:
         value = tl.load(rows + columns, tile.inside, 0.0)
     if stream.encoding != "":
@@ -77,17 +85,19 @@ def _pass_on(
 
 @triton.jit(
     repr=lambda kernel: kernel.constants["NAME"],
-    do_not_specialize=["token_count", "key_rows", "key_slots", "value_rows", "value_slots"],
+    do_not_specialize=["token_count", "lead_count", "key_rows", "key_slots", "value_rows", "value_slots"],
 )
 def rope_kernel(
     q: tl.tuple,
     k: tl.tuple,
-    v: tl.tuple,
+    v: "tl.tuple | None",
+    leads: "tl.tuple | None",
     cos: tl.tuple,
     sin: tl.tuple,
-    slots: tl.tensor,
+    slots: "tl.tensor | None",
     rows: "tl.tensor | None",
     token_count: tl.int32,  # of a sequence
+    lead_count: tl.int32,  # those of them that `leads` hold
     key_rows: tl.int32,
     key_slots: tl.int32,
     value_rows: tl.int32,
@@ -99,15 +109,22 @@ def rope_kernel(
 ) -> None:
     QUERY_PARTS: tl.constexpr = (q.heads + shape.heads - 1) // shape.heads
     KEY_PARTS: tl.constexpr = (k.heads + shape.heads - 1) // shape.heads
-    place, part = tl.program_id(0) // (QUERY_PARTS + 2 * KEY_PARTS), tl.program_id(0) % (QUERY_PARTS + 2 * KEY_PARTS)
-    token, head = ((place // token_count).to(tl.int64), place % token_count), tl.full([], 0, tl.int32)
-    angles = (row_of(cos, token[0], head, token[1]), row_of(sin, token[0], head, token[1]))
+    PARTS: tl.constexpr = QUERY_PARTS + (2 if shape.cached else 1) * KEY_PARTS
+    place, part, head = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS, tl.full([], 0, tl.int32)
+    batch, index = (place // token_count).to(tl.int64), place % token_count
+    angles = (row_of(cos.rows, batch, head, index), cos.step, row_of(sin.rows, batch, head, index), sin.step)
+    token, counts = (batch, index, index - lead_count if shape.has_leads else index), (key_rows, key_slots)
     if DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
-    if part < QUERY_PARTS:
-        _pass_on(q, part, token, angles, slots, rows, (key_rows, key_slots), shape)
-    elif part < QUERY_PARTS + KEY_PARTS:
-        _pass_on(k, part - QUERY_PARTS, token, angles, slots, rows, (key_rows, key_slots), shape)
+    if shape.has_leads and index < lead_count:
+        if part < QUERY_PARTS:
+            _pass_on(leads[0], part, (batch, index, index), angles, slots, rows, counts, shape)
+        else:
+            _pass_on(leads[1], part - QUERY_PARTS, (batch, index, index), angles, slots, rows, counts, shape)
+    elif part < QUERY_PARTS:
+        _pass_on(q, part, token, angles, slots, rows, counts, shape)
+    elif not shape.cached or part < QUERY_PARTS + KEY_PARTS:
+        _pass_on(k, part - QUERY_PARTS, token, angles, slots, rows, counts, shape)
     else:
         _pass_on(v, part - QUERY_PARTS - KEY_PARTS, token, angles, slots, rows, (value_rows, value_slots), shape)

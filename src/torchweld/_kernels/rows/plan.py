@@ -38,6 +38,7 @@ class _Shape(NamedTuple):
     full_chunks: tl.constexpr  # those that lie inside the row in every program
     early_programs: tl.constexpr
     rows_ahead: tl.constexpr
+    widths: tuple[tl.constexpr, ...]  # of the prefetched operands
 
 
 class Arguments(NamedTuple):
@@ -55,24 +56,29 @@ class Arguments(NamedTuple):
 
 def bind(op: RowOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> Iterator[tuple[Arguments, dict[str, Any]]]:
     """The arguments and options of each launch that it takes to fill `outputs`."""
-    width, vector = op.producer.x.shape[-1], ALIGNMENT // op.producer.x.dtype.itemsize
-    reader = inputs.bind(op.producer.x, op.add, outputs)
+    x, lead = op.producer.x, getattr(op.producer, "lead", None)
+    reader = inputs.bind(x, op.add, lead, outputs)
+    width, vector = reader.lead_width.value + x.shape[-1], ALIGNMENT // x.dtype.itemsize
     source, fetch, apply, term, sums, others = producers.BINDERS[type(op.producer)](op.producer)
-    prefetches = gpu.dependent_launch and width % _PREFETCHABLE_WIDTHS == 0
+    read = [(rows, x.shape[-1]) for rows in (reader.x, reader.residual, *others) if rows]
+    operands, widths = zip(*read, *([(reader.lead, lead.shape[-1])] if lead else []), strict=True)
+    may_prefetch = gpu.dependent_launch and not any(each % _PREFETCHABLE_WIDTHS for each in widths)
     for sink, finish, needs_amax in epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, gpu):
         tiles = tiling.choose(width, vector, sums > 0, needs_amax)
         slices = cdiv(width, tiles.chunks * tiles.block) if tiles.chunks else 1
+        prefetches = may_prefetch and (lead is None or slices == 1)  # a slice starts elsewhere in each operand
         shape = _Shape(
             **constants(width=width, vector=min(vector, tiles.block), rows=tiles.rows, block=tiles.block),
             **constants(
                 chunks=tiles.chunks, slices=slices, full_chunks=width // tiles.block - (slices - 1) * tiles.chunks
             ),
             **constants(early_programs=tiles.early_programs * prefetches, rows_ahead=tiles.rows_ahead * prefetches),
+            widths=tuple(map(tl.constexpr, widths)),
         )
         parts = _Parts(
             **constants(fetch=fetch, apply=apply, term=term, sums=sums, finish=finish, needs_amax=needs_amax)
         )
-        prefetched = (reader.x, *filter(None, [reader.residual]), *others) if shape.early_programs.value else None
+        prefetched = operands if shape.early_programs.value else None
         registers = tiles.registers if gpu.dependent_launch else None
         yield (
             Arguments(reader, source, sink, pointer(outputs.get("value")), prefetched, Count(0), parts, shape),
