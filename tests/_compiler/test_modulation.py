@@ -50,6 +50,32 @@ def test_a_modulated_norm_fuses_at_any_batch(block, batch, dynamic):
     assert [reason.split()[0] for reason in result.fused] == ["modulated"]
 
 
+GATED_SUMS = {
+    "by sample": lambda x, h, table: h + table[:, :1, :WIDTH] * x,
+    "by token, in fp32": lambda x, h, table: (h.float() + x * table[..., WIDTH:].float()).type_as(h),
+    "by column": lambda x, h, table: x * table[0, 0, :WIDTH] + h,
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("gate", GATED_SUMS)
+def test_a_gated_residual_joins_its_norm(gate, batch, dynamic):
+    def block(x, h, table):
+        return (total := GATED_SUMS[gate](x, h, table)), quantized(F.rms_norm(total, [WIDTH]))
+
+    x, h = (activations(batch, 6, WIDTH) for _ in range(2))
+    result = rewrite(block, x, h, torch.randn(batch, 6, 2 * WIDTH).bfloat16(), dynamic=dynamic)
+    assert (result.fused, result.count(torch.ops.aten.mul.Tensor)) == (["gated add + RMSNorm + per-token FP8"], 0)
+
+
+def test_a_gate_for_each_position_stays_in_the_graph():
+    x, h, gate = activations(4, 4, WIDTH), activations(4, 4, WIDTH), torch.randn(1, 4, WIDTH).bfloat16()
+    result = rewrite(lambda x, h, gate: quantized(F.rms_norm(h + gate * x, [WIDTH])), x, h, gate)
+    assert result.fused == ["add + RMSNorm + per-token FP8"]
+
+
 def test_a_row_for_each_position_is_no_modulation():
     """Its rows repeat from sample to sample, and not in runs."""
     x, scale = activations(4, 4, WIDTH), torch.randn(1, 4, WIDTH).bfloat16()
@@ -76,7 +102,8 @@ def modulated(x, samples):
 @pytest.mark.parametrize(("samples", "tokens", "width"), [(3, 7, 40), (4, 1, 3072), (2, 2, 40000)], ids=str)
 def test_a_sample_gets_the_bits_that_it_gets_alone(samples, tokens, width, kernel_device):
     op = modulated(x := activations(samples, tokens, width).to(kernel_device), samples)
-    op = dataclasses.replace(op, add=Add(torch.randn_like(x), x.dtype, round_sum=True))
+    gate = torch.randn_like(op.producer.weight)
+    op = dataclasses.replace(op, add=Add(torch.randn_like(x), x.dtype, True, gate=gate, gated_dtype=x.dtype))
     with row_kernel(kernel_device):
         together = call(op)
         for sample in range(samples):

@@ -29,11 +29,12 @@ def step():
 
 
 def fail_once(monkeypatch, module, name):
+    """At one place, however many passes read it."""
     working, calls = getattr(module, name), []
 
     def broken(*arguments):
         calls.append(arguments)
-        return {}["planted"] if len(calls) == 1 else working(*arguments)
+        return {}["planted"] if arguments == calls[0] else working(*arguments)
 
     monkeypatch.setattr(module, name, broken)
 

@@ -1,9 +1,13 @@
 """A miss names its cause, and following its suggestion makes the fusion appear."""
 
 import inspect
+import json
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
+from support import zoo
 from support.cases import activations
 from support.models import tiny_decoder
 
@@ -50,24 +54,67 @@ def test_a_graph_break_and_its_line():
     [
         (lambda: torch.nn.RMSNorm(64), "it is a result of the graph"),
         (lambda: torchweld.quantize_(Block(torch.tanh), "fp8"), "it goes to aten.tanh"),
-        (lambda: torchweld.quantize_(Block(lambda x: x.transpose(0, 1)), "fp8"), "cuts or reorders its rows first"),
+        (lambda: torchweld.quantize_(torch.nn.Sequential(Block(), Block()), "fp8", ignore=["1"]), "is not quantized"),
     ],
 )
-def test_what_no_change_would_help_has_no_suggestion(model, cause):
-    _, (miss,) = explained(model())
-    assert (miss.reason.endswith(cause), miss.suggestion) == (True, "")
+def test_what_no_change_would_help_is_expected_and_not_counted(model, cause):
+    report = torchweld.explain(model().bfloat16(), activations(2, 40, 64))
+    (miss,) = (each for each in report.expected if each.fusion == "norm_quant")
+    assert (miss.reason.endswith(cause), miss.suggestion, report.missed) == (True, "", [])
+    assert str(report).endswith("missed 0")
+    assert json.loads(report.to_json())["expected"][0]["reason"] == report.expected[0].reason
+
+
+def test_a_layout():
+    model = torchweld.quantize_(Block(lambda x: x.transpose(0, 1)).bfloat16(), "fp8")
+    report = torchweld.explain(model, x := activations(2, 40, 64))
+    assert (report.counts["norm_quant"], [each.suggestion for each in report.missed]) == (
+        0,
+        ["take that view before the norm"],
+    )
+    followed = torchweld.explain(lambda x: model.layer(model.norm(model.between(x))), x)
+    assert (followed.counts["norm_quant"], followed.missed) == (1, [])
+
+
+def test_attention_that_is_written_by_hand():
+    model, inputs = zoo.sliced_decoder(1)
+    (layer,) = model.layers = torchweld.quantize_(model.bfloat16(), "fp8").layers[:1]
+    layer.by_hand = True
+    report = torchweld.explain(model, **inputs)
+    assert [(each.fusion, each.suggestion) for each in report.missed if "by hand" in each.reason] == [
+        ("attention", "call F.scaled_dot_product_attention")
+    ]
+    layer.by_hand = False
+    followed = torchweld.explain(model, **inputs)
+    assert (report.counts["attention"], followed.counts["attention"], followed.missed) == (0, 1, [])
+
+
+def test_a_scale_for_each_token_after_attention():
+    def explained(quant):
+        def attend(heads):
+            rows = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+            return torchweld.ops.quantize(rows, quant)
+
+        return torchweld.explain(attend, activations(3, 2, 5, 4, 16).transpose(2, 3))
+
+    report, static = explained(torchweld.ops.Quant()), torchweld.ops.Quant(scale=torch.tensor([0.03]))
+    assert ([each.suggestion for each in report.expected if each.suggestion], report.fused) == (
+        ["use a static scale"],
+        [],
+    )
+    assert explained(static).counts["attention_quant"] == 1
 
 
 def test_only_a_model_with_a_cache_is_told_to_use_a_static_one():
     model, tokens = tiny_decoder(num_hidden_layers=1), torch.randint(256, (1, 5))
 
-    def suggestions(**keywords):
-        return [
-            each.suggestion
-            for each in torchweld.explain(model, tokens, **keywords).missed
-            if each.fusion == "rope_cache"
-        ]
+    def explained(**keywords):
+        report = torchweld.explain(model, tokens, **keywords)
+        return report.counts["rope_cache"], [each.suggestion for each in report.missed if each.fusion == "rope_cache"]
 
     with torch.no_grad():
         cache = model(tokens, use_cache=True).past_key_values
-    assert (suggestions(use_cache=False), suggestions(past_key_values=cache)) == ([""], ["use a static cache"])
+    assert (explained(use_cache=False), explained(past_key_values=cache)) == ((1, []), (0, ["use a static cache"]))
+    static = transformers.StaticCache(model.config, max_cache_len=8)
+    static.early_initialization(1, 2, 16, model.dtype, model.device)
+    assert explained(past_key_values=static) == (1, [])

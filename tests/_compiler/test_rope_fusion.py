@@ -5,14 +5,17 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from support import rotations
 from support.checks import assert_same_bits
 from support.graphs import OPS, rewrite
 from torch.utils._pytree import tree_leaves
 
 import torchweld
 from torchweld._compiler.passes.rope import RopePass
+from torchweld._compiler.report import collecting
 from torchweld.passes import CleanupPass, NoOpEliminationPass
 
+aten = torch.ops.aten
 BATCH, HEADS, KEY_HEADS, SIZE, SLOTS = 3, 4, 2, 32, 12
 
 
@@ -77,7 +80,7 @@ def inputs(tokens=5, write=at_slots, device="cpu", angle_heads=1):
 def assert_same_results_and_caches(compiled, eager, *args):
     twins = copy.deepcopy(args)
     for actual, expected in zip(tree_leaves((compiled(*args), args)), tree_leaves((eager(*twins), twins)), strict=True):
-        assert_same_bits(actual, expected)
+        assert_same_bits(*map(torch.as_tensor, (actual, expected)))
 
 
 def fuse(function, *args, disable=(), dynamic=None):
@@ -105,6 +108,93 @@ def test_spellings(parts, tokens, reason, dynamic):
     assert (result.fused, result.missed) == ([reason], "")
     assert [result.count(op) for op in (torch.ops.aten.index_put, torch.ops.aten.neg, OPS.quantize)] == [0, 0, 0]
     assert sum(result.count(getattr(OPS, name)) for name in OPS if "rope" in name) == 1
+
+
+def attention_inputs(spelling, order, width, write):
+    """`order` says where the tokens are while the heads are rotated, and then in the caches."""
+
+    def swapped(x, one, other):
+        return x if one == other else x.transpose(one, other)
+
+    def function(qkv, caches, start, slots, *tables):
+        q, k, v = qkv.unflatten(-1, (-1, SIZE)).split([HEADS, KEY_HEADS, KEY_HEADS], 2)
+        q, k = (swapped(F.rms_norm(x, [SIZE]), 1, order[0]) for x in (q, k))
+        q, k = (rotations.rotated(spelling, x, tables, width) for x in (q, k))
+        if write == "none":
+            return q, k
+        places = slots if write == "index" else slice(start, start + qkv.shape[1])
+        for cache, new in zip(caches, (swapped(k, *order), swapped(v, 1, order[1])), strict=True):
+            cache[slice(None if write == "index" else BATCH), *[slice(None)] * (order[1] - 1), places] = new
+        return q
+
+    return function
+
+
+def operands_of(spelling, order, width, write, tokens=5, start=3, device="cpu"):
+    qkv, *_, slots = inputs(tokens, device=device)
+    angles = 9 * torch.rand(1, tokens, 1, (width or SIZE) // 2, device=device).transpose(1, order[0])
+    shape = (BATCH + (write == "slice"), *(SLOTS, KEY_HEADS)[:: 1 if order[1] == 1 else -1], SIZE)
+    caches = [torch.ones(shape, dtype=qkv.dtype, device=device) for _ in "kv"]
+    return qkv, caches, start, slots, *rotations.SPELLINGS[spelling][1](angles, qkv.dtype)
+
+
+@torch.no_grad()
+def assert_nearly_the_same(compiled, eager, *args):
+    """A complex product may use a fused multiply-add, and a norm may sum in another order."""
+    twins = copy.deepcopy(args)
+    for actual, expected in zip(
+        tree_leaves((compiled(*args), args[1])), tree_leaves((eager(*twins), twins[1])), strict=True
+    ):
+        assert (actual != expected).float().mean() < 2e-3
+        torch.testing.assert_close(actual, expected, rtol=2**-7, atol=2**-6)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("write", ["none", "index", "slice"])
+@pytest.mark.parametrize("width", [None, 12])
+@pytest.mark.parametrize("order", [(1, 1), (1, 2), (2, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("spelling", rotations.SPELLINGS)
+def test_a_rotation_is_known_by_what_it_computes(spelling, order, width, write):
+    case, passes = (spelling, order, width, write), [NoOpEliminationPass(), RopePass(), CleanupPass()]
+    check = assert_nearly_the_same if "complex" in spelling else assert_same_results_and_caches
+    result = rewrite(attention_inputs(*case), *operands_of(*case), passes=passes, check=check)
+    assert (result.fused, result.missed) == (["RMSNorm of each head + RoPE" + " + cache write" * (write != "none")], "")
+    assert [result.count(op) for op in (aten.mul, aten.cat, aten.index_put, aten.slice_scatter)] == [0] * 4
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("complex numbers", (1, 1), None, "slice"),
+        ("stacked pairs", (1, 2), 12, "index"),
+        ("every two", (2, 2), None, "none"),
+    ],
+    ids=str,
+)
+def test_other_spellings_through_inductor_as_sizes_and_places_change(case, device):
+    function = attention_inputs(*case)
+    compiled = torch.compile(function, backend="torchweld", fullgraph=True)
+    with collecting() as report:
+        for tokens, start in (5, 0), (4, 5), (3, 2), (1, 9), (1, 10):
+            assert_nearly_the_same(compiled, function, *operands_of(*case, tokens, start, device))
+    assert (report.counts["rope_cache"] >= 3, report.missed) == (True, [])
+
+
+def test_the_tokens_of_two_streams_keep_their_own_norms():
+    def function(text, image, weights, *tables):
+        joined = [
+            torch.cat(
+                [F.rms_norm(x[at], [SIZE], weight[at]) for x, weight in zip((text, image), weights, strict=True)], 1
+            )
+            for at in range(2)
+        ]
+        return [rotations.every_two(x, *tables) for x in joined]
+
+    text, image = (torch.randn(2, BATCH, tokens, HEADS, SIZE).bfloat16() for tokens in (2, 5))
+    tables = rotations.SPELLINGS["every two"][1](9 * torch.rand(7, 1, SIZE // 2), torch.bfloat16)
+    result = fuse(function, text, image, torch.randn(2, 2, SIZE).bfloat16(), *tables)
+    assert (result.fused, result.count(aten.cat), result.count(aten.rsqrt)) == (["RMSNorm of each head + RoPE"], 0, 0)
 
 
 def test_columns_that_are_not_rotated():

@@ -315,7 +315,7 @@ def test_a_quantizer_alone_gets_a_kernel_only_if_its_input_is_in_memory(device):
     x, other, _ = inputs(BF16, device)
     stored = rewrite(lambda x: quantized("transformers", x[:, :, :], None), x, check=assert_meets_contract)
     assert (stored.report.counts, stored.count(OPS.quantize), leftovers(stored)) == ({"quant": 1}, 1, [])
-    computed = rewrite(lambda x, y: quantized("transformers", x * y, None), x, other)
+    computed = rewrite(lambda x, y: quantized("transformers", x * y[0], None), x, other)
     assert not computed.fused
     assert "comes from aten.mul" in computed.missed
 
@@ -345,9 +345,10 @@ NEAR_MISSES = [
     (lambda x, y, w: own_quantizer(normed(x) * y[..., :1]), "comes from aten.mul"),
     (lambda x, y, w: own_quantizer(normed(x).transpose(1, 2)), "no quantization or pad reads"),
     (lambda x, y, w: own_quantizer(normed(x)[1:]), "no quantization or pad reads"),
-    (lambda x, y, w: own_quantizer(x * torch.sigmoid(y)), "comes from aten.mul"),
-    (lambda x, y, w: own_quantizer(x * torch.sigmoid(1.702 * x)), "comes from aten.mul"),
-    (lambda x, y, w: own_quantizer(F.silu(x) * y[0]), "no quantization or pad reads"),
+    (lambda x, y, w: own_quantizer(x.sin()), "comes from aten.sin"),
+    (lambda x, y, w: own_quantizer(x.tanh().mul(8).floor()), "comes from aten.floor"),
+    (lambda x, y, w: own_quantizer(x.sin() + y), "comes from aten.add"),
+    (lambda x, y, w: own_quantizer(F.silu(x) * y[0]), "comes from aten.mul"),
     (lambda x, y, w: (z := normed(x.transpose(1, 2)), own_quantizer(z)), "not laid out row by row"),
     (lambda x, y, w: fp8(normed(x) / (amax(y) / 448)), "maximum of another tensor"),
     (lambda x, y, w: fp8((z := normed(x)) / (amax(z * 2) / 448)), "maximum of another tensor"),

@@ -59,6 +59,16 @@ def test_every_part_and_tiling_builds_for_other_gpus(producer, epilogue, width, 
     assert min(kernel["bytes"] for kernel in built(compile_kernels.build_rows, arch, producer, epilogue, width)) > 0
 
 
+@pytest.mark.sweep(arch=["sm_90"])
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_rope_with_no_cache_and_every_op_of_a_formula_build(arch, built):
+    assert built(compile_kernels.build_rotate, arch) == [{"name": "torchweld_rope", "spilled_bytes": 0}] * 2
+    unary = ("abs", "exp", "expm1", "log", "log1p", "erf", "tanh", "sigmoid", "silu", "sqrt", "float16")
+    lines = ["sub 1.0 x", "div v0 up", "div v1 3.0", "gt v2 0.5", "where v3 v2 -inf", "max v4 up"]
+    lines += [f"{op} v{index}" for index, op in enumerate(unary, len(lines) - 1)]
+    assert min(kernel["bytes"] for kernel in built(compile_kernels.build_formula, arch, "; ".join(lines))) > 0
+
+
 @pytest.mark.sweep(arch=["sm_90", "gfx942"])
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch, built):

@@ -8,7 +8,7 @@ import torch
 from support import calls
 from support.checks import assert_same_bits, steps_apart
 from support.interpreter import running_kernels
-from support.rope import make_rope
+from support.rope import make_rope, make_rotate
 
 from torchweld._reference import rope as reference
 
@@ -31,6 +31,8 @@ def with_caches(op, outputs):
         {"wide": True, "size": 128, "heads": (32, 8), "batch": 1},
         {"halved": True, "size": 64, "fp8": True},
         {"halved": True, "tokens": 2, "size": 48, "rotated": 20},
+        {"interleaved": True, "tokens": 2, "size": 48, "rotated": 20, "token_major": True},
+        {"interleaved": True, "halved": True, "strided": True, "wide": True, "token_major": True},
         {"fp8": True},
         {"fp8": True, "tokens": 3, "size": 48},
     ],
@@ -54,6 +56,44 @@ def test_a_norm_for_each_head_differs_only_by_the_order_of_its_sum(case, kernel_
     for name, tensor in actual.items():
         assert (steps_apart(tensor, expected[name]) > 0).float().mean() < 1e-3, name
     torch.testing.assert_close(actual["queries"], expected["queries"], rtol=2**-7, atol=2**-6)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"size": 64, "heads": (16, 16), "wide": True, "batch": 1},
+        {"lead_tokens": 2, "tokens": 1, "size": 24, "interleaved": True, "halved": True},
+        {"lead_tokens": 1, "tokens": 2, "size": 128, "heads": (9, 9), "batch": 1, "interleaved": True, "normed": True},
+    ],
+    ids=str,
+)
+def test_with_no_cache(case, kernel_device):
+    op = make_rotate(**case, device=kernel_device)
+    with running_kernels(kernel_device):
+        actual, expected = call(op), reference.rotate(op)
+    for name, tensor in actual.items():
+        assert (steps_apart(tensor, expected[name]) > 0).float().mean() <= 1e-3 * case.get("normed", 0), name
+        torch.testing.assert_close(tensor, expected[name], rtol=2**-7, atol=2**-6)
+
+
+@pytest.mark.gpu
+def test_with_no_cache_at_the_sizes_of_flux():
+    case = {"size": 128, "heads": (24, 24), "batch": 2, "interleaved": True, "normed": True, "wide": True}
+    test_with_no_cache({"lead_tokens": 512, "tokens": 4096, **case}, "cuda")
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("normed", [False, True])
+def test_the_ops_with_no_cache_pass_opcheck(normed, device):
+    assert calls.passes_opcheck(make_rotate(2, device=device, normed=normed))
+
+
+def test_leads_that_do_not_fit():
+    op = make_rotate(2)
+    with pytest.raises(ValueError, match="leads must have shape"):
+        call(replace(op, leads=op.leads[::-1]))
+    with pytest.raises(ValueError, match="cos must broadcast"):
+        call(replace(op, leads=[]))
 
 
 def test_negative_places_count_from_the_end(kernel_device):

@@ -52,6 +52,11 @@ def _act(x, function, gated=True, **changes):
     return Activation(x, function, _another(x) if gated else None, activated_dtype=x.dtype, dtype=x.dtype, **changes)
 
 
+def _clamped_quick_gelu(x):
+    rounded = _rounding(x).removeprefix("; ") or "abs"  # of a sigmoid, which it leaves as it is
+    return f"min x 2.0; mul v0 1.702; sigmoid v1; {rounded} v2; mul v0 v3; add up 1.0; mul v4 v5"
+
+
 PRODUCERS = {
     "none": lambda x: RowOp(Producer(x)),
     "norm": lambda x: RowOp(_rms(x)),
@@ -72,8 +77,10 @@ PRODUCERS = {
     "gated_gelu": lambda x: RowOp(_act(x, "gelu")),
     "gated_gelu_tanh": lambda x: RowOp(_act(x, "gelu_tanh")),
     "gelu": lambda x: RowOp(_act(x, "gelu", gated=False)),
-    "gelu_tanh_op_by_op": lambda x: RowOp(_act(x, "gelu_tanh", gated=False, inner_dtype=x.dtype)),
+    "clamped_quick_gelu": lambda x: RowOp(_act(x, _clamped_quick_gelu(x))),
     "relu2": lambda x: RowOp(_act(x, "relu2", gated=False)),
+    "gated_add_layer_norm": lambda x: RowOp(_layer(x), add=_add(x, gate=_weight(x), gated_dtype=x.dtype)),
+    "lead_and_gelu_tanh": lambda x: RowOp(_act(x, "gelu_tanh", gated=False, lead=_another(x)[..., :256].clone())),
 }
 
 

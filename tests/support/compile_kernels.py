@@ -18,11 +18,23 @@ from support.experts import SILU, make_experts, real_layer
 from support.interpreter import kernels_on_the_cpu, run_row_kernel
 from support.matmul import make_matmul
 from support.paging import make_latent, make_paged
-from support.rope import make_rope
+from support.rope import make_rope, make_rotate
 from support.weight_only import make_linear
 from torchweld._ir.gpus import NAMED, Gpu
 from torchweld._ir.operands import mapped
-from torchweld._ir.specs import Activate, Adapter, AttentionOp, ExpertsOp, LinearOp, Lora, LoraOp, MatmulOp, RouterOp
+from torchweld._ir.specs import (
+    Activate,
+    Activation,
+    Adapter,
+    AttentionOp,
+    ExpertsOp,
+    LinearOp,
+    Lora,
+    LoraOp,
+    MatmulOp,
+    RouterOp,
+    RowOp,
+)
 from torchweld._kernels.all_reduce.plan import BUFFER_BYTES, AllReduceKernel, signal_peers
 from torchweld._kernels.common.launcher import Launcher
 
@@ -169,6 +181,20 @@ def build_rope(arch):
     for case in ({"halved": True}, {"tokens": 5, "normed": True, "size": 80, "rotated": 40, "fp8": arch != "sm_80"}):
         for kernel in build_op(make_rope(**case), gpu):
             yield {"name": kernel.name}
+
+
+def build_rotate(arch):
+    """As in Flux's double-stream blocks, and in Wan."""
+    gpu, case = use_absent_gpu(arch), {"size": 128, "heads": (24, 24), "interleaved": True, "wide": True}
+    for op in make_rotate(2, normed=True, **case), make_rotate(halved=True, strided=True, **case):
+        (kernel,) = build_op(op, gpu)
+        yield {"name": kernel.name, "spilled_bytes": spilled_bytes(kernel) if arch == "sm_90" else 0}
+
+
+def build_formula(arch, formula):
+    gpu, x = use_absent_gpu(arch), activations(2, 4096)
+    op = RowOp(Activation(x, formula, x, dtype=x.dtype), EPILOGUES["int8_token"](x))
+    yield from ({"bytes": len(kernel.kernel)} for kernel in build(run_row_kernel, op, empty_outputs(op), gpu))
 
 
 def build_attention(arch):

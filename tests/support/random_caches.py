@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from support import rotations
 from support.cases import activations, norm_weight
 from support.random_graphs import FP8, MEMORIES
 
@@ -46,42 +47,55 @@ class CacheProgram:
     dtype: torch.dtype = torch.float32
     weight_dtype: torch.dtype = torch.float32
     dynamic: str = "none"
+    spelling: str = "rotate half"
+    width: int | None = None  # that is rotated, if not all
+    rotates_first: bool = False  # before the heads are moved in front of the tokens
+    write: str = "by index"
 
     def inputs(self, more_tokens=0, data=0, device="cpu"):
         torch.manual_seed(data)
         qkv = activations(BATCH, self.tokens, HEADS + 2 * KEY_HEADS, SIZE, dtype=self.dtype, device=device)
         caches = [activations(BATCH, KEY_HEADS, SLOTS, SIZE, dtype=self.dtype, device=device) for _ in "kv"]
         caches = [each.to(FP8).view(torch.uint8) if self.holds_codes else each for each in caches]
-        angles = 9 * torch.rand(BATCH, 1, self.tokens, SIZE, device=device)
+        angles = 9 * torch.rand(BATCH, 1, self.tokens, (self.width or SIZE) // 2, device=device)
+        tables = rotations.SPELLINGS[self.spelling][1](
+            angles.transpose(1, 2) if self.rotates_first else angles, self.dtype
+        )
         return (
             *MEMORIES[self.memory](*caches),
             MEMORIES[self.input_memory](qkv, qkv)[1],
-            *(each.to(self.dtype) for each in (angles.cos(), angles.sin())),
             norm_weight(SIZE, self.weight_dtype, device),
             torch.randperm(BATCH, device=device),
             torch.randperm(SLOTS // 2, device=device)[:2],
+            *tables,
         )
 
     def fitted(self):
-        def rotated(x, cos, sin, weight):
-            x = (F.rms_norm(x, [SIZE], weight.to(x.dtype), 1e-2) if self.is_normed else x).transpose(1, 2)
-            return x * cos + torch.cat([-x[..., SIZE // 2 :], x[..., : SIZE // 2]], -1) * sin
+        def rotated(x, tables, weight):
+            x = F.rms_norm(x, [SIZE], weight.to(x.dtype), 1e-2) if self.is_normed else x
+            if self.rotates_first:
+                return rotations.rotated(self.spelling, x, tables, self.width).transpose(1, 2)
+            return rotations.rotated(self.spelling, x.transpose(1, 2), tables, self.width)
 
-        def write(cache, new, rows, slots):
+        def write(cache, new, unwritten, rows, slots):
             new = (new.float() / 0.02).clamp(-448, 448).to(FP8).view(torch.uint8) if self.holds_codes else new
-            if self.tokens == 1:
+            if self.write == "by slice":
+                cache[:, :, 1 : 1 + self.tokens] = new
+            elif self.write == "none":
+                unwritten.append(new)
+            elif self.tokens == 1:
                 cache[rows, :, slots] = new[:, :, 0]
             else:
                 cache.index_copy_(2, slots, new)
 
-        def function(keys, values, qkv, cos, sin, weight, rows, slots):
+        def function(keys, values, qkv, weight, rows, slots, *tables):
             keys, values = CACHES[self.caches](keys, values)
             old, queries = values.clone(), []
             for layer in range(self.layers):
                 q, k, v = (qkv * 2 if layer else qkv).split([HEADS, KEY_HEADS, KEY_HEADS], 2)
-                queries.append(rotated(q, cos, sin, weight))
-                places = rows, slots.flip(0) if layer else slots
-                write(keys, rotated(k, cos, sin, weight), *places)
+                queries.append(rotated(q, tables, weight))
+                places = queries, rows, slots.flip(0) if layer else slots
+                write(keys, rotated(k, tables, weight), *places)
                 write(values, v.transpose(1, 2), *places)
             return *queries, *ENDINGS[self.ending](qkv, keys, values, old)
 
@@ -102,4 +116,8 @@ CACHE_PROGRAMS = st.builds(
     holds_codes=st.booleans(),
     dtype=_DTYPES,
     weight_dtype=_DTYPES,
+    spelling=st.sampled_from(list(rotations.SPELLINGS)),
+    width=st.sampled_from([None, None, SIZE // 2]),
+    rotates_first=st.booleans(),
+    write=st.sampled_from(["by index", "by index", "by slice", "none"]),
 )

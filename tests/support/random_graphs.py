@@ -79,14 +79,21 @@ ACTIVATIONS = {
     "gated gelu": lambda x, y, w, s: y * F.gelu(x, approximate="tanh"),
     "gelu by hand": lambda x, y, w, s: x * 0.5 * (1 + torch.erf(x * 0.5**0.5)),
     "relu2": lambda x, y, w, s: x.relu().square(),
+    "relu": lambda x, y, w, s: x.relu(),
+    "quick gelu": lambda x, y, w, s: x * torch.sigmoid(1.702 * x),
+    "another's sigmoid": lambda x, y, w, s: x * torch.sigmoid(y),
+    "leaky": lambda x, y, w, s: F.leaky_relu(x, 0.25) - y,
+    "clamped": lambda x, y, w, s: x.clamp(max=1.5).tanh() * (y.clamp(-1, 1) + 1),
+    "three tensors": lambda x, y, w, s: F.silu(x + y) * x.flip(-1),
+    "after other columns": lambda x, y, w, s: torch.cat([y[..., :32], F.gelu(x)], -1),
 }
 NEAR_PRODUCERS = {
     "eps outside": lambda x, y, w, s: (x / (_mean_square(x).sqrt() + EPS)).to(x.dtype),
     "another's norm": lambda x, y, w, s: (y * torch.rsqrt(_mean_square(x) + EPS)).to(x.dtype),
     "norm of columns": lambda x, y, w, s: (x * torch.rsqrt(_mean_square(x, -2) + EPS)).to(x.dtype),
     "gated norm": lambda x, y, w, s: _normed(x) * y,
-    "quick gelu": lambda x, y, w, s: x * torch.sigmoid(1.702 * x),
-    "another's sigmoid": lambda x, y, w, s: x * torch.sigmoid(y),
+    "a broadcast gate": lambda x, y, w, s: F.silu(x) * y[:1],
+    "before other columns": lambda x, y, w, s: torch.cat([F.gelu(x), y[..., :32]], -1),
 }
 EPILOGUES = {
     "per token": lambda x, y, w, s: _per_token(x),
@@ -119,6 +126,9 @@ ADDS = {
     "add": lambda x, y, w, s: x + y,
     "scaled add": lambda x, y, w, s: y + x * 0.25,
     "fp32 add": lambda x, y, w, s: [(total := x.float() + y.float()).to(x.dtype), total],
+    "gated add": lambda x, y, w, s: y + x * y[..., :1, :],
+    "gated by a vector": lambda x, y, w, s: (y.float() + w * x).to(x.dtype),
+    "gated by position": lambda x, y, w, s: y + x * y[:1],
     "add with alpha": lambda x, y, w, s: torch.add(x, y, alpha=2),
     "broadcast add": lambda x, y, w, s: x + y[:1],
 }

@@ -55,9 +55,19 @@ def _size_node(before: Node, size: int, tensors: list[Node]) -> Node | None:
     return None
 
 
+def _insert_size(before: Node, node: Node, axis: int) -> Node | int:
+    return facts.fixed(facts.shape(node)[axis]) or insert(before, walk.aten.sym_size.int, node, axis)
+
+
+def insert_flatten(before: Node, node: Node, axis: int) -> Node:
+    """A dense `node` whose axes from `axis` on, which are fixed, have become one."""
+    sizes = [*(_insert_size(before, node, at) for at in range(axis)), int(facts.product(facts.shape(node)[axis:]))]
+    return insert(before, walk.aten.view.default, node, sizes)
+
+
 def insert_range(before: Node, start: Node | int, like: Node, axis: int) -> Node:
     """Whole numbers from `start`, one for each place along an axis of `like`."""
-    count = facts.fixed(facts.shape(like)[axis]) or insert(before, walk.aten.sym_size.int, like, axis)
+    count = _insert_size(before, like, axis)
     settings = {"dtype": torch.int64, "device": facts.device(like), "requires_grad": False}
     with facts.value(like).fake_mode:
         return insert(before, torch.ops.prims.iota.default, count, start=start, step=1, **settings)

@@ -13,7 +13,7 @@ from torchweld._compiler.passes.launches import Launch, grouped, insert_launches
 from torchweld._compiler.passes.reporting import ReportingPass
 from torchweld._compiler.recognize import activation, idioms, linear, matmul
 from torchweld._compiler.recognize.notes import Notes
-from torchweld._compiler.recognize.records import Declined, Product, check_enabled
+from torchweld._compiler.recognize.records import Declined, Expected, Product, check_enabled
 from torchweld._ir.specs import Activate, Activation, Linear, LinearOp, Matmul, MatmulOp, Quantize, Weight
 from torchweld._ops.linear_family import kind_of
 from torchweld._ops.rows import ROWS
@@ -78,7 +78,7 @@ class _ProductPass(ReportingPass):
                     "quantize both alike, with one scale tensor if it is static",
                 )
         if not all(walk.only_feeds(each, {node}) for each in sources):
-            raise Declined("other code reads the same product")
+            raise Expected("other code reads the same product")
         if facts.is_tensor(node) and not facts.is_dense(node):
             raise Declined("the activation's result is not laid out row by row")
         activate = Activate(act.function, act.inner_dtype, act.activated_dtype, act.dtype)

@@ -81,6 +81,8 @@ class _Planner:
                 "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed",
                 "use one of those sizes, and fix the width with torch._dynamo.mark_static",
             )
+        if isinstance(getattr(self.findings.producers.get(walk.origin(group.value)), "spec", None), Norm):
+            return Declined("a view cuts or reorders the rows after their norm", "take that view before the norm")
         # Only after an op that works value by value could the quantization have had a neighbour.
         kind = Declined if walk.is_elementwise(walk.origin(group.value)) else Expected
         return kind(f"the value comes from {wording.origin(group.value)}, not from a norm or an activation")
@@ -91,7 +93,7 @@ class _Planner:
         with self.notes.attempt(wording.fusion_name(stage.spec, None), stage.root):
             if isinstance(stage.spec, Norm) and (why := norm.why_unread(stage.output)):
                 raise Declined(why)
-            raise _why_unread(stage.output, bool(self.findings.consumers))
+            raise _why_unread(stage, bool(self.findings.consumers))
 
     def join(self, groups: list[Group]) -> None:
         """Fuses one producer with one of the groups that read it."""
@@ -176,12 +178,14 @@ class _Planner:
         return place(rows, group, self.position)
 
 
-def _why_unread(value: Node, has_quantized_layers: bool) -> Declined:
-    readers, lack = walk.readers(value), "no quantization or pad reads its output"
+def _why_unread(stage: Produced, has_quantized_layers: bool) -> Declined:
+    readers, lack = walk.readers(stage.output), "no quantization or pad reads its output"
     if layers := [each for each in readers if walk.is_call(each, *walk.MATMULS)]:
-        if has_quantized_layers and not walk.reaches(layers, _multiplies):
-            return Expected(f"{lack}: the last layer reads it, and that is not quantized")
-        return Declined(f"{lack}: the layer that reads it is not quantized", "quantize that layer, unless it is a head")
+        reason = f"{lack}: the layer that reads it is not quantized"
+        # Quantizers leave out a head, and some MLPs' second layer, such as T5's.
+        if has_quantized_layers and (isinstance(stage.spec, Activation) or not walk.reaches(layers, _multiplies)):
+            return Expected(reason)
+        return Declined(reason, "quantize that layer, unless it is a head")
     if any(each.op == "output" for each in readers) and (line := remarks.GRAPH_BREAK.get()):
         return Declined(
             f"{lack}: the graph breaks first, at {line}", "remove the break; fullgraph=True says what it is"

@@ -25,6 +25,7 @@ from torchweld._ops.attention import ATTENTION
 from torchweld._ops.rope import ROPE
 
 _NAME = "rope_cache"
+_WRITES = (aten.index_put.default, aten.copy.default, aten.slice_scatter.default)
 _Heads = tuple[Any, int]  # a node, or a producer of one, and its axis of tokens: 1 or 2
 
 
@@ -123,7 +124,7 @@ def _check_is_stored(output: Node) -> None:
             if walk.is_call(user, aten.cat.default) and walk.arguments(user)["dim"] % 4 in (1, 2):
                 raise Declined(reason, "use a static cache")
             if user.op != "output" and facts.is_tensor(user):
-                raise Expected(reason)
+                raise (Declined if user.target in _WRITES else Expected)(reason)
 
 
 def _plan(
@@ -132,7 +133,7 @@ def _plan(
     queries, keys = pair = pair[::-1] if _writes_of(pair[0], found) else pair
     if _writes_of(queries, found):
         raise Declined("its queries are cached as well as its keys")
-    writes, shapes = _writes_of(keys, found), [facts.shape(each.x) for each in pair]
+    writes, shapes = _writes_of(keys, found), [facts.shape(each.output) for each in pair]
     angles = [(1, 1, 1, *facts.shape(each))[-4:] for each in (keys.spec.cos, keys.spec.sin)]
     path = _path(writes[0].new, writes[0].axis) if writes else {}
     axes = [path[keys.output]] if writes else [1, 2] if facts.equal(shapes[0][1], 1) else [2, 1]
@@ -192,6 +193,8 @@ def _insert(fusion: _Fusion, position: dict[Node, int], slices: dict[object, Nod
 
     def by_head(node: Node, axis: int, part: int | None = None) -> Node:
         node = copies.get(node, node)
+        if len(facts.shape(node)) > 4:  # queries or keys that lie in pairs
+            node = edit.insert_flatten(before, node, 3)
         if part is not None:
             node = edit.insert(before, aten.select.int, edit.insert(before, aten.view_as_real.default, node), -1, part)
         while axis == 1 and len(facts.shape(node)) < 4:

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from torchweld._compiler.graph import facts
+from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize.columns import Column, Sum, Tracer, head_of, starts_a_sum
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._ir.specs import Rotation
 
 
 class Rotated(NamedTuple):
-    """`output` is the rotation of `x`. Both have four axes, with the heads before or after the tokens."""
+    """`output` is the rotation of `x`. It has four axes, with the heads before or after the tokens."""
 
     spec: Rotation[Node]
     parts: tuple[int | None, ...]  # of the cos and the sin, if those are complex
-    x: Node
+    x: Node  # has the same first three axes
     output: Node
 
 
@@ -42,14 +43,12 @@ def _rotation(node: Node, trace: Tracer) -> Rotated | None:
     dtypes = {each[1:] if isinstance(each, Sum) else None for each in columns[:count]}
     if count % 2 or len(dtypes) > 1 or not isinstance(columns[0], Sum) or columns[0].dtype != facts.dtype(node):
         return None
+    if node.target == aten.copy.default:  # it stands for a part of the tensor that is written to
+        return None
     starts = {column for term in columns[0].terms for column, _ in term}
     for x, own in trace.known.items():
-        if (
-            isinstance(own[0], Column)
-            and own[0] in starts
-            and facts.same_shape(x, node)
-            and own[count:] == columns[count:]
-        ):
+        starts_alike = isinstance(own[0], Column) and own[0] in starts and len(own) == len(columns)
+        if starts_alike and own[count:] == columns[count:] and (facts.same_shape(x, node) or facts.is_dense(x)):
             for interleaved, repeats in itertools.product((False, True), (1, 2)):
                 angles = _angles(own[:count], columns[:count], interleaved, repeats)
                 if angles and all(facts.equal(facts.width(each) * repeats, count) for each, _ in angles):
