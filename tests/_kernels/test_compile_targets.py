@@ -18,7 +18,7 @@ SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 6
 _PAIRED = zip(PRODUCERS, itertools.cycle([name for name in EPILOGUES if name not in ("none", "pad")]))
 PARTS = [[*cell, 4096] for cell in (*_PAIRED, ("add_norm", "none"), ("norm", "pad"))]
 TILINGS = [["add_layer_norm", "int8_token", width] for width in (1, 64, 769, 8192, 40000)]
-TILINGS += [["gated_silu", "int8_token", 28672]]
+TILINGS += [["gated_silu", "int8_token", 28672], ["gated_gelu", "int8_token", 2624]]
 TILINGS += [["gated_silu", epilogue, 14336] for epilogue in ("int8_token", "int8_group32", "pad")]
 
 

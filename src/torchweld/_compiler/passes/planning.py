@@ -81,11 +81,13 @@ class _Planner:
                 "a view regroups the rows; a group's size must be 32, 64 or 128, and the width fixed",
                 "use one of those sizes, and fix the width with torch._dynamo.mark_static",
             )
-        if isinstance(getattr(self.findings.producers.get(walk.origin(group.value)), "spec", None), Norm):
+        origin = walk.origin(group.value)
+        if isinstance(getattr(self.findings.producers.get(origin), "spec", None), Norm):
             return Declined("a view cuts or reorders the rows after their norm", "take that view before the norm")
-        # Only after an op that works value by value could the quantization have had a neighbour.
-        kind = Declined if walk.is_elementwise(walk.origin(group.value)) else Expected
-        return kind(f"the value comes from {wording.origin(group.value)}, not from a norm or an activation")
+        # Elementwise code could have had the quantization in its kernel, and attention one that needs no whole row.
+        source, needs_rows = wording.origin(origin), getattr(group.spec, "granularity", None) in ("token", "tensor")
+        kind = Declined if walk.is_elementwise(origin) or (source == "attention" and not needs_rows) else Expected
+        return kind(f"the value comes from {source}, not from a norm or an activation")
 
     def unread(self, stage: Produced) -> None:
         if any(calls.family_of(user) is LINEAR for user in walk.readers(stage.output)):

@@ -104,7 +104,7 @@ def describe_replacement(attention: Attended) -> str:
 
 
 def origin(node: Node) -> str:
-    if (node := walk.origin(node)).op != "call_function":
+    if node.op != "call_function":
         return "outside the graph"
     if walk.is_call(node, *_compat.ATTENTIONS) or calls.family_of(node) is ATTENTION:
         return "attention"

@@ -22,8 +22,10 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _tanh_beside_one(x: tl.tensor) -> tl.tensor:
     """Near zero, it is precise only once 1 is added to it."""
-    tail = sigmoid(tl.abs(x) * -2.0) * 2.0  # 1 - |tanh|, precise where that is small
-    return tl.where(x < 0, tail - 1.0, 1.0 - tail)
+    root = tl.rsqrt(1.0 + tl.exp2(tl.abs(x) * (2 * LOG2_E)))
+    magnitude = tl.fma(root * root, -2.0, 1.0)  # twice the square is 1 - |tanh|, precise where that is small
+    sign = x.to(tl.int32, bitcast=True) & -(2**31)
+    return (magnitude.to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -65,6 +65,9 @@ def _pass_on(
     # Spare threads repeat the last head, which needs no mask.
     heads = tl.minimum(part * shape.heads + tl.arange(0, shape.heads), stream.heads - 1)[:, None]
     columns = tl.arange(0, shape.block)[None, :]
+    if not shape.cached:
+        # Each head then loads its own angles and weights, which spares them a trip through shared memory.
+        columns = tl.broadcast_to(columns, [shape.heads, shape.block])
     tile, rows = Tile(heads, columns, 0, columns < shape.size, 0), row_of(stream.x, batch, heads, own_index)
     scalar = None if stream.operand is None else tl.load(stream.operand).to(tl.float32)
     if stream.is_rotated:

@@ -7,9 +7,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from torchweld._ir.formulas import parse
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
-from torchweld._ir.specs import Quantize, RowOp
+from torchweld._ir.specs import Activation, Quantize, RowOp
 from torchweld._kernels.common import epilogues, producers
 from torchweld._kernels.common.launcher import ALIGNMENT, Count, Launcher, identity, launch_options
 from torchweld._kernels.common.operands import cdiv, constants, pointer
@@ -63,8 +64,9 @@ def bind(op: RowOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> Iterator[
     read = [(rows, x.shape[-1]) for rows in (reader.x, reader.residual, *others) if rows]
     operands, widths = zip(*read, *([(reader.lead, lead.shape[-1])] if lead else []), strict=True)
     may_prefetch = gpu.dependent_launch and not any(each % _PREFETCHABLE_WIDTHS for each in widths)
+    is_costly = isinstance(op.producer, Activation) and any(line.op == "erf" for line in parse(op.producer.function))
     for sink, finish, needs_amax in epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, gpu):
-        tiles = tiling.choose(width, vector, sums > 0, needs_amax)
+        tiles = tiling.choose(width, vector, sums > 0, needs_amax, is_costly)
         slices = cdiv(width, tiles.chunks * tiles.block) if tiles.chunks else 1
         prefetches = may_prefetch and (lead is None or slices == 1)  # a slice starts elsewhere in each operand
         shape = _Shape(

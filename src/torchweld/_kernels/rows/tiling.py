@@ -31,8 +31,8 @@ class Tiling(NamedTuple):
     rows_ahead: int = 0  # each prefetches the row that is this much further on
 
 
-def choose(width: int, vector: int, has_sums: bool, needs_amax: bool) -> Tiling:
-    """`vector` is the number of input elements in a 16-byte load."""
+def choose(width: int, vector: int, has_sums: bool, needs_amax: bool, is_costly: bool = False) -> Tiling:
+    """`vector` is the number of input elements in a 16-byte load. A costly producer takes longer than its loads."""
     if width <= _SLICE // 2:
         block = next_power_of_2(width)
         return Tiling(_SLICE // max(block, vector), block, 1, _FEWEST_THREADS)
@@ -48,6 +48,9 @@ def choose(width: int, vector: int, has_sums: bool, needs_amax: bool) -> Tiling:
 
     wanted = cdiv(width, _COLUMNS_PER_THREAD_WITH_SUMS if has_sums else _COLUMNS_PER_THREAD)
     tiling = whole_rows(min(max(next_power_of_2(wanted), _FEWEST_THREADS), _MOST_THREADS))
+    if is_costly and _FEWEST_THREADS < tiling.threads < _MOST_THREADS:
+        # Columns past the row's end cost as many instructions as the others. This rule was counted, not timed.
+        return min(tiling, whole_rows(tiling.threads // 2), key=lambda each: each.block * each.chunks)
     if has_sums or tiling.threads < _MOST_THREADS:
         return tiling
     # Few such programs fit on a multiprocessor, and memory idles while they all compute.
