@@ -24,7 +24,7 @@ from torchweld.passes import FusionPass
 
 SAMPLES = os.environ.get("TORCHWELD_SAMPLE_CHECKPOINTS")
 TOKENS = torch.randint(256, (4, 10), generator=torch.Generator().manual_seed(0))
-FUSED, FUSED_WITH_STATIC_SCALES = in_layers(2), in_layers(2, "attention_quant")
+FUSED, FUSED_WITH_STATIC_SCALES = in_layers(2, "rope_cache"), in_layers(2, "attention_quant", "rope_cache")
 # A GPU sums in another order than the CPU that it is compared with, which flips a code in some tokens and moves them
 # by up to 2%. Leaving out the quantization moves them by 8% or more.
 TOLERANCE = {"cpu": 1e-4, "cuda": 0.04}
@@ -84,7 +84,7 @@ def test_a_model_compiles_in_one_graph_and_fuses(kind, name, device, tmp_path):
     backend = entry.uncompiled if device == "cpu" else "torchweld"
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)(TOKENS.to(device)).logits
-    assert rewrites(report) == (in_layers(1, "attention_quant") if "static" in name else in_layers(1))
+    assert rewrites(report) == in_layers(1, "rope_cache", *["attention_quant"] * ("static" in name))
     assert typical_error(logits, model(TOKENS.to(device)).logits) < TOLERANCE[device]
 
 
@@ -248,5 +248,7 @@ def test_checkpoints_that_the_vendors_tools_wrote(name, layout, device):
     with _report.collecting() as report:
         logits = torch.compile(model, backend=backend, fullgraph=True)(tokens.to(device)).logits
     is_static = layout is not None or "static" in name
-    assert rewrites(report) == ({} if name == "bf16" else FUSED_WITH_STATIC_SCALES if is_static else FUSED)
+    assert rewrites(report) == (
+        {"rope_cache": 2} if name == "bf16" else FUSED_WITH_STATIC_SCALES if is_static else FUSED
+    )
     assert typical_error(logits, expected) < TOLERANCE[device]

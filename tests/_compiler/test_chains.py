@@ -46,7 +46,7 @@ CHAINS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(chain=["gpt-oss", "elu", "mish", "softsign", "mixed dtypes"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("chain", CHAINS)
 @torch.no_grad()
@@ -132,7 +132,7 @@ def nearly_eager(compiled, eager, x):
     assert relative_error(compiled(x), eager(x)) < 0.01
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(quant=["fp8-block", "int4"], cut=["chunk", "up first"])
 @pytest.mark.parametrize("cut", HALVES)
 @pytest.mark.parametrize("quant", ["fp8", "fp8-block", "int8", "int4", None])
 def test_the_halves_of_a_merged_projection_are_its_gate_and_up(quant, cut, kernel_device):
@@ -161,6 +161,12 @@ def test_other_parts_of_a_product_stay_with_the_row_kernel(cut, hidden):
     )
     assert (result.report.counts["act_quant"], result.report.counts["matmul_act"]) == (1, 0)
     assert [each.suggestion for each in result.report.missed] == ["give gate and up a weight each"]
+
+
+def test_a_product_that_gates_itself_stays_with_the_row_kernel():
+    first = merged(None, "fp8", "cpu").first
+    function = lambda x: ops.act_quant(y := first(x), "silu", ops.Quant(), up=y)  # noqa: E731
+    assert rewrite(function, activations(3, 128), passes=entry.pipeline(())).report.counts["matmul_act"] == 0
 
 
 @pytest.mark.full

@@ -33,7 +33,7 @@ def quantized(name, batch, device):
     return model, tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
 
 
-@pytest.mark.sweep(name=["flux", "sliced_decoder"], batch=[2])
+@pytest.mark.sweep(name=["flux"], batch=[2])
 @pytest.mark.parametrize("batch", [1, 2, 3])
 @pytest.mark.parametrize("name", FUSED)
 def test_nothing_is_missed_and_verify_passes(name, batch, device):

@@ -95,6 +95,7 @@ def fuse(function, *args, disable=(), dynamic=None):
         ({}, 5, "RoPE + cache write"),
         ({"rotate": by_chunks, "write": at_rows}, 1, "RoPE + cache write"),
         ({"rotate": in_fp32}, 1, "RoPE + cache write"),
+        ({"rotate": lambda *parts: rotated(*parts).contiguous()}, 3, "RoPE + cache write"),
         ({"write": as_codes}, 4, "RoPE + static FP8 + cache write"),
         ({"norm": lambda x: F.rms_norm(x, [SIZE])}, 2, "RMSNorm of each head + RoPE + cache write"),
     ],

@@ -13,13 +13,13 @@ from torchweld import nn
 def test_a_transformers_llama_is_explained_layer_by_layer(llama_folder):
     model = torchweld.load(llama_folder, quant="fp8", device="cpu")
     report = torchweld.explain(model, input_ids=torch.tensor([[1, 2, 3]]))
-    assert report.counts == in_layers(3)
+    assert report.counts == in_layers(3, "rope_cache")
     fused_norms = [remark for remark in report.fused if remark.fusion == "norm_quant"]
     norms = ("input_layernorm", "post_attention_layernorm")
     assert [remark.module for remark in fused_norms] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
     assert [remark.reason.startswith("add") for remark in fused_norms] == [False] + [True] * 5
-    assert all("modeling_llama.py:" in remark.source for remark in fused_norms + report.missed)
-    assert {remark.module.rpartition(".")[2] for remark in report.missed} == {"self_attn", "norm"}
+    assert all("modeling_llama.py:" in remark.source for remark in fused_norms + report.expected)
+    assert ({remark.module.rpartition(".")[2] for remark in report.expected}, report.missed) == ({"norm"}, [])
     assert "model.layers.*.post_attention_layernorm" in str(report)
 
 
@@ -27,10 +27,10 @@ def test_json_holds_every_remark():
     report = torchweld.explain(ThreeNorms(64, 1e-5, torch.float16, "cpu"), torch.randn(7, 64).half())
     fields = json.loads(report.to_json())
     assert fields["counts"] == {"norm_quant": 2, "matmul": 2}
-    modules = [remark["module"] for remark in fields["fused"] + fields["missed"]]
+    modules = [remark["module"] for remark in fields["fused"] + fields["missed"] + fields["expected"]]
     assert modules == ["norms.0", "norms.1", "", "", "norms.2"]
-    assert set(fields["missed"][0]) == {"fusion", "module", "source", "reason", "suggestion"}
-    assert "models.py:" in fields["missed"][0]["source"]
+    assert set(fields["expected"][0]) == {"fusion", "module", "source", "reason", "suggestion"}
+    assert "models.py:" in fields["expected"][0]["source"]
 
 
 def test_needs_no_cpp_compiler():

@@ -17,7 +17,7 @@ def evaluate(formula: str, x: Tensor, up: Tensor | None = None) -> Tensor:
     """In fp32."""
     values: dict[Any, Any] = {"x": x.float(), "up": None if up is None else up.float()}
     for index, (op, operands) in enumerate(parse(formula)):
-        given = [values[each] if isinstance(each, str) else each for each in operands]
+        given: list[Any] = [values[each] if isinstance(each, str) else each for each in operands]
         if op in ARITHMETIC:
             result = ARITHMETIC[op](given[0], given[1] if len(given) > 1 else None)
         else:

@@ -68,7 +68,7 @@ def insert_flatten(before: Node, node: Node, axis: int) -> Node:
 def insert_range(before: Node, start: Node | int, like: Node, axis: int) -> Node:
     """Whole numbers from `start`, one for each place along an axis of `like`."""
     count = _insert_size(before, like, axis)
-    settings = {"dtype": torch.int64, "device": facts.device(like), "requires_grad": False}
+    settings: dict[str, Any] = {"dtype": torch.int64, "device": facts.device(like), "requires_grad": False}
     with facts.value(like).fake_mode:
         return insert(before, torch.ops.prims.iota.default, count, start=start, step=1, **settings)
 

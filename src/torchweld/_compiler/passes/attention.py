@@ -100,4 +100,6 @@ def _check_scheme(quant: Quantize[Node], spec: Attention[Node]) -> None:
 
 def _check_several_queries(quant: Quantize[Node], spec: Attention[Node]) -> None:
     if not fits_in_a_head(quant, facts.fixed(facts.width(spec.queries)) or 0):
-        raise Expected("with several queries, only static scales and groups within a head fuse", "use a static scale")
+        # With pages, decode gains from the fusion that prefill then lacks.
+        kind = Declined if spec.paging else Expected
+        raise kind("with several queries, only static scales and groups within a head fuse", "use a static scale")

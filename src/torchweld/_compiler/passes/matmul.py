@@ -64,7 +64,9 @@ class _ProductPass(ReportingPass):
             return None
         check_enabled("matmul_act", self._disabled)
         members = [found[each] for each in dict.fromkeys(sources)]
-        halves = [] if sources == inputs else [_half(each, members[0]) for each in inputs]
+        halves = (
+            [] if sources == inputs and len(members) == len(inputs) else [_half(each, members[0]) for each in inputs]
+        )
         if halves and (len(members) > 1 or set(halves) != {0, 1}):
             raise Declined(
                 "the activation reads neither whole products nor the two halves of one, in whole blocks of channels",
@@ -101,9 +103,9 @@ def _half(node: Node, product: Product) -> int | None:
     strides = [*(2 * facts.product(sizes[axis:]) for axis in range(1, len(sizes))), 1]
     is_half = facts.equal(2 * width, facts.width(whole)) and facts.equal(2 * facts.numel(node), facts.numel(whole))
     start = facts.fixed(facts.value(node).storage_offset() - facts.value(whole).storage_offset())
-    return (
-        {0: 0, width: 1}.get(start) if is_half and facts.is_dense(whole) and facts.has_strides(node, strides) else None
-    )  # type: ignore[arg-type]
+    if not (is_half and start in (0, width) and facts.is_dense(whole) and facts.has_strides(node, strides)):
+        return None
+    return int(start == width)
 
 
 def _cut(launch: Launch, node: Node, axis: int, rows_in_block: int = 1) -> list[Node]:

@@ -98,7 +98,7 @@ def _normed(x: Node, axis: int, norms: dict[Node, Produced]) -> _Heads | None:
     for node, own_axis in _path(x, axis).items():
         if (found := norms.get(node)) and type(found.spec) is RMSNorm and not (found.add or found.spec.modulations):
             source = next((each for each in walk.descendants(found.spec.x) if facts.same_shape(each, node)), None)
-            return source and (replace(found.spec, x=source), own_axis)
+            return (replace(found.spec, x=source), own_axis) if source else None
     return None
 
 

@@ -64,18 +64,19 @@ def _operand(argument: Any, node: Node) -> Any:
     """A tensor of the shape of `node`, or a number that no device would round. Or else None."""
     if (number := idioms.constant(argument)) is not None:
         return number if facts.dtype(node).itemsize == 4 or number == facts.rounded(number, facts.dtype(node)) else None
-    return argument if facts.is_tensor(argument) and facts.same_shape(argument, node) else None
+    is_condition = node.target == aten.where.self and argument is node.args[0]
+    return argument if (is_condition or idioms.is_float(argument)) and facts.same_shape(argument, node) else None
 
 
 def _silu(node: Node) -> _Operation | None:
     """x / (exp(-x) + 1) in fp32, which a kernel can do with no division."""
-    x, *path = node.args[:2]
+    x, path = walk.operand(node), [walk.operand(node, 1)]
     for target, rest in (aten.add.Tensor, (1,)), (aten.exp.default, ()), (aten.neg.default, ()):
         if not (walk.is_call(last := path[-1], target) and last.args[1:] == rest and not last.kwargs):
             return None
         path.append(last.args[0])
     is_silu = node.target == aten.div.Tensor and path.pop() is x and facts.dtype(last) == torch.float32
-    return _Operation(x, [("silu",)], tuple(path)) if is_silu else None  # type: ignore[arg-type]
+    return _Operation(x, [("silu",)], tuple(path)) if is_silu else None
 
 
 _Region = dict[Node, _Operation | None]
@@ -88,7 +89,7 @@ def _grown(node: Node, region: _Region, inputs: set[Node], stop: Container[Node]
         fresh.remove(node := max(fresh))
         is_private = not region or all(reader in region for reader in walk.readers(node))
         if is_private and node not in stop and (operation := _operation(node)):
-            region = region | dict.fromkeys(operation.members) | {node: operation}
+            region = dict.fromkeys(operation.members) | region | {node: operation}
             inputs, fresh = inputs - {node} | operation.operands, fresh | operation.operands
             # To start with a rounding would only make the input wider.
             if len(inputs) <= 2 and all(map(idioms.is_float, inputs)) and not walk.is_cast(node):

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchweld._compiler.graph import facts
+from torchweld._compiler.graph import facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize.columns import Column, Sum, Tracer, head_of, starts_a_sum
+from torchweld._compiler.recognize.idioms import is_float
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._ir.specs import Rotation
 
@@ -22,14 +23,17 @@ class Rotated(NamedTuple):
 
 
 def rotations(graph: Graph, notes: Notes) -> list[Rotated]:
-    """Each goes as far as only one node reads it: over copies, a rounding, and the columns that were not rotated."""
+    """Each goes as far as only one node reads it: over a rounding, and the columns that were not rotated."""
     trace, holders, found = Tracer(), dict[Node, Node | None](), dict[Node, Rotated]()
     for node in graph.nodes:
         with notes.attempt("rope_cache", node):
             sources = [each for each in node.all_input_nodes if each in holders]
             if (sources or starts_a_sum(node)) and head_of(node) and any(isinstance(each, Sum) for each in trace(node)):
                 earlier = holders[node] = next(filter(None, map(holders.get, sources)), None)
-                if all(len(each.users) == 1 for each in sources if holders[each]) and (own := _rotation(node, trace)):
+                # A copy adds nothing, and may stand for a part of the cache that it writes to.
+                is_copy = node.target == aten.copy.default or (earlier and walk.keeps_order(node))
+                is_only_reader = all(len(each.users) == 1 for each in sources if holders[each])
+                if is_only_reader and not is_copy and (own := _rotation(node, trace)):
                     found.pop(earlier, None)  # type: ignore[arg-type]
                     holders[node], found[node] = node, own
                 elif earlier:
@@ -43,11 +47,9 @@ def _rotation(node: Node, trace: Tracer) -> Rotated | None:
     dtypes = {each[1:] if isinstance(each, Sum) else None for each in columns[:count]}
     if count % 2 or len(dtypes) > 1 or not isinstance(columns[0], Sum) or columns[0].dtype != facts.dtype(node):
         return None
-    if node.target == aten.copy.default:  # it stands for a part of the tensor that is written to
-        return None
     starts = {column for term in columns[0].terms for column, _ in term}
     for x, own in trace.known.items():
-        starts_alike = isinstance(own[0], Column) and own[0] in starts and len(own) == len(columns)
+        starts_alike = isinstance(own[0], Column) and own[0] in starts and len(own) == len(columns) and is_float(x)
         if starts_alike and own[count:] == columns[count:] and (facts.same_shape(x, node) or facts.is_dense(x)):
             for interleaved, repeats in itertools.product((False, True), (1, 2)):
                 angles = _angles(own[:count], columns[:count], interleaved, repeats)

@@ -94,7 +94,7 @@ def rope_kernel(
     q: tl.tuple,
     k: tl.tuple,
     v: "tl.tuple | None",
-    leads: "tl.tuple | None",
+    leads: tl.tuple,  # None unless the shape has leads
     cos: tl.tuple,
     sin: tl.tuple,
     slots: "tl.tensor | None",

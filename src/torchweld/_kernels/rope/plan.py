@@ -94,6 +94,7 @@ class RopeKernel:
         """`outputs` are [batch, tokens, heads, head size]."""
         rotation, (_, heads, _, size), key_heads = op.rotation, op.queries.x.shape, op.keys.x.shape[1]
         queries, self._write, self._first = _stream(op.queries, outputs["queries"], gpu), None, op.queries.x.index
+        streams: tuple[Any, ...]
         if isinstance(op, RopeOp):
             write = self._write = op.write
             keys = _stream(op.keys, outputs.get("keys"), gpu, op.key_quant, write.key_cache, write.is_token_major)

@@ -36,12 +36,11 @@ class Flux:
             )
             config = model.bfloat16().eval().requires_grad_(False).config
             for index in range(self.layers):  # one at a time, so that an FP8 model is never held in 16 bits
-                kind, blocks = flux.FluxTransformerBlock, model.transformer_blocks
-                if index >= doubles:
-                    kind, blocks = flux.FluxSingleTransformerBlock, model.single_transformer_blocks
+                is_double = index < doubles
+                kind = flux.FluxTransformerBlock if is_double else flux.FluxSingleTransformerBlock
                 block = kind(model.inner_dim, self.heads, config.attention_head_dim)
                 prepare(block.bfloat16().eval().requires_grad_(False))
-                blocks.append(block)
+                (model.transformer_blocks if is_double else model.single_transformer_blocks).append(block)
             shapes = {
                 "hidden_states": (side * side, config.in_channels),
                 "encoder_hidden_states": (self.text_tokens, config.joint_attention_dim),
