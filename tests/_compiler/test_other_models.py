@@ -78,7 +78,7 @@ def test_minilm_keeps_its_embeddings_after_quantizing_and_saving(device, tmp_pat
     torchweld.quantize_(model, "fp8").save(str(tmp_path))
     reloaded = library.SentenceTransformer(str(tmp_path), device=device)
     compiled = copy.deepcopy(model)
-    compiled[0].auto_model.compile(backend="torchweld", dynamic=True)
+    compiled.compile(backend="torchweld", dynamic=True)
     with collecting() as report:
         embeddings = [each.encode(SENTENCES, convert_to_tensor=True).float() for each in (model, reloaded, compiled)]
     assert report.counts["norm_quant"] == 12

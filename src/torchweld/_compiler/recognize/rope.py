@@ -33,7 +33,7 @@ def rotations(graph: Graph, notes: Notes) -> list[Rotated]:
                 # A copy adds nothing, and may stand for a part of the cache that it writes to.
                 is_copy = node.target == aten.copy.default or (earlier and walk.keeps_order(node))
                 is_only_reader = all(len(each.users) == 1 for each in sources if holders[each])
-                if is_only_reader and not is_copy and (own := _rotation(node, trace)):
+                if is_only_reader and not is_copy and len(facts.shape(node)) == 4 and (own := _rotation(node, trace)):
                     found.pop(earlier, None)  # type: ignore[arg-type]
                     holders[node], found[node] = node, own
                 elif earlier:
