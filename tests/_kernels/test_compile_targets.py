@@ -18,7 +18,7 @@ SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 6
 _PAIRED = zip(PRODUCERS, itertools.cycle([name for name in EPILOGUES if name not in ("none", "pad")]))
 PARTS = [[*cell, 4096] for cell in (*_PAIRED, ("add_norm", "none"), ("norm", "pad"))]
 TILINGS = [["add_layer_norm", "int8_token", width] for width in (1, 64, 769, 8192, 40000)]
-TILINGS += [["gated_silu", "int8_token", 28672]]
+TILINGS += [["gated_silu", "int8_token", 28672], ["gated_gelu", "int8_token", 2624]]
 TILINGS += [["gated_silu", epilogue, 14336] for epilogue in ("int8_token", "int8_group32", "pad")]
 
 
@@ -57,6 +57,16 @@ def test_every_part_and_tiling_builds_for_other_gpus(producer, epilogue, width, 
     if arch == "sm_80" and not epilogue.startswith(("int8", "none", "pad")):  # it has no FP8
         epilogue = "int8_token"
     assert min(kernel["bytes"] for kernel in built(compile_kernels.build_rows, arch, producer, epilogue, width)) > 0
+
+
+@pytest.mark.sweep(arch=["sm_90"])
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_rope_with_no_cache_and_every_op_of_a_formula_build(arch, built):
+    assert built(compile_kernels.build_rotate, arch) == [{"name": "torchweld_rope", "spilled_bytes": 0}] * 2
+    unary = ("abs", "exp", "expm1", "log", "log1p", "erf", "tanh", "sigmoid", "silu", "sqrt", "float16")
+    lines = ["sub 1.0 x", "div v0 up", "div v1 3.0", "gt v2 0.5", "where v3 v2 -inf", "max v4 up"]
+    lines += [f"{op} v{index}" for index, op in enumerate(unary, len(lines) - 1)]
+    assert min(kernel["bytes"] for kernel in built(compile_kernels.build_formula, arch, "; ".join(lines))) > 0
 
 
 @pytest.mark.sweep(arch=["sm_90", "gfx942"])
