@@ -1,9 +1,12 @@
 """Any elementwise chain as a producer, and as a matmul's epilogue."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support.cases import activations
+from support.calls import call
+from support.cases import activations, make_op
 from support.checks import Contract, relative_error
 from support.graphs import OPS, assert_meets_contract, rewrite
 from support.interpreter import DividingLikeAGpu, interpret, running_kernels
@@ -94,6 +97,14 @@ def test_a_concatenation_of_other_columns_and_a_chain(is_gated, dynamic, device)
     result = rewrite(function, heads, x, dynamic=dynamic, check=assert_meets_contract)
     name = "gated SiLU" if is_gated else "tanh GELU"
     assert (result.fused, result.count(aten.cat)) == ([f"{name} + concatenation + per-token FP8"], 0)
+
+
+@pytest.mark.parametrize("lead", [(3, 8), (4, 0)], ids=str)
+def test_leading_columns_that_do_not_fit_are_an_error(lead, device):
+    op = make_op("lead_and_gelu_tanh", "token", activations(4, WIDTH, device=device))
+    call(op)
+    with pytest.raises(ValueError, match="must have as many rows as x"):
+        call(replace(op, producer=replace(op.producer, lead=activations(*lead, device=device))))
 
 
 @pytest.mark.gpu

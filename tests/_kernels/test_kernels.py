@@ -60,6 +60,10 @@ RAGGED = [
     ("gated_silu", "token"),
     ("gated_silu", "int8_group32"),
     ("none", "tensor"),
+    ("lead_and_gelu_tanh", "fnuz_token"),
+    ("lead_and_gelu_tanh", "int8_group32"),
+    ("gated_gelu", "int8_token"),
+    ("gated_add_layer_norm", "int8_token"),
 ]
 
 

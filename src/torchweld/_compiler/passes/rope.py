@@ -146,7 +146,10 @@ def _plan(
         raise Declined("its queries and keys differ in dtype, in tokens or in head size")
     if not all(facts.fixed(shape[3 - axis]) for shape in shapes):
         raise Declined("the heads are not fixed in number", "fix their number with torch._dynamo.mark_static")
-    outputs, readers = [([each.output], axis) for each in pair], [*queries.output.users]
+    last = queries.output
+    while len(last.users) == 1 and walk.is_call(copy := next(iter(last.users)), aten.clone.default):
+        last = copy
+    outputs, readers = [([last], axis), ([keys.output], axis)], [*last.users]
     if writes:
         outputs[1:], readers = _stored(writes, list(path)[list(path).index(keys.output) :], path, readers, position)
     else:
