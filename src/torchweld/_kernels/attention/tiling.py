@@ -58,6 +58,11 @@ def choose_decode(problem: Problem, gpu: Gpu) -> Tiling:
     stages, programs = 5 if gpu.large_shared_memory else tiling.stages, problem.key_heads * cdiv(problem.rows, FEW_ROWS)
     if programs <= gpu.multiprocessors < 2 * programs:
         return tiling._replace(stages=stages)
+    if gpu.is_measured and problem.itemsize == 2 and not problem.is_fp8:
+        if 2 <= tiling.wanted_splits <= 4:  # shares this long gain more from a second program than it costs to merge
+            tiling = _split(tiling, programs, problem.slots, gpu, resident=2)
+        elif problem.block <= 64 and programs > 2 * gpu.multiprocessors:
+            tiling = tiling._replace(warps=2)
     # Short steps waste little on the ends of ragged sequences, and let several programs share a multiprocessor.
     return tiling._replace(step=min(tiling.step, 64 if problem.is_fp8 else 32), stages=stages)
 
@@ -87,8 +92,8 @@ def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
     return _split(Tiling(FEW_ROWS, step, 4, stages), programs, problem.slots, gpu)
 
 
-def _split(tiling: Tiling, programs: int, slots: int, gpu: Gpu) -> Tiling:
-    wanted = min(max(round(gpu.multiprocessors / programs), 1), _MOST_SPLITS)
+def _split(tiling: Tiling, programs: int, slots: int, gpu: Gpu, resident: int = 1) -> Tiling:
+    wanted = min(max(round(gpu.multiprocessors / programs), 1) * resident, _MOST_SPLITS)
     spares = min(cdiv(slots, LONGEST_SHARE), _MOST_PROGRAMS_WITH_SPARES // programs, _MOST_SPLITS)
     return tiling._replace(splits=max(min(max(wanted, spares), cdiv(slots, tiling.step)), 1), wanted_splits=wanted)
 

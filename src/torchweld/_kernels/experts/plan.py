@@ -124,11 +124,13 @@ def _shares_scales(spec: Experts[Operand], channels: int) -> bool:
 
 
 def _suits_large_tiles(op: ExpertsOp[Operand]) -> bool:
-    """Two stacks' sums take half of the registers. ptxas then spills, but for block FP8's ending and 4 bits."""
+    """Two stacks' sums take half of the registers. ptxas then spills, but for block FP8's ending and 4 bits in bf16."""
     spec, is_alone = op.producer, len(op.producer.weights) == 1
     if spec.format is None:
         return _shares_scales(spec, tiling.LARGE) and (is_alone or op.epilogue is not None)
-    return spec.x.dtype != torch.float32 and (is_alone or BITS[spec.format] == 4)
+    if BITS[spec.format] == 4:
+        return spec.x.dtype == torch.bfloat16
+    return is_alone and spec.x.dtype != torch.float32
 
 
 def problem_of(op: ExpertsOp[Operand]) -> tiling.Problem:

@@ -8,6 +8,7 @@ from torchweld._kernels.common.operands import cdiv, next_power_of_2
 _ROWS = 64  # of a tensor core's tile
 COLUMNS = 16  # and the fewest of its columns
 LARGE = 128  # the pairs and the channels of a large tile
+_LEAST_DEPTH = 1024  # for large tiles; with less, memory idles too long while one is stored
 _MOST_STAGES = 5
 _RESIDENT = 3  # programs on a multiprocessor, so that one's start and end overlap another's loads
 _USABLE = 0.85  # of shared memory, since scales need some too
@@ -68,19 +69,23 @@ def for_few(problem: Problem, tokens: int, gpu: Gpu) -> Tiling:
 def for_many(problem: Problem, tokens: int, gpu: Gpu) -> Tiling:
     share, is_alone = cdiv(tokens * problem.choices, problem.experts), problem.stacks == 1
     least = LARGE if is_alone or problem.bits == 4 else 48
-    if share > least and problem.suits_large_tiles and gpu.large_shared_memory:
+    is_shallow = is_alone and problem.input_bits == 8 and problem.depth < _LEAST_DEPTH
+    if share > least and problem.suits_large_tiles and gpu.large_shared_memory and not is_shallow:
         return _large(problem, gpu)
     # With room for twice an even share, most experts are read once. fp32 has no tensor cores, and would spill.
     pairs = min(max(next_power_of_2(2 * share), COLUMNS), COLUMNS if problem.input_bits == 32 else _ROWS)
     is_wide = pairs == _ROWS and is_alone and gpu.large_shared_memory
     channels, has_codes = max(LARGE if is_wide else _ROWS, problem.group_size), problem.input_bits == 8
     if pairs == _ROWS and channels >= LARGE and has_codes:
-        return Tiling(pairs, channels, channels // 16, _stages(problem, channels, pairs, gpu, resident=1))
+        warps = channels * problem.stacks // 32
+        return Tiling(pairs, channels, warps, _stages(problem, channels, pairs, gpu, resident=1))
     # With 4 bits, a double step makes a row's load a whole cache line, and halves the loop's own cost.
     steps = 2 if (problem.bits, problem.input_bits, pairs) == (4, 16, COLUMNS) and gpu.large_shared_memory else 1
     warps = channels // 32 if has_codes and channels >= LARGE else channels // 16
     stages = _stages(problem, channels, pairs, gpu, steps=steps)
-    return Tiling(pairs, channels, warps, stages, tail=COLUMNS * (pairs > COLUMNS and problem.bits == 4), steps=steps)
+    return Tiling(
+        pairs, channels, warps, stages, tail=pairs // 2 * (pairs > COLUMNS and problem.bits == 4), steps=steps
+    )
 
 
 def _large(problem: Problem, gpu: Gpu) -> Tiling:

@@ -108,7 +108,8 @@ def linear_kernel(
         done = first_input + passed
         starts, inside = done + row_starts, token < token_count
         if format.depth % (shape.folds * shape.step) != 0:  # a fold past the end repeats the last tile, against zeros
-            starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
+            if format.bits < 16:  # values are masked instead, since an infinite one would give NaN
+                starts = tl.minimum(starts, (format.depth - 1) // shape.step * shape.step)
             inside &= done + inputs < format.depth
         right = tl.load(x + done, inside, 0.0)
         total = _add_tile(total, own, channels, starts, right, format)

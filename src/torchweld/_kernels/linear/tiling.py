@@ -75,8 +75,10 @@ def _shape(problem: Problem, gpu: Gpu) -> tuple[int, int, int]:
     while tokens > _MOST_FOLDED_COLUMNS // 2 and 2 * _programs(problem, tokens, folds) <= full:
         tokens //= 2
     most_folds, wanted = min(_MOST_FOLDS, _MOST_FOLDED_COLUMNS // tokens, problem.depth // BLOCK), _MOST_RESIDENT * full
-    if problem.bits == 16:  # they need no decoding; and a fold past the end would turn an infinite value into NaN
-        most_folds, wanted = min(most_folds, math.gcd(problem.depth, _MOST_FOLDS * BLOCK) // BLOCK), full // 2
+    if problem.bits == 16:  # they need no decoding
+        wanted = full // 2
+        if problem.depth % BLOCK == 0:  # so their loads have no mask, and no fold may pass the end
+            most_folds = min(most_folds, math.gcd(problem.depth // BLOCK, _MOST_FOLDS))
     while 2 * folds <= most_folds and _programs(problem, tokens, folds) <= wanted:
         folds *= 2
     return max(tokens, _FEWEST_COLUMNS // folds), folds, _splits(problem, tokens, folds, full)

@@ -98,6 +98,7 @@ class MatmulKernel:
             is_gated=is_gated,
             group_size=op.epilogue.group_size if op.epilogue else 0,
             is_exact=spec.codes.dtype == torch.int8 and spec.block is None,
+            is_blocked=spec.block is not None,
         )
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]

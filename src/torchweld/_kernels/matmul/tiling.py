@@ -1,4 +1,4 @@
-"""How a matmul is split among programs. The numbers were measured on an H100."""
+"""How a matmul is split among programs. The numbers were measured on an H100, and those for blocks on an H200."""
 
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ class Problem(NamedTuple):
     is_gated: bool
     group_size: int  # of the epilogue, which a tile must hold whole
     is_exact: bool  # integer sums need no second set of registers
+    is_blocked: bool = False  # so each step waits for its product, to scale it
 
 
 class Tiling(NamedTuple):
@@ -33,6 +34,8 @@ class Tiling(NamedTuple):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
+    if problem.is_blocked and not (problem.is_gated or problem.group_size) and problem.tokens <= 256:
+        return _in_blocks(problem, gpu)
     if problem.tokens > 128:
         return _many_tokens(problem, gpu)
     channels, folds = max(_ROWS, problem.group_size), 1
@@ -55,6 +58,26 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     stages = min(max(room // ((rows + folds * tokens) * problem.step), 2), most_stages)
     early = min(_EARLY_BYTES // (programs() * rows // folds), problem.depth) // 256 * 256
     return Tiling(tokens, channels, folds, 4 * folds * channels // _ROWS, stages, early)
+
+
+def _in_blocks(problem: Problem, gpu: Gpu) -> Tiling:
+    """Only a second program on a multiprocessor hides those waits, so tiles shrink until there is one."""
+    tokens, folds = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64), 1
+
+    def programs() -> int:
+        return cdiv(problem.tokens, tokens) * cdiv(problem.channels, _ROWS // folds)
+
+    while programs() <= gpu.multiprocessors and tokens > _FEWEST_COLUMNS:
+        tokens //= 2
+    while programs() <= gpu.multiprocessors and folds < 4 and problem.depth % (2 * folds * problem.step) == 0:
+        narrower = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS // (2 * folds)), 32 // (2 * folds))
+        if narrower < min(tokens, problem.tokens) and 2 * programs() > gpu.multiprocessors:
+            break  # each weight would be read twice as often
+        tokens, folds = narrower, 2 * folds
+    room = _SHARED_BYTES[gpu.large_shared_memory] // ((_ROWS + folds * tokens) * problem.step)
+    stages = min(max(room, 2), 8 if programs() <= gpu.multiprocessors else 4)
+    early = min(_EARLY_BYTES // (programs() * _ROWS // folds), problem.depth) // 256 * 256
+    return Tiling(tokens, _ROWS // folds, folds, 4, stages, early)
 
 
 def _many_tokens(problem: Problem, gpu: Gpu) -> Tiling:
