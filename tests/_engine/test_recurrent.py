@@ -142,7 +142,12 @@ def test_no_more_sequences_run_than_fit_their_states(monkeypatch):
     assert counts == [32, 50, 80]
 
 
-def test_too_few_pages_send_a_hybrid_to_the_general_path(caplog):
-    llm = engine(model := tiny("lfm2"), backend=None, kv_cache_memory_bytes=1)
+@pytest.mark.parametrize(
+    ("kind", "length"),
+    [("lfm2", 128), ("qwen3_5_text", None), pytest.param("qwen3_next", 128, marks=pytest.mark.full)],
+)
+def test_too_few_pages_send_a_hybrid_to_the_general_path(kind, length, caplog):
+    llm = engine(model := tiny(kind), backend=None, kv_cache_memory_bytes=20000, max_model_len=length)
     assert (path_of(llm)[0], answers(llm)) == (GENERAL, greedy_answers(model))
+    assert llm._engine.limits.length == (length or model.config.max_position_embeddings)
     assert "cannot hold max_model_len tokens" in caplog.text

@@ -102,7 +102,6 @@ def plan(
     """`limits` with the size of the cache."""
     if isinstance(cache, SlotCache) and not cache.has_keys:  # its pages only tell sequences apart
         return dataclasses.replace(limits, first_pages=1, pages=_empty_pages(limits.length, limits.sequences))
-    runs_whole_prompts = limits.has_own_caches and not isinstance(cache, PackedSlotCache)
     if device.type != "cuda":
         pages = max(_CPU_MEMORY // cache.page_bytes, limits.pages_to_hold(limits.length))
     else:
@@ -112,7 +111,7 @@ def plan(
         step = torch.cuda.memory_reserved(device) - before
         logits = limits.step_rows * limits.vocabulary * (sampler.BYTES_PER_LOGIT + torch.float32.itemsize)
         room -= int(step * (_FRAGMENTATION + min(_GRAPH_TOKENS / limits.step_tokens, 1))) + logits
-        if runs_whole_prompts:
+        if limits.has_own_caches and not isinstance(cache, PackedSlotCache):  # a prompt runs whole
             room //= 2
         page_bytes = cache.page_bytes + cache.page_bytes // cache.tensor_count  # as it grows, a tensor exists twice
         if limits.shared_length < limits.length:  # a prompt that runs alone is one step, however long
@@ -125,7 +124,7 @@ def plan(
         pages = max(room, 0) // page_bytes
     if options.kv_cache_memory_bytes is not None:
         pages = options.kv_cache_memory_bytes // cache.page_bytes
-    if runs_whole_prompts and pages < limits.pages_to_hold(limits.length):
+    if limits.has_own_caches and pages < limits.pages_to_hold(limits.length):
         return limits  # with no pages, since the model's own cache has no such limit
     if tp is not None:
         pages, length = map(min, zip(*tp.all_gather((pages, limits.length)), strict=True))
