@@ -9,7 +9,7 @@ from array import array
 import pytest
 import torch
 import transformers
-from support.architectures import GATED_DELTA, SLOTS, answers, engine, greedy_answers, path_of, tiny
+from support.architectures import GATED_DELTA, PROMPTS, SLOTS, answers, engine, greedy_answers, path_of, tiny
 from support.interpreter import kernels_on_the_cpu
 from support.recurrent import make_gated_delta
 from torch._inductor.utils import run_and_get_code
@@ -74,6 +74,25 @@ def test_a_module_that_may_compute_something_else_keeps_its_own_code(name, monke
     CHANGES[name]((model := tiny("qwen3_5_text")).model.layers[2].linear_attn, monkeypatch)
     llm = engine(model, backend=None)
     assert (path_of(llm)[0], answers(llm)) == (SLOTS, greedy_answers(model))
+
+
+@pytest.mark.parametrize("backend", [None, pytest.param("torchweld", marks=pytest.mark.full)])
+def test_a_live_models_attributes_are_followed_even_off_the_op(backend, device):
+    llm = engine(model := tiny("qwen3_5_text").to(device), backend=backend)
+    before, norm = answers(llm), model.model.layers[2].linear_attn.norm
+    norm.variance_epsilon = 1e-5
+    assert (answers(llm), path_of(llm)[0]) == (expected := greedy_answers(model), GATED_DELTA)
+    assert expected != before
+
+    stream = llm.stream(PROMPTS[1], torchweld.SamplingParams(temperature=0, max_tokens=8))
+    first = next(stream).outputs[0].token_ids
+    norm.activation = "sigmoid"
+    *_, last = stream
+    tokens = model.generate(torch.tensor([PROMPTS[1] + first], device=device), max_new_tokens=7)[0, -8:].tolist()
+    assert last.outputs[0].token_ids == tokens
+    assert (answers(llm), path_of(llm)[0]) == (changed := greedy_answers(model), SLOTS)
+    assert changed != expected
+    assert "has recurrent state" in str(llm.report.missed)
 
 
 @pytest.mark.full

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torchweld._checkpoint import skipped_inputs
@@ -145,6 +146,11 @@ class Runner:
         self.cache, self.limits = cache, memory.for_slots(model, parts, cache, self._options)
         if self.limits.shared_length < self.limits.length:
             raise decoder.NotPlain("it has recurrent state, and its numbers would depend on its batch")
+        self._set_up_slot_steps(parts, modules, backend)
+
+    def _set_up_slot_steps(self, parts: decoder.Decoder, modules: list[Module], backend: Backend | None) -> None:
+        """`modules` are those that the Gated DeltaNet op runs."""
+        model = self.model
         message = f"{type(model).__name__} has recurrent state, so its prompts run one at a time, and are not compiled"
         self._remarks = [
             Remark("attention", parts.names[index], probe.source_of(parts.layers[index]), message)

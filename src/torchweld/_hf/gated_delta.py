@@ -76,6 +76,11 @@ def modules(parts: Decoder) -> list[Module]:
     return [own for (own,) in found] if all(len(own) == 1 and _is_the_op(own[0], held) for own, held in pairs) else []
 
 
+def attributes(found: Sequence[Module]) -> list[dict[str, Any]]:
+    """What the trial of these modules depends on. It holds for as long as each entry is the same object."""
+    return [dict(vars(part)) for module in found for part in (module, *map(module.get_submodule, ("conv1d", "norm")))]
+
+
 def _projections(module: Module) -> tuple[str, ...]:
     return _SEPARATE if hasattr(module, _SEPARATE[0]) else _INTERLEAVED
 

@@ -1,6 +1,7 @@
 """The cache of a hybrid: pages for its attention layers, and a slot for each sequence's recurrent state."""
 
 import contextlib
+import copy
 from array import array
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -84,6 +85,13 @@ def _states(layers: dict[int, Any]) -> Iterator[tuple[tuple[int, str, int], Tens
             yield from (((index, kind, at), each) for at, each in getattr(layer, kind).items() if each is not None)
 
 
+def _with_own_tables(layer: LinearAttentionLayer) -> LinearAttentionLayer:
+    """A copy that can be given slots, while `layer` keeps its sample of a state."""
+    own = copy.copy(layer)
+    vars(own).update({kind: dict(getattr(layer, kind)) for kind in _KINDS})
+    return own
+
+
 class SlotCache(PagedCache):
     """A decode step's rows are the first slots, in order. So the model's own code updates them where they lie."""
 
@@ -93,7 +101,7 @@ class SlotCache(PagedCache):
         super().__init__(PackedLayerCache, samples, [None] * len(samples))
         self.layers: list[Any]
         attending, self._first = iter(self.layers), dict(_states(parts.states))
-        self._recurrent = parts.states
+        self._recurrent = {index: _with_own_tables(layer) for index, layer in parts.states.items()}
         self.layers = [self._recurrent.get(index) or next(attending) for index in range(len(parts.layers))]
         self.has_keys = bool(parts.cache_samples)
         self.slot_bytes = sum(each.nbytes for each in self._first.values())

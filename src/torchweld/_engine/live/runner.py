@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 from transformers import PreTrainedModel
 
 from torchweld._checkpoint import files
@@ -14,10 +15,13 @@ from torchweld._compat import live
 from torchweld._engine.engine import Engine
 from torchweld._engine.limits import Options
 from torchweld._engine.runner import Runner
-from torchweld._hf import architectures
+from torchweld._hf import architectures, gated_delta
+from torchweld._hf.compiled_layers import Backend
+from torchweld._hf.decoder import Decoder
 from torchweld._hf.live import adapters, twin
 from torchweld._hf.live.twin import Twin, Unsupported
 from torchweld._hf.live.weights import Weights
+from torchweld._hf.slots import PackedSlotCache, SlotCache
 
 
 class LiveRunner(Runner):
@@ -36,6 +40,8 @@ class LiveRunner(Runner):
         self.wait_for_caller()
         if not self._must_retrace:
             return False
+        if isinstance(self.cache, PackedSlotCache):
+            self._repeat_trial()
         self.retrace()
         self.note_new_weights()
         self._must_retrace = False
@@ -48,6 +54,23 @@ class LiveRunner(Runner):
         if is_new_call and self._caches_prefixes:
             self._checksums = self.twin.checksums()
         return before != (self._versions, self._checksums)
+
+    def _set_up_slot_steps(self, parts: Decoder, modules: list[Module], backend: Backend | None) -> None:
+        super()._set_up_slot_steps(parts, modules, backend)
+        self._slot_set_up, self._tried = (parts, modules, backend), gated_delta.attributes(modules)
+
+    def _repeat_trial(self) -> None:
+        """Layers that the op no longer fits go back to their own code. The limits stay, so open streams can go on."""
+        parts, modules, backend = self._slot_set_up
+        now = gated_delta.attributes(modules)
+        if all(map(twin.has_same_entries, now, self._tried)):
+            return
+        if gated_delta.modules(parts):
+            self._tried = now
+            return
+        self.sleep()
+        self.cache = SlotCache(parts, self.device)
+        self._set_up_slot_steps(parts, [], backend)
 
     def _dequantize_latents(self) -> None:
         """A copy could go stale, since not every write to a live model can be seen."""
@@ -105,6 +128,8 @@ def catch_up(engine: Engine, is_new_call: bool = False) -> None:
         if runner.has_new_values(is_new_call) or has_moved:
             engine.recompute()
             runner.note_new_weights()
+        if has_moved:
+            engine.report = runner.report  # its layers may be on another path
 
 
 @contextlib.contextmanager

@@ -214,9 +214,13 @@ def _settings(config: PreTrainedConfig) -> dict[str, Any]:
     return {name: _settings(each) if isinstance(each, PreTrainedConfig) else each for name, each in fields.items()}
 
 
+def has_same_entries(now: dict[str, Any], before: dict[str, Any]) -> bool:
+    return len(now) == len(before) and not any(map(operator.is_not, now.values(), before.values()))
+
+
 def _carry_over(now: dict[str, Any], before: dict[str, Any], twins: dict[str, Any], skipped: Any) -> bool:
     """Gives `twins` the entries that are new since `before`, which it brings up to date. True if there were any."""
-    if len(now) == len(before) and not any(map(operator.is_not, now.values(), before.values())):
+    if has_same_entries(now, before):
         return False
     changed = {name: each for name, each in now.items() if name not in before or before[name] is not each}
     removed = before.keys() - now.keys() - skipped
