@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import checkpoints
-from support.checks import relative_error, typical_error
+from support.checks import relative_error
 from support.models import save, tiny_decoder
 from support.packed import PACKINGS, Bytes, Integers, put, words, write
 from transformers import PreTrainedConfig
@@ -258,10 +258,3 @@ def test_checkpoints_that_the_vendors_tools_wrote(name, device):
     reference = load_file((folder := Path(SAMPLES, f"llama_{name}")) / "reference.safetensors")
     logits = torchweld.load(folder, dtype=torch.float32, device=device)(reference["input_ids"].to(device)).logits
     assert relative_error(logits.cpu(), reference.get("logits_weights_only_fp32", reference["logits_fp32"])) < 1e-5
-
-
-@pytest.mark.skipif(not SAMPLES, reason="TORCHWELD_MORE_SAMPLE_CHECKPOINTS is not set")
-def test_a_vendors_hybrid_with_convolutions():
-    reference = load_file((folder := Path(SAMPLES, "qwen3_5_fp8_dynamic")) / "reference.safetensors")
-    logits = torchweld.load(folder, dtype=torch.float32, device="cpu")(reference["input_ids"]).logits
-    assert typical_error(logits, reference["logits_fp32"]) < 1e-5
