@@ -19,10 +19,9 @@ _NARROWEST = 16  # of a product's operands
 
 
 class Tiling(NamedTuple):
-    """Chosen by the compiler's count of registers and shared memory, and not yet timed."""
+    """The defaults won a sweep on the H200, in bf16 at Qwen3.5-9B's sizes."""
 
-    decode_warps: int = 8
-    decode_registers: int | None = 128  # so two programs share a multiprocessor, and one loads while the other stores
+    decode_warps: int = 4
     convolve_warps: int = 8
     solve_warps: int = 4
     scan_block: int = 64  # columns of the state; sm_90's tensor cores take no fewer rows
@@ -32,7 +31,8 @@ class Tiling(NamedTuple):
 
 
 def choose(dtype: torch.dtype, gpu: Gpu) -> Tiling:
-    tiling = Tiling(decode_registers=None) if gpu.is_amd else Tiling()
+    """Other tilings than the default come from the compiler's count of registers and shared memory."""
+    tiling = Tiling()
     if dtype == torch.float32:
         return tiling._replace(scan_block=_NARROWEST, scan_warps=8, scan_stages=1)
     return tiling if gpu.large_shared_memory else tiling._replace(scan_block=32, scan_warps=8, scan_stages=1)
@@ -118,9 +118,7 @@ class GatedDeltaKernels:
         self._heads, self._channels = shape.value_heads.value, shape.channels.value
         self._all_heads = 2 * shape.key_heads.value + self._heads
         self._scans = self._heads * shape.value_block.value // shape.scan_block.value
-        self._decode = launcher(
-            "decode", decode_kernel, work.output, num_warps=tiling.decode_warps, maxnreg=tiling.decode_registers
-        )
+        self._decode = launcher("decode", decode_kernel, work.output, num_warps=tiling.decode_warps)
         self._convolve = launcher("convolve", prefill.convolve_kernel, work, Count(0), num_warps=tiling.convolve_warps)
         self._solve = launcher("solve", prefill.solve_kernel, work, Count(0), num_warps=tiling.solve_warps)
         self._scan = launcher("scan", prefill.scan_kernel, work, Count(0), num_warps=tiling.scan_warps)
