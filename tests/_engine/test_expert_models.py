@@ -118,3 +118,13 @@ def test_verify_passes_a_block_on_the_gpu(kind, quant, tokens):
     result = torchweld.verify(block, torch.randn(1, tokens, 128).to("cuda", torch.bfloat16))
     assert {"experts", "router"} <= {each.op for each in result.checks}
     assert result.passed, str(result)
+
+
+@pytest.mark.hub
+@pytest.mark.full
+def test_a_real_mixture_answers_in_fp8(device):
+    llm = torchweld.LLM("ibm-granite/granite-3.1-1b-a400m-instruct", quant="fp8", device=device, max_model_len=256)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    (result,) = llm.chat(chat, torchweld.SamplingParams(temperature=0, max_tokens=12))
+    assert "Paris" in result.outputs[0].text
+    assert experts_fused(llm.report)
