@@ -43,7 +43,7 @@ CHAINS = {
     "hardswish": lambda x, up: F.hardswish(x),
     "softsign": lambda x, up: F.softsign(x),
     "tanh of small values": lambda x, up: (x / 4096).tanh(),
-    "mixed dtypes": lambda x, up: (1 - F.silu(x).float().exp()).to(x.dtype) - up,
+    "mixed dtypes": lambda x, up: (1 - F.silu(x).float().exp()).to(x.dtype) * up,
     "a sum first": lambda x, up: F.silu(x + up),
     "a product": lambda x, up: x * up,
 }
@@ -139,8 +139,8 @@ def merged(cut, quant, device, hidden=128):
 
 @torch.no_grad()
 def nearly_eager(compiled, eager, x):
-    """A product that is one step off may move a code."""
-    assert relative_error(compiled(x), eager(x)) < 0.01
+    """A product that is one step off may move a scale, and a row's codes then differ by FP8's own error."""
+    assert relative_error(compiled(x), eager(x)) < (0.04 if x.is_cuda else 0.01)
 
 
 @pytest.mark.sweep(quant=["fp8-block", "int4"], cut=["chunk", "up first"])

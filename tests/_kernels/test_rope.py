@@ -73,7 +73,8 @@ def test_with_no_cache(case, kernel_device):
         actual, expected = call(op), reference.rotate(op)
     for name, tensor in actual.items():
         assert (steps_apart(tensor, expected[name]) > 0).float().mean() <= 1e-3 * case.get("normed", 0), name
-        torch.testing.assert_close(tensor, expected[name], rtol=2**-7, atol=2**-6)
+        step = 2**-7 * float(expected[name].abs().max())  # of a term, since the two may cancel
+        torch.testing.assert_close(tensor, expected[name], rtol=2**-7, atol=step)
 
 
 @pytest.mark.gpu

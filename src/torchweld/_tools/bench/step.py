@@ -98,7 +98,9 @@ def measure(workload: Workload, contenders: Sequence[str], disabled: Sequence[st
             for name, run in runs.items():
                 run["milliseconds"].append(workers[name].submit(_milliseconds, *keys[name]).result())
         for name, run in runs.items():
-            run["kernels"] = workers[name].submit(_kernel_milliseconds, *keys[name]).result()
+            profile = workers[name].submit(_kernel_milliseconds, *keys[name])
+            run["kernels"] = {} if profile.exception() else profile.result()
+            errors |= {f"The profile of {name}": repr(profile.exception())} if profile.exception() else {}
     samples = {name: torch.tensor(run.pop("sample")) for name, run in runs.items()}
     for name, run in runs.items() if STOCK in runs else ():
         run["distance_from_bf16"] = results.distance(samples[name], samples[STOCK])

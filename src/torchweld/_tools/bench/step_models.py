@@ -35,12 +35,6 @@ class Flux:
                 num_layers=0, num_single_layers=0, num_attention_heads=self.heads, guidance_embeds=True
             )
             config = model.bfloat16().eval().requires_grad_(False).config
-            for index in range(self.layers):  # one at a time, so that an FP8 model is never held in 16 bits
-                is_double = index < doubles
-                kind = flux.FluxTransformerBlock if is_double else flux.FluxSingleTransformerBlock
-                block = kind(model.inner_dim, self.heads, config.attention_head_dim)
-                prepare(block.bfloat16().eval().requires_grad_(False))
-                (model.transformer_blocks if is_double else model.single_transformer_blocks).append(block)
             shapes = {
                 "hidden_states": (side * side, config.in_channels),
                 "encoder_hidden_states": (self.text_tokens, config.joint_attention_dim),
@@ -50,6 +44,14 @@ class Flux:
             inputs["timestep"], inputs["guidance"] = (torch.full([self.batch], each) for each in (0.5, 3.5))
             inputs["img_ids"] = torch.cartesian_prod(*(torch.arange(float(count)) for count in (1, side, side)))
             inputs["txt_ids"] = torch.zeros(self.text_tokens, 3)
+        for index in range(self.layers):  # one at a time, so that an FP8 model is never held in 16 bits
+            is_double = index < doubles
+            kind = flux.FluxTransformerBlock if is_double else flux.FluxSingleTransformerBlock
+            torch.manual_seed(index)  # whatever `prepare` draws
+            with DEVICE:
+                block = kind(model.inner_dim, self.heads, config.attention_head_dim)
+            prepare(block.bfloat16().eval().requires_grad_(False))
+            (model.transformer_blocks if is_double else model.single_transformer_blocks).append(block)
         return lambda: model(**inputs, return_dict=False)[0]
 
 
