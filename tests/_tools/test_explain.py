@@ -19,7 +19,10 @@ def test_a_transformers_llama_is_explained_layer_by_layer(llama_folder):
     assert [remark.module for remark in fused_norms] == [f"model.layers.{i}.{n}" for i in range(3) for n in norms]
     assert [remark.reason.startswith("add") for remark in fused_norms] == [False] + [True] * 5
     assert all("modeling_llama.py:" in remark.source for remark in fused_norms + report.expected)
-    assert ({remark.module.rpartition(".")[2] for remark in report.expected}, report.missed) == ({"norm"}, [])
+    assert ({remark.module.rpartition(".")[2] for remark in report.expected}, report.missed) == (
+        {"self_attn", "norm"},
+        [],
+    )
     assert "model.layers.*.post_attention_layernorm" in str(report)
 
 

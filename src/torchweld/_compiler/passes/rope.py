@@ -44,18 +44,20 @@ class RopePass(ReportingPass):
         by_angles: dict[object, list[Rotated]] = {}
         for each in rope.rotations(graph, notes):
             by_angles.setdefault((each.spec.cos, each.spec.sin, each.parts), []).append(each)
-        writes: list[Write] = []
+        writes: dict[Node, Write] = {}
         for node in graph.nodes if by_angles else ():
             with notes.attempt(_NAME, node):
-                if found := cache.write(node):  # a write to the first rows holds one to a view of them
-                    writes = [*(each for each in writes if each.root not in found.members), found]
-        norms, fusions = norm.every(graph) if by_angles else {}, []
+                if found := cache.write(node):
+                    for member in found.members:  # a write to the first rows holds one to a view of them
+                        writes.pop(member, None)
+                    writes[node] = found
+        norms, by_source, fusions = norm.every(graph) if by_angles else {}, _by_source(list(writes.values())), []
         for rotations in by_angles.values():
             # Layers may share their angles, and each rotates its queries and its keys one after the other.
             for pair in zip(rotations[::2], rotations[1::2], strict=False):
                 with notes.attempt(_NAME, root := pair[0].output):
                     check_enabled(_NAME, self._disabled)
-                    fusion = _plan(pair, writes, norms, notes.position)
+                    fusion = _plan(pair, by_source, norms, notes.position)
                     quant = fusion.writes[0].quant if fusion.writes else None
                     description = wording.describe_rope(fusion.inputs[0][0], quant, bool(fusion.writes))
                     notes.fuse(_NAME, root, description, Needs.of(quant))
@@ -78,19 +80,15 @@ def _path(node: Node, axis: int) -> dict[Node, int]:
     return {node: axis}
 
 
-def _writes_of(keys: Rotated, writes: list[Write]) -> tuple[Write, ...]:
-    """That of `keys`, and that of the values: its neighbour, which goes to the same places of another cache."""
-    found = next((each for each in writes if keys.output in _path(each.new, each.axis)), None)
-    paired: set[Node] = set()
-    for one, other in itertools.pairwise(writes if found else ()):
+def _by_source(writes: list[Write]) -> dict[Node, tuple[Write, ...]]:
+    """For each node that is cached, its write, and any neighbour that goes to the same places of another cache."""
+    pairs: dict[Node, tuple[Write, ...]] = {}
+    for one, other in itertools.pairwise(writes):
         places = [(each.slots, each.rows, each.axis, each.quant is None) for each in (one, other)]
-        if places[0] == places[1] and facts.same_shape(one.new, other.new) and one.root not in paired:
-            if found in (one, other) and one.cache is not other.cache:
-                return (one, other) if found is one else (other, one)
-            paired.add(other.root)
-    if found:
-        raise Declined("no values are cached beside the keys, at the same places and in the same way")
-    return ()
+        is_beside = places[0] == places[1] and facts.same_shape(one.new, other.new) and one.cache is not other.cache
+        if is_beside and one.root not in pairs:
+            pairs |= {one.root: (one, other), other.root: (other, one)}
+    return {node: pairs.get(each.root, (each,)) for each in writes for node in _path(each.new, each.axis)}
 
 
 def _normed(x: Node, axis: int, norms: dict[Node, Produced]) -> _Heads | None:
@@ -128,12 +126,15 @@ def _check_is_stored(output: Node) -> None:
 
 
 def _plan(
-    pair: tuple[Rotated, ...], found: list[Write], norms: dict[Node, Produced], position: dict[Node, int]
+    pair: tuple[Rotated, ...],
+    cached: dict[Node, tuple[Write, ...]],
+    norms: dict[Node, Produced],
+    position: dict[Node, int],
 ) -> _Fusion:
-    queries, keys = pair = pair[::-1] if _writes_of(pair[0], found) else pair
-    if _writes_of(queries, found):
-        raise Declined("its queries are cached as well as its keys")
-    writes, shapes = _writes_of(keys, found), [facts.shape(each.output) for each in pair]
+    queries, keys = pair = pair[::-1] if pair[0].output in cached else pair
+    writes, shapes = cached.get(keys.output, ()), [facts.shape(each.output) for each in pair]
+    if queries.output in cached or len(writes) == 1:
+        raise Declined("no values are cached beside the keys, at the same places and in the same way")
     angles = [(1, 1, 1, *facts.shape(each))[-4:] for each in (keys.spec.cos, keys.spec.sin)]
     path = _path(writes[0].new, writes[0].axis) if writes else {}
     axes = [path[keys.output]] if writes else [1, 2] if facts.equal(shapes[0][1], 1) else [2, 1]

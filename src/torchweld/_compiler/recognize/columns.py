@@ -55,16 +55,19 @@ def starts_a_sum(node: Node) -> bool:
 
 class Tracer:
     def __init__(self) -> None:
-        self.known: dict[Node, list[Any]] = {}  # operands come before their readers
+        self.starting_with: dict[Column, list[Node]] = {}  # operands come before their readers
+        self._known: dict[Node, list[Any]] = {}
         self._factors: dict[object, Node] = {}
 
     def __call__(self, node: Node) -> list[Any]:
         """A `Column` or a `Sum` for each column."""
-        if node not in self.known:
+        if node not in self._known:
             count = int(facts.product(facts.shape(node)[3:]))
             found = self._read(node) if node.op == "call_function" and node.args else None
-            self.known[node] = found or [Column(node, place) for place in range(count)]
-        return self.known[node]
+            self._known[node] = found = found or [Column(node, place) for place in range(count)]
+            if isinstance(found[0], Column):
+                self.starting_with.setdefault(found[0], []).append(node)
+        return self._known[node]
 
     def _read(self, node: Node) -> list[Any] | None:
         if starts_a_sum(node):

@@ -47,10 +47,9 @@ def _rotation(node: Node, trace: Tracer) -> Rotated | None:
     dtypes = {each[1:] if isinstance(each, Sum) else None for each in columns[:count]}
     if count % 2 or len(dtypes) > 1 or not isinstance(columns[0], Sum) or columns[0].dtype != facts.dtype(node):
         return None
-    starts = {column for term in columns[0].terms for column, _ in term}
-    for x, own in trace.known.items():
-        starts_alike = isinstance(own[0], Column) and own[0] in starts and len(own) == len(columns) and is_float(x)
-        if starts_alike and own[count:] == columns[count:] and (facts.same_shape(x, node) or facts.is_dense(x)):
+    for x in [x for term in columns[0].terms for column, _ in term for x in trace.starting_with.get(column, ())]:
+        is_alike = is_float(x) and len(own := trace(x)) == len(columns) and own[count:] == columns[count:]
+        if is_alike and (facts.same_shape(x, node) or facts.is_dense(x)):
             for interleaved, repeats in itertools.product((False, True), (1, 2)):
                 angles = _angles(own[:count], columns[:count], interleaved, repeats)
                 if angles and all(facts.equal(facts.width(each) * repeats, count) for each, _ in angles):
