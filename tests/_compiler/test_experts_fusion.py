@@ -167,7 +167,7 @@ def test_an_unknown_score_stays_in_the_graph_before_the_router():
 @pytest.mark.parametrize(
     ("activation", "reason"),
     [
-        (lambda gate, up: (gate.tanh() * up,), "not a known function"),
+        (lambda gate, up: (gate.tanh() * up,), None),
         (lambda gate, up: (F.silu(gate) * up.flip(0),), "not a known function"),
         (lambda gate, up: (F.silu(gate) * up, gate), "other code reads the same product"),
         (lambda gate, up: (F.gelu(up) * (gate + 1).clamp(max=0.5),), None),

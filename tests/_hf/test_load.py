@@ -75,7 +75,7 @@ def test_the_whole_model_compiles_in_one_graph(tmp_path, device):
     tokens = torch.randint(256, (1, 40), device=device)
     with torchweld._compiler.report.collecting() as report:
         logits = torch.compile(model, backend="torchweld", fullgraph=True)(tokens, use_cache=False).logits[0]
-    assert rewrites(report) == in_layers(2)
+    assert rewrites(report) == in_layers(2, "rope_cache")
     assert typical_error(logits, model(tokens, use_cache=False).logits) < 1e-3
 
 

@@ -61,7 +61,9 @@ def test_products_meet_the_contract(name, sizes, dtype, is_sorted, run, kernel_d
 @SORTING
 @pytest.mark.parametrize("epilogue", ["none", "group128", "token", "int8_group32", "group64_pow2_column"])
 @pytest.mark.parametrize(
-    "gating", [SILU, CLAMPED, Gating("relu2", *[torch.bfloat16] * 2)], ids=["silu", "clamped", "relu2"]
+    "gating",
+    [SILU, CLAMPED, *(Gating(each, *[torch.bfloat16] * 2) for each in ("relu2", "tanh x; bfloat16; mul v1 x"))],
+    ids=["silu", "clamped", "relu2", "a formula"],
 )
 @pytest.mark.parametrize(("name", "width"), [("fp8_block_codes", 128), ("mxfp4", 136), ("values", 72)])
 def test_the_activation_is_that_of_the_products(name, width, gating, epilogue, is_sorted, run, kernel_device):

@@ -261,6 +261,7 @@ class Runner:
         return Report(
             layers.fused,
             self._remarks + layers.missed + skipped_inputs.remarks(self.model) + stacked.remarks(self.model),
+            layers.expected,
         )
 
     @property

@@ -115,6 +115,7 @@ class CompiledLayers:
         for name, reports in zip(self._decoder.names, self._reports, strict=True):
             merged.fused += _in_layer(name, [report.fused for report in reports.values()])
             merged.missed += _in_layer(name, [report.missed for report in reports.values()])
+            merged.expected += _in_layer(name, [report.expected for report in reports.values()])
         return merged
 
 

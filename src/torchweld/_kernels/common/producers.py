@@ -14,7 +14,7 @@ import triton.language as tl
 from torchweld._ir.formulas import reads_up
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import Activate, Activation, LayerNorm, Norm, Producer, RMSNorm
-from torchweld._kernels.common.formulas import device_function, sigmoid
+from torchweld._kernels.common.formulas import device_function
 from torchweld._kernels.common.launcher import Pointer
 from torchweld._kernels.common.operands import Rows, Runs, aligned, as_rows, as_runs, constants, load_after, load_runs
 from torchweld._kernels.common.steps import follow, quotient, round_to
@@ -112,9 +112,6 @@ def _bind_norm(norm: Norm[Operand]) -> BoundProducer:
     weight, bias = ((as_runs if name in norm.modulations else aligned)(vars(norm)[name]) for name in ("weight", "bias"))
     source = _NormSource(weight, bias, norm.eps, **constants(**{name: known[name] for name in _NormSource._fields[3:]}))
     return BoundProducer(source, fetch_weight_and_bias, normalize, norm_term, sums=1 + centered)
-
-
-_sigmoid = sigmoid  # the experts' kernels take it from here
 
 
 class _ActivationSource(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from torchweld._kernels.common.producers import _sigmoid
+from torchweld._kernels.common.formulas import sigmoid
 from torchweld._kernels.common.steps import follow, round_to
 from torchweld._kernels.common.weights import Weight, load_tile, sum_scale
 from torchweld._kernels.experts import mxfp4
@@ -167,7 +167,7 @@ def biased(total: tl.tensor, bias: tl.tensor, stack: tl.tuple, DTYPE: tl.constex
 def gated(gating: tl.tuple, product: tl.tensor, up: tl.tensor, HAS_UP: tl.constexpr) -> tl.tensor:
     R: tl.constexpr = gating.inner_dtype
     x = follow(gating.before, product, None)
-    value = x * round_to(_sigmoid(round_to(x * gating.slope, R)), R) if gating.has_slope else gating.function(x, R)
+    value = x * round_to(sigmoid(round_to(x * gating.slope, R)), R) if gating.has_slope else gating.function(x, 1.0)
     value = follow(gating.after, round_to(value, R), None)
     return round_to(value * follow(gating.up_steps, up, None) if HAS_UP else value, gating.dtype)
 
