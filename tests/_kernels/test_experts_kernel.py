@@ -62,7 +62,7 @@ def test_products_meet_the_contract(name, sizes, dtype, is_sorted, run, kernel_d
 @pytest.mark.parametrize("epilogue", ["none", "group128", "token", "int8_group32", "group64_pow2_column"])
 @pytest.mark.parametrize(
     "gating",
-    [SILU, CLAMPED, *(Gating(each, *[torch.bfloat16] * 2) for each in ("relu2", "tanh x; bfloat16; mul v1 x"))],
+    [SILU, CLAMPED, *(Gating(each, *[torch.bfloat16] * 2) for each in ("relu2", "tanh x; bfloat16 v0; mul v1 x"))],
     ids=["silu", "clamped", "relu2", "a formula"],
 )
 @pytest.mark.parametrize(("name", "width"), [("fp8_block_codes", 128), ("mxfp4", 136), ("values", 72)])

@@ -12,8 +12,9 @@ from torch import Tensor
 from torchweld._ir.formats import BITS, BLOCK
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand, mapped
-from torchweld._ir.specs import Activate, Experts, ExpertsOp, Gating, Linear, Weight
-from torchweld._kernels.common import epilogues, producers
+from torchweld._ir.specs import Experts, ExpertsOp, Gating, Linear, Weight
+from torchweld._kernels.common import epilogues
+from torchweld._kernels.common.formulas import device_function
 from torchweld._kernels.common.launcher import Count, Launcher, Pointer, identity, launch_options
 from torchweld._kernels.common.operands import aligned, cdiv, constant, constants, next_power_of_2, pointer
 from torchweld._kernels.common.weights import Format, format_of, scales_pointer
@@ -111,9 +112,9 @@ def _is_mxfp4(spec: Experts[Operand], format: Format | None) -> bool:
 
 
 def _gating(gating: Gating) -> _Gating:
-    source: Any = producers.activation_source(Activate(gating.function, *[gating.dtype] * 3), is_gated=False)
+    function = device_function(gating.function)
     copied = {name: getattr(gating, name) for name in _Gating._fields[2:]}
-    return _Gating(source.function, **constants(has_slope=gating.slope is not None, **copied))
+    return _Gating(**constants(function=function, has_slope=gating.slope is not None, **copied))
 
 
 def _shares_scales(spec: Experts[Operand], channels: int) -> bool:
