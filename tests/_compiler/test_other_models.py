@@ -24,7 +24,8 @@ FUSED = {
     "sliced_decoder": (4, 2, 2),
 }
 # What may feed a quantization that is a kernel of its own. None holds a token's row in one program of ours.
-NO_NEIGHBOURS = ("outside the graph", "attention", "aten.cat", "torchweld.scaled_mm")
+# On a GPU, PyTorch spells out the attention of T5, and so that ends in a bmm.
+NO_NEIGHBOURS = ("outside the graph", "attention", "aten.cat", "torchweld.scaled_mm", "aten.bmm")
 
 
 def quantized(name, batch, device):
