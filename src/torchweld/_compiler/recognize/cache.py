@@ -71,7 +71,8 @@ def _by_index(node: Node) -> Write | None:
     sizes[0], sizes[axis] = (sizes[0], count) if rows is None else (count, 1)
     if not _fits(facts.shape(update), sizes if rows is None else [count, sizes[1], sizes[3]]):
         return None
-    stored = _stored(update, sizes)
+    own = _padded(facts.shape(update), 4)
+    stored = _stored(update, own if rows is None else [own[1], own[2], 1, own[3]])
     return Write(node, cache, axis, slots, rows, stored[0], stored, frozenset({node})) if stored else None
 
 
@@ -90,14 +91,15 @@ def _by_slice(node: Node) -> Write | None:
     members = {node}
     if walk.is_call(update, aten.copy.default) and facts.dtype(walk.operand(update, 1)) == facts.dtype(update):
         members, update = {node, update}, walk.operand(update, 1)
-    stored = _stored(update, facts.shape(walk.operand(node, 1))) if axis % 4 < 3 else []
+    fits = axis % 4 < 3 and _fits(facts.shape(update), facts.shape(walk.operand(node, 1)))
+    stored = _stored(update, _padded(facts.shape(update), 4)) if fits else []
     return Write(node, cache, axis % 4, start or 0, None, stored[0], stored, frozenset(members)) if stored else None
 
 
 def _stored(update: Node, sizes: Sequence[int]) -> list[Node]:
     """The nodes that hold the bits of `update`, from the first that has `sizes`."""
     path = walk.lineage(update, _keeps_bits)
-    fitting = (at for at, each in enumerate(path) if len(facts.shape(each)) == 4 and _fits(facts.shape(each), sizes))
+    fitting = (at for at, each in enumerate(path) if facts.same_sizes(facts.shape(each), sizes))
     return path[next(fitting, len(path)) :]
 
 
@@ -113,8 +115,11 @@ def _fits(sizes: Sequence[int], places: Sequence[int]) -> bool:
         fixed = facts.fixed(a), facts.fixed(b)
         return facts.equal(a, b) or (None in fixed and 1 not in fixed)
 
-    padded = [*[1] * (len(places) - len(sizes)), *sizes]
-    return len(padded) == len(places) and all(map(agree, padded, places))
+    return len(sizes) <= len(places) and all(map(agree, _padded(sizes, len(places)), places))
+
+
+def _padded(sizes: Sequence[int], axes: int) -> list[int]:
+    return [*[1] * (axes - len(sizes)), *sizes]
 
 
 def _is_view_of_bytes(node: Node) -> bool:
