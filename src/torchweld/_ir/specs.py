@@ -474,6 +474,7 @@ class CacheWrite(Generic[T]):
     slots: T
     rows: T | None = None
     is_token_major: bool = False  # the caches are [rows, slots, heads, head size]
+    fills_rows: bool = False  # it is an error if the cache has more rows than the batch
 
 
 @dataclass(frozen=True)

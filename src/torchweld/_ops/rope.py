@@ -58,7 +58,8 @@ def _check(op: RopeOp[Tensor]) -> None:
         check_rows(RowOp(rows, quant))
         check_operand(name, cache, (quant.code_dtype, torch.uint8) if quant else (_dtypes(op)[name[:-6] + "s"],), q)
         places = (cache.shape[1], k.shape[1]) if write.is_token_major else (k.shape[1], cache.shape[2])
-        check_shape(name, cache, (max(len(cache), batch if write.rows is None else 0), *places, size))
+        count = batch if write.fills_rows else max(len(cache), batch if write.rows is None else 0)
+        check_shape(name, cache, (count, *places, size))
         if cache.stride(3) != 1 or (quant and quant.granularity != "static"):
             raise ValueError(f"{name} must have dense heads, and a static scale if it holds codes")
     for name, indices in (("slots", write.slots), ("rows", write.rows)):

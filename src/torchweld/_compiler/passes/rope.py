@@ -93,6 +93,8 @@ def _by_source(writes: list[Write]) -> dict[Node, tuple[Write, ...]]:
 
 def _normed(x: Node, axis: int, norms: dict[Node, Produced]) -> _Heads | None:
     """The RMSNorm of each head that gives `x`, before or after the heads and the tokens change places."""
+    if len(facts.shape(x)) > 4:  # a row is only a part of a head
+        return None
     for node, own_axis in _path(x, axis).items():
         if (found := norms.get(node)) and type(found.spec) is RMSNorm and not (found.add or found.spec.modulations):
             source = next((each for each in walk.descendants(found.spec.x) if facts.same_shape(each, node)), None)
@@ -215,6 +217,8 @@ def _insert(fusion: _Fusion, position: dict[Node, int], slices: dict[object, Nod
             key = slots, facts.expression(facts.shape(values)[2]), facts.device(values)
             slots = slices[key] = slices.get(key) or edit.insert_range(before, copies.get(slots, slots), values, 2)
         write = CacheWrite(values, writes[0].cache, writes[1].cache, slots, writes[0].rows, writes[0].axis == 1)
+        # Tracing does not compare the sizes of a write by index.
+        write = replace(write, fills_rows=write.rows is None and facts.is_tensor(writes[1].slots))
         op = RopeOp(queries, keys, rotation, write, writes[0].quant, writes[1].quant, len(fusion.outputs) > 1)
     _, results = calls.insert(before, op, copies, fusion.outputs[0][0][0])
     replacements = {each.root: new for each, new in zip(writes, results[ROPE.fixed_results :], strict=True)}
