@@ -10,7 +10,16 @@ from torch import Tensor
 from torchweld._ir.formulas import parse
 from torchweld._reference.steps import ARITHMETIC
 
-_OPS: dict[str, Callable[..., Tensor]] = {"silu": F.silu, "sub": lambda value, other: value - other}
+
+def _where(answer: Tensor, *choices: Tensor | float) -> Tensor:
+    """Two numbers would take the default dtype."""
+    first, second = (
+        each if isinstance(each, Tensor) else answer.new_full((), each, dtype=torch.float32) for each in choices
+    )
+    return torch.where(answer, first, second)
+
+
+_OPS: dict[str, Callable[..., Tensor]] = {"silu": F.silu, "sub": lambda value, other: value - other, "where": _where}
 
 
 def evaluate(formula: str, x: Tensor, up: Tensor | None = None) -> Tensor:

@@ -34,6 +34,14 @@ class _Operation(NamedTuple):
     def operands(self) -> set[Node]:
         return {_root(each) for each in (self.first, *itertools.chain(*self.steps)) if isinstance(each, Node)}
 
+    @property
+    def has_plain_numbers(self) -> bool:
+        """Triton makes 0.0 of a constant -0.0, and ops differ on whether a bound of NaN spreads."""
+        lines = [("", self.first), *self.steps]
+        return not any(
+            str(each) == "-0.0" or (str(each) == "nan" and op in ("min", "max")) for op, *rest in lines for each in rest
+        )
+
 
 def _root(node: Node) -> Node:
     return walk.lineage(node)[0]
@@ -55,7 +63,7 @@ def _operation(node: Node) -> _Operation | None:
     if node.target not in _OTHERS or node.kwargs or len(node.args) != 2 + (node.target == aten.where.self):
         return None
     first, *others = operands = [_operand(each, node) for each in node.args]
-    if None in operands or not (isinstance(first, Node) or _OTHERS[node.target] == "sub"):
+    if None in operands or not any(isinstance(each, Node) for each in operands[: 1 + (_OTHERS[node.target] == "sub")]):
         return None
     return _silu(node) or _Operation(first, [(_OTHERS[node.target], *others), *rounding])
 
@@ -88,7 +96,7 @@ def _grown(node: Node, region: _Region, inputs: set[Node], stop: Container[Node]
     while fresh and len(region) < _MOST_NODES:
         fresh.remove(node := max(fresh))
         is_private = not region or all(reader in region for reader in walk.readers(node))
-        if is_private and node not in stop and (operation := _operation(node)):
+        if is_private and node not in stop and (operation := _operation(node)) and operation.has_plain_numbers:
             region = dict.fromkeys(operation.members) | region | {node: operation}
             inputs, fresh = inputs - {node} | operation.operands, fresh | operation.operands
             # To start with a rounding would only make the input wider.

@@ -172,7 +172,7 @@ def _with_constant(name: str, number: float, argument: Any, swapped: bool, node:
     on_device = facts.is_tensor(argument) and facts.device(argument) == facts.device(node)
     on_cpu = facts.device(node).type == "cpu"
     # Eager code keeps a constant in fp32, but for these, which it rounds to the result's dtype.
-    if (name == "add" and on_cpu) or (on_device and not on_cpu):
+    if (name == "add" and on_cpu) or (on_device and (not on_cpu or not facts.equal(facts.numel(argument), 1))):
         number = facts.rounded(number, facts.dtype(node))
     if name == "div":
         name = "over" if swapped else "true_div" if on_device or number == 0 else "div"
