@@ -1,4 +1,4 @@
-"""How an experts op is split among programs. The numbers were measured on an H100, in block FP8 and MXFP4."""
+"""How an experts op is split among programs. The numbers were measured on sm_90, in block FP8 and MXFP4."""
 
 from typing import NamedTuple
 
