@@ -185,7 +185,8 @@ class ExpertsKernel:
             _Ending(results, _gating(op.activation) if op.activation else None, epilogue.sink, aligned(op.factors)),
             Count(0),
             epilogue.finish,
-            format._replace(is_nvfp4=constant(True)) if format and is_mxfp4 else format,  # its codes stay as small
+            # `mxfp4.py` wants its codes as NVFP4 leaves them, with no product yet.
+            format._replace(is_nvfp4=constant(True)) if format and is_mxfp4 else format,
             shape,
             *identity(name, gpu),
         )
