@@ -50,7 +50,7 @@ def test_every_registered_row_op_is_opchecked():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torchweld::")}
     ropes = (f"{norm}rope{quant}_cache" for norm in ("", "norm_") for quant in ("", "_quant"))
     others = ("scaled_mm", "matmul", "matmul_act_quant", "linear", "linear_act", "attention", "attention_quant", *ropes)
-    others += ("experts", "experts_sort", "router", "lora", "rope", "norm_rope")
+    others += ("experts", "experts_sort", "router", "lora", "rope", "norm_rope", "gated_delta")
     with_ranks = {f"torchweld::{name}" for name in all_reduce.ALL_REDUCE.op_names}
     assert registered - checked - with_ranks == {f"torchweld::{name}" for name in others}
 
