@@ -201,3 +201,18 @@ def test_gated_delta_builds_and_fits_in_shared_memory(arch, dtype, built):
         assert not kernel.get("leaves_products_running"), kernel
         if (arch, dtype) == ("sm_90", torch.bfloat16) and triton.__version__.startswith("3.6."):
             assert kernel["spilled_bytes"] == 0, kernel
+
+
+@pytest.mark.sweep(arch=["sm_90"], family=["fp8 blocks", "attention"])
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    "family", ["fp8", "fp8 blocks", "bf16", "fp32", "int4", "attention", "fp8 attention", "wide attention", *REAL]
+)
+def test_batch_invariant_tiles_all_multiply_with_one_instruction(family, arch, built):
+    kernels = built(
+        compile_kernels.build_invariant, arch, family, [2, 64, 300, 4096][: 1 if "attention" in family else 4]
+    )
+    assert len({frozenset(kernel["products"]) for kernel in kernels}) == 1
+    for kernel in kernels:
+        assert len(kernel["products"]) == (family != "fp32"), kernel
+        assert kernel["shared_bytes"] <= SHARED_KB[arch] * 1024, kernel

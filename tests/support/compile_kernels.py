@@ -170,6 +170,36 @@ def build_experts_layer(arch, model, tokens):
         yield from (_matmul_facts(kernel, arch) for kernel in build_op(op, gpu))
 
 
+def build_invariant(arch, family, counts):
+    """The batch-invariant kernels of one op at real widths, for each token count."""
+    gpu, bf16 = use_absent_gpu(arch), torch.bfloat16
+
+    def widened(spec, width):
+        weights = mapped(spec.weights, lambda x: x.new_empty(width, *x.shape[1:]) if len(x) == 2 else x)
+        return dataclasses.replace(spec, weights=weights)
+
+    def attention(count, **case):
+        chunks = [(1, 40), (count, count + 40)]
+        return [AttentionOp(make_paged("cpu", chunks, heads=(8, 2), **{"size": 128, "dtype": bf16} | case).spec)]
+
+    make = {
+        "fp8": lambda count: [MatmulOp(make_matmul(count, [4096], 512))],
+        "fp8 blocks": lambda count: [MatmulOp(make_matmul(count, [4096], 512, block=[128, 128]))],
+        "bf16": lambda count: [LinearOp(widened(make_linear(None, count, [2], 4096), 4096))],
+        "fp32": lambda count: [LinearOp(widened(make_linear(None, count, [2], 4096, torch.float32), 256))],
+        "int4": lambda count: [LinearOp(widened(make_linear("int4", count, [2], 4096), 4096))],
+        "attention": attention,
+        "fp8 attention": lambda count: attention(count, fp8=True, window=9),
+        "wide attention": lambda count: attention(count, size=256),
+    }.get(family, lambda count: real_layer(family, count, fills=False))
+    for op in (op for count in counts for op in make(count)):
+        for kernel in build_op(dataclasses.replace(op, batch_invariant=True), gpu):
+            if arch.startswith("sm") and not re.search("sort|sum", kernel.name):
+                # Without the tile's width, which orders no sum.
+                products = re.findall(r"(wgmma|\bmma)\S*?\.m\d+n\d+(k\d+\S*)|(tcgen05\.mma\S*)", kernel.asm["ptx"])
+                yield _matmul_facts(kernel, arch) | {"products": set(products)}
+
+
 def build_lora(arch):
     gpu, dtype = use_absent_gpu(arch), torch.bfloat16
     x, base, down, up = (torch.empty(shape, dtype=dtype) for shape in [(1, 4096), (1, 300), (16, 4096), (300, 16)])

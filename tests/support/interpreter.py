@@ -63,6 +63,21 @@ def _exact_dot(self, a, b, *rest, dot=interpreter.InterpreterBuilder.create_dot)
     return dot(self, a, b, *rest)
 
 
+def _wide_dot(self, a, b, total, *rest):
+    a, b = (
+        _exact_cast(x.data, x.dtype.scalar, tl.float32, None).view(np.float32) if x.dtype.is_fp8() else _wide(x)
+        for x in (a, b)
+    )
+    return interpreter.TensorHandle(
+        (a.astype(np.float64) @ b + total.data).astype(total.data.dtype), total.dtype.scalar
+    )
+
+
+def dots_like_tensor_cores():
+    """An element of their product does not depend on the tile's shape, as it does in NumPy's fp32."""
+    return mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _wide_dot)
+
+
 @contextlib.contextmanager
 def exact_arithmetic():
     with (

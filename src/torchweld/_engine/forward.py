@@ -11,17 +11,24 @@ from torchweld._compat import hf
 from torchweld._hf import decoder
 from torchweld._hf.attention import latent
 from torchweld._hf.cache import PagedCache
+from torchweld._hf.compiled_ends import CompiledEnds
 from torchweld._hf.compiled_layers import CompiledLayers
 from torchweld._hf.experts import unquantized
 
 
 class Forward:
     def __init__(
-        self, model: PreTrainedModel, cache: PagedCache, layers: CompiledLayers | None, runs_experts: bool = False
+        self,
+        model: PreTrainedModel,
+        cache: PagedCache,
+        layers: CompiledLayers | None,
+        runs_experts: bool = False,
+        ends: CompiledEnds | None = None,
     ) -> None:
         """With `runs_experts`, unquantized experts run on torchweld's op too."""
         self.cache, self.device, self._model, self._layers = cache, model.device, model, layers
         self._with_experts = unquantized.switch(model) if runs_experts else contextlib.nullcontext
+        self._with_ends = ends.in_use if ends else contextlib.nullcontext
         self._keywords = {"use_cache": True, hf.cache_keyword(model): cache}
         if decoder.accepts(model, "logits_to_keep"):
             self._keywords["logits_to_keep"] = 0
@@ -38,6 +45,7 @@ class Forward:
         with (
             self._layers.in_use(self.cache, varying) if self._layers else contextlib.nullcontext(),
             self._with_experts(),
+            self._with_ends(),
             self._model.get_output_embeddings().register_forward_pre_hook(choose),
         ):
             output = self._model(input_ids=tokens, position_ids=positions, attention_mask=is_token, **self._keywords)

@@ -24,6 +24,7 @@ class Options:
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool | None = None
     seed: int | None = None
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -32,6 +33,8 @@ class Options:
             raise ValueError(f"kv_cache_dtype must be 'auto' or 'fp8', but is {self.kv_cache_dtype!r}")
         if self.enable_prefix_caching not in (None, True, False):
             raise ValueError(f"enable_prefix_caching must be True, False or None, not {self.enable_prefix_caching!r}")
+        if self.batch_invariant not in (True, False):
+            raise ValueError(f"batch_invariant must be True or False, not {self.batch_invariant!r}")
         counts = dict.fromkeys(["max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes"], 1)
         for name, least in (counts | {"max_model_len": 2, "seed": 0}).items():
             if (value := getattr(self, name)) is not None:

@@ -45,7 +45,9 @@ class LLM:
     `tensor_parallel_size` splits the model among that many processes, one for each GPU. It starts them
     itself, unless this process is one of several that a launcher such as torchrun has started.
 
-    The keywords after `revision` have vLLM's meaning. Any number of threads may call one `LLM`.
+    With `batch_invariant`, a request's tokens and log-probabilities do not depend on what else runs, to the bit.
+
+    The other keywords after `revision` have vLLM's meaning. Any number of threads may call one `LLM`.
     """
 
     @naming_vllm_keywords(LLM_KEYWORDS)
@@ -73,6 +75,7 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         kv_cache_memory_bytes: int | None = None,
         enable_prefix_caching: bool | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         if (name := _either(folder_or_hub_id=folder_or_hub_id, model=model)) is None:
             raise TypeError("LLM needs a model: a folder, a name on the Hub, or a transformers model")
@@ -86,7 +89,12 @@ class LLM:
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             enable_prefix_caching=enable_prefix_caching,
             seed=seed,
+            batch_invariant=batch_invariant,
         )
+        if batch_invariant and tensor_parallel_size != 1:
+            raise ValueError(
+                "batch_invariant=True does not cover tensor_parallel_size, since ranks sum in no one order"
+            )
         quant, disabled = _either(quant=quant, quantization=quantization), fusion_names(disable)
         words: Any = None if isinstance(tokenizer, str | os.PathLike) and tokenizer == name else tokenizer
         if not isinstance(words, PreTrainedTokenizerBase | None):

@@ -36,7 +36,7 @@ def before_profiling(
     rope = getattr(config, "rope_parameters", None) or {}
     # LongRoPE chooses its frequencies by the last position in a batch.
     shared_length = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else length
-    if reason := _why_alone(model, parts):
+    if reason := why_alone(model, parts):
         if options.enable_prefix_caching:
             raise ValueError(f"enable_prefix_caching=True would change this model's results, since {reason}")
         shared_length = 0
@@ -140,7 +140,7 @@ def _room(device: torch.device, options: Options, tp: TensorParallelGroup | None
     return room if tp is None else min(tp.all_gather(room))
 
 
-def _why_alone(model: PreTrainedModel, parts: Decoder) -> str | None:
+def why_alone(model: PreTrainedModel, parts: Decoder) -> str | None:
     if parts.counts_slots:
         return "it takes positions from the length of its cache"
     if any(isinstance(layer, QuantLinear) and layer._input_quant.per_tensor for layer in model.modules()):

@@ -30,6 +30,8 @@ def dummy_chunk(tokens: int, groups: int, logits: int = 1) -> Chunk:
 class PackedSteps:
     """The model sees a row for each token. So a step of any lengths looks to it like a decode step."""
 
+    _TRACED: tuple[int, ...] = (TRACED_TOKENS, 1)  # Dynamo treats a size of 1 apart
+
     def __init__(self, forward: Forward, limits: Limits, token_table: Tensor, staging: Staging) -> None:
         """`token_table` turns placeholders into tokens."""
         self._forward, self._limits, self._token_table, self._staging = forward, limits, token_table, staging
@@ -47,9 +49,8 @@ class PackedSteps:
         return self._run(batch, shape, recurring is not None)[: batch.rows]
 
     def trace(self) -> None:
-        """Dynamo treats a size of 1 apart."""
         self._forward.varying = (TRACED_TOKENS,)
-        for tokens in (TRACED_TOKENS, 1):
+        for tokens in self._TRACED:
             batch = Batch([dummy_chunk(tokens, len(self._limits.windows))], self._limits.windows)
             shape = shapes.exact(batch, may_pad=False)
             (run := functools.partial(self._run, batch, shape, recurs=False))()

@@ -17,10 +17,11 @@ from torchweld._compat import hf
 from torchweld._compat.compiler import lookup_backend
 from torchweld._compiler.backend import entry
 from torchweld._compiler.report import Remark, Report
-from torchweld._engine import memory
+from torchweld._engine import invariance, memory
 from torchweld._engine.forward import Forward
 from torchweld._engine.gated_delta import GatedDeltaSteps
 from torchweld._engine.general import GeneralSteps, OwnCaches
+from torchweld._engine.invariant_steps import InvariantSteps, TokenSteps
 from torchweld._engine.limits import Limits, Options
 from torchweld._engine.offload import Offload
 from torchweld._engine.packed import PackedSteps, dummy_chunk
@@ -33,6 +34,7 @@ from torchweld._engine.staging import Staging
 from torchweld._hf import architectures, decoder, gated_delta
 from torchweld._hf.attention import interface, kv_codes, kv_rounding, latent, probe
 from torchweld._hf.cache import PackedLayerCache, PaddedLayerCache, PagedCache
+from torchweld._hf.compiled_ends import CompiledEnds
 from torchweld._hf.compiled_layers import Backend, CompiledLayers
 from torchweld._hf.experts import stacked, unquantized
 from torchweld._hf.live.weights import Spec, Weights
@@ -108,7 +110,10 @@ class Runner:
         architectures.check_causal_lm(model)
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
         self._runs_experts = backend == "torchweld" and "matmul" not in disabled
-        backend = choose_backend(backend, disabled, self.device)
+        self._fixes_sums = options.batch_invariant and invariance.has_kernels(self.device)
+        choose = invariance.choose_backend if self._fixes_sums else choose_backend
+        backend = choose(backend, disabled, self.device)
+        self._ends: CompiledEnds | None = None
         self._offload, self._dequantized = Offload(), list[Tensor]()
         self._compiled: CompiledLayers | None = None
         # Any thread may run a step, whatever stream it is on.
@@ -116,6 +121,8 @@ class Runner:
         support = _set_up_attention(model, disabled, options)
         try:
             parts = decoder.inspect_decoder(model, for_steps=tp is None)
+            if options.batch_invariant:
+                invariance.check_model(model, parts, support)
             if not parts.states:
                 self._set_up_pages(parts, support, backend)
             elif "attention" in disabled:
@@ -136,7 +143,12 @@ class Runner:
             PackedLayerCache if packs else PaddedLayerCache, parts.cache_samples, self._windows
         )
         self.limits = memory.before_profiling(model, parts, self.cache, options, tp)
-        self._set_up_steps(PackedSteps if packs else PaddedSteps, parts, backend)
+        if options.batch_invariant:
+            invariance.check_limits(model, self.limits)
+            self._ends = CompiledEnds(model, parts.layers, backend) if self._fixes_sums and backend else None
+            self._set_up_steps(InvariantSteps if self._fixes_sums else TokenSteps, parts, backend)
+        else:
+            self._set_up_steps(PackedSteps if packs else PaddedSteps, parts, backend)
 
     def _set_up_slots(self, parts: decoder.Decoder, backend: Backend | None) -> None:
         model, modules = self.model, gated_delta.modules(parts)
@@ -171,11 +183,13 @@ class Runner:
         with self._setting_up(self._options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
             self._dequantize_latents()
             self.cache.reserve(2)
-            forward = Forward(model, self.cache, self._compiled, self._runs_experts)
+            forward = Forward(model, self.cache, self._compiled, self._runs_experts, self._ends)
             self._steps = kind(forward, self.limits, self._sampler.table, self._staging)
 
     def _set_up_own_caches(self, reason: str) -> None:
         model, kind = self.model, type(self.model).__name__
+        if self._options.batch_invariant:
+            invariance.refuse(model, f"it takes the general path, since {reason}")
         if self.tp is not None or self._options.kv_cache_dtype != "auto":
             asked = "kv_cache_dtype" if self.tp is None else "tensor_parallel_size"
             raise ValueError(f"{asked} needs torchweld's cache, which {kind} cannot use: {reason}")
@@ -194,7 +208,8 @@ class Runner:
         if self._stream is not None:
             torch.cuda.synchronize(self.device)
         with self._running():
-            self._sampler = Sampler(self.limits.vocabulary, memory.most_rows(self.limits), self.device)
+            rows = memory.most_rows(self.limits)
+            self._sampler = Sampler(self.limits.vocabulary, rows, self.device, self._options.batch_invariant)
             self._staging = Staging(self.device, records)
             yield
 
@@ -207,6 +222,7 @@ class Runner:
             if not isinstance(self.cache, SlotCache) or isinstance(error, torch.OutOfMemoryError):
                 raise
             self._give_up_slots(f"its decode step does not run on slots ({error!r:.200})")
+        self._check_graphs()
         gc.collect()  # tracing leaves cycles that hold tensors
 
     def _give_up_slots(self, reason: str) -> None:
@@ -221,6 +237,11 @@ class Runner:
             if self._staging.graphs:
                 self._staging.graphs.forget()
             self._steps.trace()
+        self._check_graphs()
+
+    def _check_graphs(self) -> None:
+        if self._ends and self._compiled:
+            invariance.check_graphs(self.model, self._compiled.report().missed + self._ends.missed)
 
     def start(self) -> Facts:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
@@ -234,6 +255,8 @@ class Runner:
             if isinstance(self.cache, OwnCaches):
                 self._steps.try_out()
             self.cache.reserve(self.limits.first_pages + 1)
+            if self._fixes_sums:
+                invariance.check_bits(self.model, self._steps, self.limits, self._reserve)
         config = self.model.generation_config
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         stated = config.to_diff_dict()

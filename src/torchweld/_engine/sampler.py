@@ -20,6 +20,7 @@ from torchweld._reference.sampling import GREEDY_BELOW, NO_TOKEN, SETTINGS
 BYTES_PER_LOGIT = 8
 _CHUNKS = 8
 _SMALLEST_CHUNK = 8  # rows: fewer would save little memory for many launches
+_ALIGNED_LOGITS = 16  # fill 64 bytes
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -75,16 +76,18 @@ class Sampler:
     `table[t]` is `t` for a real token, and `table[vocabulary + r]` is what row `r` of the last call chose, or 0.
     """
 
-    def __init__(self, vocabulary: int, most_rows: int, device: torch.device) -> None:
+    def __init__(self, vocabulary: int, most_rows: int, device: torch.device, batch_invariant: bool = False) -> None:
         self.table = torch.arange(vocabulary + most_rows, device=device)
         self._vocabulary, self._device = vocabulary, self.table.device
         self._chosen = self.table[vocabulary:].zero_()
         self._chunk = max(most_rows // _CHUNKS, _SMALLEST_CHUNK)
-        self._kernel = None
+        self._kernel, self._is_invariant = None, batch_invariant
         if (gpu := family.gpu_for(self._device, Needs.KERNELS)) is not None:
             from torchweld._kernels.sampling.plan import SamplingKernel
 
             self._kernel = SamplingKernel(gpu)
+        elif batch_invariant:
+            self._chunk = 1
 
     @torch.inference_mode()
     def __call__(
@@ -158,10 +161,11 @@ class Sampler:
                 groups.setdefault(int(count), []).append(row)
         for count, rows in groups.items():
             for chunk, index, copy in self._copies(logits, rows):
-                logprobs, own = copy.log_softmax(1), tokens.take(index)[:, None]
+                logprobs = _aligned_log_softmax(copy) if self._is_invariant else copy.log_softmax(1)
+                own, most = tokens.take(index)[:, None], self._vocabulary if count < 0 else count
                 own_logprob = logprobs.gather(1, own.clamp(min=0))
                 ranks = (logprobs >= own_logprob).sum(1, dtype=torch.int32)
-                top, likeliest = logprobs.topk(self._vocabulary if count < 0 else count)
+                top, likeliest = _stable_topk(logprobs, most) if self._is_invariant and most else logprobs.topk(most)
                 results = torch.cat([own, likeliest], 1), torch.cat([own_logprob, top], 1), ranks
                 yield _Scores(chunk, *map(_download, results))
 
@@ -174,6 +178,18 @@ class Sampler:
             if missing := self._vocabulary - copy.shape[1]:
                 copy = torch.nn.functional.pad(copy, (0, missing), value=-math.inf)
             yield chunk, index, copy
+
+
+def _aligned_log_softmax(logits: Tensor) -> Tensor:
+    """PyTorch's kernel sums a row in an order that follows its address."""
+    width = logits.shape[1]
+    return torch.nn.functional.pad(logits, (0, -width % _ALIGNED_LOGITS), value=-math.inf).log_softmax(1)[:, :width]
+
+
+def _stable_topk(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Ties go to the lower token. `topk` has no rule for them, and chooses its kernel by the number of rows."""
+    ranked, tokens = logprobs.sort(descending=True, stable=True)
+    return ranked[:, :count], tokens[:, :count]
 
 
 def _download(tensor: Tensor) -> Tensor:

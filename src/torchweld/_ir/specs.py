@@ -34,6 +34,7 @@ class Op:
     """All that one call computes. Each op family has a subclass."""
 
     dependent_launch: bool  # its kernels may start while the one before drains
+    # An op whose order of summing follows the token count also has a field `batch_invariant`, which fixes it.
 
 
 @dataclass(frozen=True)
@@ -253,6 +254,7 @@ class AttentionOp(Op, Generic[T]):
     epilogue: Quantize[T] | None = None
     store_value: bool = False
     dependent_launch: bool = True
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -299,6 +301,7 @@ class MatmulOp(Op, Generic[T]):
     store_value: bool = False
     is_unfused: bool = False  # a layer's own call, which leaves plain FP8 to PyTorch's kernel until a pass takes it
     dependent_launch: bool = True
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -327,6 +330,7 @@ class LinearOp(Op, Generic[T]):
     producer: Linear[T]
     activation: Activate | None = None
     dependent_launch: bool = True
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -349,6 +353,7 @@ class Lora(Generic[T]):
 class LoraOp(Op, Generic[T]):
     producer: Lora[T]
     dependent_launch: bool = True
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -400,6 +405,7 @@ class ExpertsOp(Op, Generic[T]):
     factors: T | None = None  # [tokens, choices]
     store_value: bool = False
     dependent_launch: bool = True
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -412,6 +418,7 @@ class SortOp(Op, Generic[T]):
     chosen: T
     experts: int
     dependent_launch: bool = True
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)

@@ -191,12 +191,12 @@ class _Plan:
 
 class _PagedPlan:
     def __init__(self, op: AttentionOp[Operand], gpu: Gpu, device: torch.device) -> None:
-        from torchweld._kernels.attention.paged_plan import PagedKernels  # a CPU needs no Triton
+        from torchweld._kernels.attention.paged_plan import InvariantKernels, PagedKernels  # a CPU needs no Triton
 
         self._spec = spec = op.producer
-        self._choice = _EpilogueChoice(op, gpu, device, PagedKernels)
+        self._choice = _EpilogueChoice(op, gpu, device, InvariantKernels if op.batch_invariant else PagedKernels)
         self._may_be_dense = not (spec.window or spec.is_latent) and reference.has_plain_softmax(spec)
-        self._may_be_dense &= spec.queries.shape[3] in HEAD_SIZES
+        self._may_be_dense &= spec.queries.shape[3] in HEAD_SIZES and not op.batch_invariant
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         assert self._spec.paging is not None

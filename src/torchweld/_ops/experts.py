@@ -123,7 +123,7 @@ class _Plan:
 
         self._op, self._gpu, self._device, self._empty = op, gpu, device, _compat.allocator(device)
         self._kernels, self._tiling, self._problem = plan, tiling, plan.problem_of(op)
-        self._sort = Sorter(self._problem.experts, op.dependent_launch, gpu, device)
+        self._sort = Sorter(self._problem.experts, op, gpu, device)
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._with_tiles = functools.cache(self._with_tiles)  # type: ignore[method-assign]
 
@@ -139,7 +139,7 @@ class _Plan:
 
     def _choose(self, tokens: int) -> Plan:
         problem, tiling = self._problem, self._tiling
-        are_few = tiling.are_few(tokens, problem.choices, problem.experts)
+        are_few = not self._op.batch_invariant and tiling.are_few(tokens, problem.choices, problem.experts)
         return self._with_tiles((tiling.for_few if are_few else tiling.for_many)(problem, tokens, self._gpu), are_few)
 
     def _with_tiles(self, tiles: Any, are_few: bool) -> Plan:

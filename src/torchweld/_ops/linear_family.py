@@ -1,5 +1,6 @@
 """The linear family: an input that is not quantized, by several weights of any one format."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -101,7 +102,7 @@ class _Plan:
 
         spec, act, widths = op.producer, op.activation, [weight.codes.shape[0] for weight in op.producer.weights]
         self._first, self._empty = spec.x.index, _compat.allocator(device)
-        self._most_tokens = most_tokens(spec.format, spec.x.dtype)
+        self._most_tokens = math.inf if op.batch_invariant else most_tokens(spec.format, spec.x.dtype)
         self._kernel = LinearKernel(op, gpu)
         self._outputs = [(widths[0], act.dtype)] if act else [(width, spec.x.dtype) for width in widths]
         self._cublas = [_through_cublas(spec, weight, gpu) for weight in spec.weights]

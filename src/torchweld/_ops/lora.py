@@ -1,5 +1,6 @@
 """The LoRA family: adds low-rank updates of one input to the products of their base layers."""
 
+import math
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ class _Plan:
         from torchweld._kernels.lora.plan import LoraKernels  # a CPU needs no Triton
 
         self._spec, self._kernels, self._empty = op.producer, LoraKernels(op, gpu), _compat.allocator(device)
+        self._most_tokens = math.inf if op.batch_invariant else _MOST_TOKENS
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         x, adapters = tensors[self._spec.x.index], self._spec.adapters
@@ -59,7 +61,7 @@ class _Plan:
         sums = [self._empty((tokens, each.up.shape[0]), (each.up.shape[0], 1), each.base.dtype) for each in adapters]
         if tokens:
             shrunk = self._empty((len(adapters), tokens, rank), (tokens * rank, rank, 1), dtype)
-            if tokens <= _MOST_TOKENS:
+            if tokens <= self._most_tokens:
                 self._kernels.shrink([*tensors, shrunk], tokens)
             else:
                 x = x.to(dtype)

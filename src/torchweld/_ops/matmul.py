@@ -54,10 +54,11 @@ class _Plan:
     def __init__(self, op: MatmulOp[Operand], gpu: Gpu, device: torch.device) -> None:
         self._op, spec, quant, act = op, op.producer, op.epilogue, op.activation
         self._groups = -(-spec.codes.shape[1] // spec.block[1]) if spec.block else 1
-        self._most_tokens = 0 if _prefers_pytorch(op, gpu) else MOST_TOKENS
+        # A batch-invariant op takes the way of many tokens for all: our kernel's products, and then any activation.
+        self._most_tokens = 0 if op.batch_invariant or _prefers_pytorch(op, gpu) else MOST_TOKENS
         if spec.block and len(spec.weights) > 2:  # cuBLAS would take a launch for each
             self._most_tokens *= 2
-        self._cublas = cublas.plan(spec, gpu)
+        self._cublas = None if op.batch_invariant else cublas.plan(spec, gpu)
         self._fused = self._products = _kernel_plan(
             dataclasses.replace(op, activation=None, epilogue=None), gpu, device
         )

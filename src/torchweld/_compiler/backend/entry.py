@@ -11,6 +11,7 @@ from torchweld._compiler.backend import hooks, lowering
 from torchweld._compiler.backend.options import parse
 from torchweld._compiler.graph.edit import Watcher
 from torchweld._compiler.passes.all_reduce import force_path
+from torchweld._compiler.passes.batch_invariant import BatchInvariantPass, EveryLinearPass
 from torchweld._compiler.passes.cleanup import CleanupPass
 from torchweld._compiler.passes.dependent_launch import DependentLaunchPass
 from torchweld._compiler.passes.experts import ExpertsPass
@@ -26,7 +27,9 @@ from torchweld._compiler.passes.router import RouterPass
 from torchweld._ir.gpus import Gpu
 
 
-def pipeline(disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher | None = None) -> list[hooks.Pass]:
+def pipeline(
+    disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher | None = None, batch_invariant: bool = False
+) -> list[hooks.Pass]:
     """The passes, in order. They treat every device as `gpu`, if that is given, and show each rewrite to `watcher`."""
     fusions = (
         RouterPass,
@@ -34,13 +37,14 @@ def pipeline(disabled: Iterable[str], gpu: Gpu | None = None, watcher: Watcher |
         RopePass,
         FusionPass,
         MatmulPass,
-        LinearPass,
+        EveryLinearPass if batch_invariant else LinearPass,
         LoraPass,
         ExpertsPass,
         NormPass,
         DependentLaunchPass,
     )
-    return [NoOpEliminationPass(), *(fusion(disabled)._set_up(gpu, watcher) for fusion in fusions), CleanupPass()]
+    passes: list[hooks.Pass] = [NoOpEliminationPass(), *(each(disabled)._set_up(gpu, watcher) for each in fusions)]
+    return [*passes, CleanupPass(), *[BatchInvariantPass()] * batch_invariant]
 
 
 class _Backend:
@@ -73,6 +77,17 @@ backend = _Backend()
 def for_cpu_engine(module: GraphModule, inputs: Sequence[Any], disabled: Iterable[str]) -> lowering.Compiled:
     """`uncompiled`, for layers whose caches share memory with no other input."""
     return lowering.directly(module, inputs, [*pipeline(disabled), write_in_place])
+
+
+def for_invariant_engine(
+    module: GraphModule, inputs: Sequence[Any], disabled: Iterable[str], is_cpu: bool
+) -> lowering.Compiled:
+    """Inductor would choose among its ways to sum by timing them, and so perhaps another in the next process."""
+    passes = pipeline(disabled, batch_invariant=True)
+    if is_cpu:
+        return lowering.directly(module, inputs, [*passes, write_in_place])
+    key = repr((sorted(disabled), BatchInvariantPass.__name__))
+    return lowering.through_inductor(module, inputs, passes, key, {"deterministic": True})
 
 
 def uncompiled(

@@ -28,7 +28,70 @@ def _by_token(queries: Tensor) -> tuple[Tensor, int, int, int]:
     return queries, token_stride, head_stride, token_stride
 
 
-class PagedKernels(Kernels):
+class _Sweeps(Kernels):
+    def _sweep(
+        self,
+        name: str,
+        tiles: tiling.Tiling,
+        causal: bool = False,
+        partials: Partials | None = None,
+        prefix: Partials | None = None,
+        counts_sinks: bool = True,
+    ) -> Launcher:
+        spec = self._op.producer
+        assert spec.paging is not None
+        shape = sweep_shape(spec, tiles, causal, self._gpu, in_order=self._op.batch_invariant)
+        operands = self._operands(shape)._replace(q=as_heads(spec.queries.index, _by_token))
+        if not counts_sinks:
+            operands = operands._replace(sinks=None)
+        epilogue, value = (BoundEpilogue(), None) if partials else (self._epilogue, self._value)
+        tensors = (
+            operands,
+            Pointer(spec.paging.table.index),
+            epilogue.sink,
+            value,
+            partials or _ABSENT,
+            prefix or _ABSENT,
+        )
+        arguments = (*tensors, *map(Count, range(6)), epilogue.finish, shape, *identity(name, self._gpu))
+        options = self._options(num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers)
+        return Launcher(paged_kernel, arguments, options)
+
+    def _launch(
+        self,
+        tensors: Sequence[Any],
+        sizes: WorkSizes,
+        launcher: Launcher,
+        tiles: tiling.Tiling,
+        skipped: int,
+        items: int,
+        widest: int,
+    ) -> None:
+        """For the `items` after the `skipped` ones, of `widest` tokens at most."""
+        tokens = tensors[self._op.producer.queries.index].shape[0]
+        blocks = cdiv(widest * self._heads // self._key_heads, tiles.rows)
+        counts = (sizes.start + skipped * len(WorkItem._fields), blocks, sizes.groups, sizes.group, tokens)
+        launcher((items * blocks * self._key_heads, tiles.splits), tensors, *counts, tiles.wanted_splits)
+
+
+class InvariantKernels(_Sweeps):
+    """One build takes every query through all its slots in order, with no splits and no shared prefixes."""
+
+    def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
+        super().__init__(op, outputs, gpu)
+        self._tiles = tiling.choose_invariant(problem_of(op.producer, 1, TILE_TOKENS, 0), gpu)
+        self._launcher = self._sweep(f"{self._name}_invariant", self._tiles, causal=True)
+
+    def decode_tiling(self, decodes: int, longest: int) -> tiling.Tiling:
+        return self._tiles
+
+    def __call__(self, tensors: Sequence[Tensor], outputs: Sequence[Tensor], sizes: WorkSizes) -> None:
+        for skipped, items, widest in (0, sizes.decodes, 1), (sizes.decodes, sizes.prefills, sizes.widest):
+            if items:
+                self._launch((*tensors, *outputs), sizes, self._launcher, self._tiles, skipped, items, widest)
+
+
+class PagedKernels(_Sweeps):
     def __init__(self, op: AttentionOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         super().__init__(op, outputs, gpu)
         places = self._places
@@ -37,7 +100,8 @@ class PagedKernels(Kernels):
         )
         problem = problem_of(op.producer, 1, TILE_TOKENS, 0)
         self._tiles, self._prefix_tiles = tiling.choose_prefill(problem, gpu), tiling.choose_prefix(problem, gpu)
-        self._prefixes = self._sweep("attention_prefix", self._prefix_tiles, partials=self._prefix)
+        # The decode items count the sinks.
+        self._prefixes = self._sweep("attention_prefix", self._prefix_tiles, partials=self._prefix, counts_sinks=False)
         self._prefills = self._sweep(f"{self._name}_prefill", self._tiles, causal=True)
         self._decode = functools.cache(self._decode)  # type: ignore[method-assign]
         self.decode_tiling = functools.lru_cache(maxsize=1024)(self.decode_tiling)  # type: ignore[method-assign]
@@ -56,12 +120,7 @@ class PagedKernels(Kernels):
             for name, size in (("sums", self._width), ("largest", self._heads), ("totals", self._heads)):
                 made[f"prefix_{name}"] = q.new_empty((sizes.decodes, size), dtype=torch.float32)
         tensors = (*tensors, *Workspace(**made), *outputs)
-
-        def launch(launcher: Launcher, tiles: tiling.Tiling, skipped: int, items: int, widest: int) -> None:
-            blocks = cdiv(widest * self._heads // self._key_heads, tiles.rows)
-            counts = (sizes.start + skipped * len(WorkItem._fields), blocks, sizes.groups, sizes.group, tokens)
-            launcher((items * blocks * self._key_heads, tiles.splits), tensors, *counts, tiles.wanted_splits)
-
+        launch = functools.partial(self._launch, tensors, sizes)
         if shares:
             widest = min(sizes.decodes, TILE_TOKENS)
             launch(self._prefixes, self._prefix_tiles, sizes.decodes + sizes.prefills, sizes.prefixes, widest)
@@ -79,30 +138,3 @@ class PagedKernels(Kernels):
             return self._sweep(f"{self._name}_decode", tiles, prefix=prefix), None, 0
         partials, merge, block = self._merge(tiles.splits)
         return self._sweep("attention_split", tiles, partials=partials, prefix=prefix), merge, block
-
-    def _sweep(
-        self,
-        name: str,
-        tiles: tiling.Tiling,
-        causal: bool = False,
-        partials: Partials | None = None,
-        prefix: Partials | None = None,
-    ) -> Launcher:
-        spec = self._op.producer
-        assert spec.paging is not None
-        shape = sweep_shape(spec, tiles, causal, self._gpu)
-        operands = self._operands(shape)._replace(q=as_heads(spec.queries.index, _by_token))
-        if partials is self._prefix:  # the decode items count the sinks
-            operands = operands._replace(sinks=None)
-        epilogue, value = (BoundEpilogue(), None) if partials else (self._epilogue, self._value)
-        tensors = (
-            operands,
-            Pointer(spec.paging.table.index),
-            epilogue.sink,
-            value,
-            partials or _ABSENT,
-            prefix or _ABSENT,
-        )
-        arguments = (*tensors, *map(Count, range(6)), epilogue.finish, shape, *identity(name, self._gpu))
-        options = self._options(num_warps=tiles.warps, num_stages=tiles.stages, maxnreg=tiles.registers)
-        return Launcher(paged_kernel, arguments, options)

@@ -66,6 +66,9 @@ class _SweepShape(NamedTuple):
     paired: tl.constexpr  # values are read as 16-bit pairs
     keeps_order: tl.constexpr  # the largest product gives the largest score
     page_size: tl.constexpr  # 0 for a dense cache
+    in_order: (
+        tl.constexpr
+    )  # one loop, whose steps start at multiples of their length, whatever the tile's other rows see
 
 
 class _MergeShape(NamedTuple):
@@ -273,7 +276,9 @@ class AttentionKernels(Kernels):
         return digest, Launcher(attention_kernel, (*arguments, *identity(name, self._gpu)), options), merge, block
 
 
-def sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries: bool, gpu: Gpu) -> _SweepShape:
+def sweep_shape(
+    spec: Attention[Operand], tiles: tiling.Tiling, several_queries: bool, gpu: Gpu, in_order: bool = False
+) -> _SweepShape:
     heads, head_size = spec.queries.shape[1], spec.sized_like_output.shape[3]
     rotary_size = spec.keys.shape[3] if spec.is_latent else 0
     dot_dtype, few_rows = _dot_dtype(spec), tiles.rows == tiling.FEW_ROWS
@@ -281,7 +286,7 @@ def sweep_shape(spec: Attention[Operand], tiles: tiling.Tiling, several_queries:
     return _SweepShape(
         **constants(heads=heads, group=heads // spec.keys.shape[1], head_size=head_size, block=_block(spec)),
         **constants(rotary_size=rotary_size, rotary_block=max(next_power_of_2(rotary_size), 32)),
-        **constants(rows=tiles.rows, few_rows=few_rows, step=tiles.step),
+        **constants(rows=tiles.rows, few_rows=few_rows, step=tiles.step, in_order=in_order),
         **constants(is_split=tiles.splits > 1, longest_share=tiling.LONGEST_SHARE),
         **constants(dtype=spec.queries.dtype, dot_dtype=dot_dtype),
         **constants(precision="tf32x3" if dot_dtype == torch.float32 and not gpu.is_amd else "ieee"),

@@ -78,6 +78,12 @@ def choose_prefix(problem: Problem, gpu: Gpu) -> Tiling:
     return Tiling(64, 64, 4, 3) if tiling.rows > 64 else tiling
 
 
+def choose_invariant(problem: Problem, gpu: Gpu) -> Tiling:
+    """For decode tokens and chunks alike, so it lies between their own. It was not timed."""
+    tiling = choose_prefix(problem, gpu)
+    return tiling._replace(stages=5) if gpu.is_measured and problem.itemsize == 2 and problem.block <= 128 else tiling
+
+
 def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
     """One program on each multiprocessor is enough to keep memory busy, and does so best with much in flight."""
     programs = problem.key_heads * cdiv(problem.rows, FEW_ROWS)

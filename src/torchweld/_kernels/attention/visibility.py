@@ -32,7 +32,7 @@ class SlotRanges(NamedTuple):
     high: tl.tensor
     first: tl.tensor  # what any row may see
     end: tl.tensor
-    begin: tl.tensor  # where steps start: at the first, or with a mask at the word that holds it
+    begin: tl.tensor  # where steps start: at the first, or at the multiple of a step before it
     inner_begin: tl.tensor  # what every row sees
     inner_end: tl.tensor
 
@@ -63,7 +63,7 @@ def visible_slots(
         last_index = tl.minimum((queries.first_row + shape.rows - 1) // shape.group, query_count - 1)
         first, inner_end = _range_at(earlier + queries.first_row // shape.group, length, operands, shape)
         inner_begin, end = _range_at(earlier + last_index, length, operands, shape)
-        begin = first
+        begin = first // shape.step * shape.step if shape.in_order else first
     return SlotRanges(low, high, first, end, begin, inner_begin, inner_end)
 
 
@@ -80,7 +80,7 @@ def own_share(ranges: tl.tuple, wanted_splits: tl.tensor, shape: tl.tuple) -> tl
 @triton.jit
 def slots_to_read(start: tl.tensor, end: tl.tensor, ranges: tl.tuple, shape: tl.tuple) -> tl.tensor:
     slots = start + tl.arange(0, shape.step)
-    return (slots < end) & (slots >= ranges.first) if shape.masked else slots < end
+    return (slots < end) & (slots >= ranges.first) if shape.masked or shape.in_order else slots < end
 
 
 @triton.jit

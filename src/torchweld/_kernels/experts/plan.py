@@ -117,10 +117,11 @@ def _gating(gating: Gating) -> _Gating:
     return _Gating(**constants(function=function, has_slope=gating.slope is not None, **copied))
 
 
-def _shares_scales(spec: Experts[Operand], channels: int) -> bool:
-    """Whether each tile of that many channels lies in one row of whole blocks."""
+def _shares_scales(op: ExpertsOp[Operand], channels: int) -> bool:
+    """Whether each tile of that many channels lies in one row of whole blocks. Many pairs then take another loop."""
+    spec = op.producer
     _, width, depth = spec.weights[0].codes.shape
-    is_blocked = spec.scale is not None and spec.group_size > 0
+    is_blocked = spec.scale is not None and spec.group_size > 0 and not op.batch_invariant
     return is_blocked and spec.block_rows % channels == width % spec.block_rows == depth % spec.group_size == 0
 
 
@@ -128,7 +129,7 @@ def _suits_large_tiles(op: ExpertsOp[Operand]) -> bool:
     """Two stacks' sums take half of the registers. ptxas then spills, but for block FP8's ending and 4 bits in bf16."""
     spec, is_alone = op.producer, len(op.producer.weights) == 1
     if spec.format is None:
-        return _shares_scales(spec, tiling.LARGE) and (is_alone or op.epilogue is not None)
+        return _shares_scales(op, tiling.LARGE) and (is_alone or op.epilogue is not None)
     if BITS[spec.format] == 4:
         return spec.x.dtype == torch.bfloat16
     return is_alone and spec.x.dtype != torch.float32
@@ -150,6 +151,7 @@ def problem_of(op: ExpertsOp[Operand]) -> tiling.Problem:
         group_size=op.epilogue.group_size if op.epilogue else 0,
         is_summed=op.factors is not None,
         suits_large_tiles=_suits_large_tiles(op),
+        has_one_step=op.batch_invariant,
     )
 
 
@@ -170,7 +172,7 @@ class ExpertsKernel:
             **constants(
                 channels=tiles.channels, folds=tiles.folds, step=problem.step * tiles.steps, stages=tiles.stages
             ),
-            **constants(is_mxfp4=is_mxfp4, blocked=is_blocked, one_block=_shares_scales(spec, tiles.channels)),
+            **constants(is_mxfp4=is_mxfp4, blocked=is_blocked, one_block=_shares_scales(op, tiles.channels)),
             **constants(block_rows=spec.block_rows, groups=cdiv(problem.depth, spec.group_size or problem.depth)),
             **constants(input_groups=spec.scale.shape[1] if spec.scale else 0),
             **constants(total_dtype=tl.int32 if spec.x.dtype == torch.int8 and not is_blocked else tl.float32),

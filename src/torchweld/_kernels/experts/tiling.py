@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     group_size: int  # of the epilogue, which a tile must hold whole
     is_summed: bool
     suits_large_tiles: bool
+    has_one_step: bool = False  # for all token counts
 
 
 class Tiling(NamedTuple):
@@ -80,7 +81,8 @@ def for_many(problem: Problem, tokens: int, gpu: Gpu) -> Tiling:
         warps = channels * problem.stacks // 32
         return Tiling(pairs, channels, warps, _stages(problem, channels, pairs, gpu, resident=1))
     # With 4 bits, a double step makes a row's load a whole cache line, and halves the loop's own cost.
-    steps = 2 if (problem.bits, problem.input_bits, pairs) == (4, 16, COLUMNS) and gpu.large_shared_memory else 1
+    is_double = (problem.bits, problem.input_bits, pairs) == (4, 16, COLUMNS) and gpu.large_shared_memory
+    steps = 2 if is_double and not problem.has_one_step else 1
     warps = channels // 32 if has_codes and channels >= LARGE else channels // 16
     stages = _stages(problem, channels, pairs, gpu, steps=steps)
     return Tiling(

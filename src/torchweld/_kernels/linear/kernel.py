@@ -38,7 +38,7 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.t
 
     Otherwise Triton 3.6 decodes the next tile into registers that an H100's tensor cores have yet to read.
     """
-    return tl.fma(tl.dot(left, right), scale, total)
+    return tl.fma(tl.dot(left, right, input_precision="ieee"), scale, total)
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def _add_tile(
 ) -> tl.tensor:
     left = load_tile(weight, channels, starts, format, right.shape[0])
     if format.bits == 16:  # the tensor cores read these from shared memory
-        total = tl.dot(left, right, total)
+        total = tl.dot(left, right, total, input_precision="ieee")
     else:
         total = add_product(total, left, right, block_scale(weight, channels, starts, format))
     return total

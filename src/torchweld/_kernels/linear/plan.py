@@ -73,7 +73,9 @@ class LinearKernel:
             scale_bits=group_bits / spec.group_size if spec.group_size else 0,
             is_gated=is_gated,
             is_activated=op.activation is not None,
+            sums_in_order=op.batch_invariant,
         )
+        self._is_fp32 = spec.x.dtype == torch.float32
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]
         self._reducer = functools.cache(self._reducer)  # type: ignore[method-assign]
@@ -88,7 +90,7 @@ class LinearKernel:
         self._reducer(splits)((sum(cdiv(width, _REDUCED_CHANNELS) for width in self._widths), tokens), tensors)
 
     def _choose(self, tokens: int) -> tuple[Launcher, tuple[int, int]]:
-        tiles = tiling.choose(self._problem._replace(tokens=tokens), self._gpu)
+        tiles = tiling.IN_FP32 if self._is_fp32 else tiling.choose(self._problem._replace(tokens=tokens), self._gpu)
         programs = cdiv(tokens, tiles.tokens) * sum(cdiv(width, tiles.channels) for width in self._widths)
         return self._launcher(tiles), (programs, tiles.splits)
 
@@ -99,13 +101,14 @@ class LinearKernel:
             **constants(biased=spec.weights[0].bias is not None and tiles.splits == 1),
             **constants(activated=op.activation is not None, gated=is_gated),
         )
+        scales_sums = not self._is_fp32  # or else a tile holds the values themselves, as it does for cuBLAS
         arguments = (
             aligned(spec.x),
             _bind(spec.weights),
             tuple(Pointer(index) for index in range(-len(self._widths), 0)),
             op.activation and producers.activation_source(op.activation, is_gated),
             Count(0),
-            format_of(spec, scales_sums=True, scales_blocks=tiles.step == BLOCK, on_sm_90=self._gpu.is_measured),
+            format_of(spec, scales_sums, scales_sums and tiles.step == BLOCK, on_sm_90=self._gpu.is_measured),
             shape,
             *identity("linear_act" if op.activation else "linear", self._gpu),
         )

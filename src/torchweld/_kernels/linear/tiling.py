@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     scale_bits: float  # of scales and zero points, for each input
     is_gated: bool
     is_activated: bool = False
+    sums_in_order: bool = False  # step by step for any token count: no folds, splits or double steps
 
 
 class Tiling(NamedTuple):
@@ -38,6 +39,10 @@ class Tiling(NamedTuple):
     splits: int = 1  # of the depth, among programs; a second kernel sums them
 
 
+# Only a batch-invariant op brings fp32 here. It has no tensor cores, and a larger tile would spill.
+IN_FP32 = Tiling(_FEWEST_COLUMNS, _ROWS, 1, BLOCK, 1, 0)
+
+
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
     tokens, folds, splits = _shape(problem, gpu)
     resident = cdiv(_programs(problem, tokens, folds) * splits, gpu.multiprocessors)
@@ -46,6 +51,7 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     # With 4 bits, a double step makes a row's load a whole cache line, and halves the loop's own cost.
     is_double = problem.bits == 4 and folds * tokens <= 32 and problem.depth % (2 * BLOCK * folds * splits) == 0
     is_double &= not (problem.is_gated and folds > 1) and 3 * resident * 2 * stage_bytes <= _USABLE * gpu.shared_bytes
+    is_double &= not problem.sums_in_order
     step, stage_bytes = BLOCK * (1 + is_double), stage_bytes * (1 + is_double)
     while resident > 1 and 3 * resident * stage_bytes > _USABLE * gpu.shared_bytes:
         resident -= 1
@@ -68,6 +74,10 @@ def _shape(problem: Problem, gpu: Gpu) -> tuple[int, int, int]:
     """The tokens, folds and splits that give every multiprocessor work."""
     most_tokens = (128 if gpu.large_shared_memory else 64) // (1 + problem.is_gated)
     tokens, folds, full = min(next_power_of_2(problem.tokens), most_tokens), 1, gpu.multiprocessors
+    if problem.sums_in_order:
+        while tokens > _FEWEST_COLUMNS and 2 * _programs(problem, tokens, folds) <= full:
+            tokens //= 2
+        return max(tokens, _FEWEST_COLUMNS), folds, 1
     if problem.bits < 16 and tokens >= _FEWEST_COLUMNS:  # folds would multiply the tensor cores' work
         splits = _splits(problem, tokens, folds, full * (_MOST_RESIDENT if tokens <= 32 else 2))
         if splits > 1 or _programs(problem, tokens, folds) > full:

@@ -99,6 +99,7 @@ class MatmulKernel:
             group_size=op.epilogue.group_size if op.epilogue else 0,
             is_exact=spec.codes.dtype == torch.int8 and spec.block is None,
             is_blocked=spec.block is not None,
+            may_fold=not op.batch_invariant,
         )
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]

@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     group_size: int  # of the epilogue, which a tile must hold whole
     is_exact: bool  # integer sums need no second set of registers
     is_blocked: bool = False  # so each step waits for its product, to scale it
+    may_fold: bool = True  # which changes the order of a sum, as no other choice here does
 
 
 class Tiling(NamedTuple):
@@ -46,7 +47,7 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
 
     # One program cannot draw twice its share of memory's speed, so no more than half the multiprocessors may idle.
     if 2 * programs() <= gpu.multiprocessors:
-        if tokens <= 32 and problem.depth % (2 * problem.step) == 0 and problem.group_size < _ROWS:
+        if tokens <= 32 and _can_fold(problem, 2) and problem.group_size < _ROWS:
             channels, folds = _ROWS // 2, 2
             tokens = _FEWEST_COLUMNS // 2 if problem.tokens <= _FEWEST_COLUMNS // 2 else tokens
         elif tokens > _FEWEST_COLUMNS:
@@ -60,6 +61,10 @@ def choose(problem: Problem, gpu: Gpu) -> Tiling:
     return Tiling(tokens, channels, folds, 4 * folds * channels // _ROWS, stages, early)
 
 
+def _can_fold(problem: Problem, folds: int) -> bool:
+    return problem.may_fold and problem.depth % (folds * problem.step) == 0
+
+
 def _in_blocks(problem: Problem, gpu: Gpu) -> Tiling:
     """Only a second program on a multiprocessor hides those waits, so tiles shrink until there is one."""
     tokens, folds = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64), 1
@@ -69,7 +74,7 @@ def _in_blocks(problem: Problem, gpu: Gpu) -> Tiling:
 
     while programs() <= gpu.multiprocessors and tokens > _FEWEST_COLUMNS:
         tokens //= 2
-    while programs() <= gpu.multiprocessors and folds < 4 and problem.depth % (2 * folds * problem.step) == 0:
+    while programs() <= gpu.multiprocessors and folds < 4 and _can_fold(problem, 2 * folds):
         narrower = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS // (2 * folds)), 32 // (2 * folds))
         if narrower < min(tokens, problem.tokens) and 2 * programs() > gpu.multiprocessors:
             break  # each weight would be read twice as often
