@@ -10,6 +10,7 @@ import torch
 from support.processes import run_python
 
 import torchweld
+from torchweld._hf import pickles
 
 FILES = Path(__file__).with_name("format1")
 
@@ -41,6 +42,26 @@ def test_a_loaded_model_and_its_state_dict(name):
     for model in (stored["model"], refilled):
         torch.testing.assert_close(model(stored["tokens"]).logits, stored["logits"])
     assert torchweld.explain(stored["model"], stored["tokens"]).counts["norm_quant"] == 2
+
+
+def test_a_model_from_another_transformers_gains_what_its_constructors_now_set(llama_folder, monkeypatch):
+    model, tokens = torchweld.load(llama_folder, "int8"), torch.tensor([[5, 9]])
+    expected = model(tokens).logits
+    del model.model.layers[1].self_attn.scaling
+    model.model.layers[1].self_attn.mine = "kept"
+    same = pickle.dumps(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(pickles.transformers, "__version__", "5.0.0")
+        older = pickle.dumps(model)
+    before = torch.get_rng_state()
+    opened = pickle.loads(older)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert torch.equal(opened(tokens).logits, expected)
+    assert opened.model.layers[1].self_attn.mine == "kept"
+    assert not hasattr(pickle.loads(same).model.layers[1].self_attn, "scaling")
+    monkeypatch.setattr(type(model), "__init__", None)
+    with pytest.warns(UserWarning, match="LlamaForCausalLM was pickled with another transformers"):
+        assert pickle.loads(older).state_dict().keys() == model.state_dict().keys()
 
 
 def test_sampling_params_and_results():

@@ -9,7 +9,7 @@ from typing import Any
 # For each old module: where its names are now, as module:name or as module alone.
 _MOVED = {
     "_models.attention.survey": {"Verdict": "_hf.attention.probe:AttentionSupport"},
-    "_models.checkpoint.quantized": {"_refuse_to_save": "_hf.saving"},
+    "_models.checkpoint.quantized": {"_refuse_to_save": "_hf.pickles"},
     "_models.kv_rounding": dict.fromkeys(["KVRounding", "_wrap_cache", "_check_updated"], "_hf.attention.kv_rounding"),
     "_models.llm": dict.fromkeys(["Completion", "RequestOutput"], "_engine.outputs"),
     "_models.sampling": {"SamplingParams": "_engine.sampling"},

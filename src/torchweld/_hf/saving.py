@@ -34,24 +34,3 @@ def save(original: Callable[..., None], live: PreTrainedModel, args: tuple[Any, 
         folders.replace(folder.resolve(), arguments.get("variant"), write)
     else:
         write(folder)  # it writes nothing, but may meet the other ranks
-
-
-def __getattr__(name: str) -> object:
-    """Earlier releases put `_refuse_to_save` on a model as its `save_pretrained`, so their pickles ask for it.
-
-    That happens before the model gets its attributes, so it can be made to leave this one out.
-    """
-    if name != "_refuse_to_save":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _dropped_when_unpickled()
-
-
-@functools.cache
-def _dropped_when_unpickled() -> object:
-    marker, original = object(), PreTrainedModel.__setstate__
-
-    def set_state(self: PreTrainedModel, state: dict[str, Any]) -> None:
-        original(self, {name: value for name, value in state.items() if value is not marker})
-
-    PreTrainedModel.__setstate__ = set_state
-    return marker

@@ -109,10 +109,21 @@ def install(attention: torch.nn.Module, k_scale: Tensor | None, v_scale: Tensor 
     if keyword is None or (hasattr(attention, "kv_lora_rank") and latent.EXPAND not in vars(attention)):
         kind = type(attention).__name__
         raise ValueError(f"the checkpoint has a k_scale and a v_scale for {kind}, which caches no keys and values")
-    position = list(inspect.signature(attention.forward).parameters).index(keyword)
-    attention.kv_rounding = KVRounding(k_scale, v_scale, keyword, position).eval()
+    attention.kv_rounding = KVRounding(k_scale, v_scale, keyword, _position(attention, keyword)).eval()
     attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
     attention.register_forward_hook(_check_updated, with_kwargs=True)
+
+
+def find_caches_again(model: torch.nn.Module) -> None:
+    """For a model that another transformers built, whose attention may have named its cache otherwise."""
+    for attention in model.modules():
+        rounding = getattr(attention, "kv_rounding", None)
+        if isinstance(rounding, KVRounding) and (keyword := cache_parameter(attention)):
+            rounding.keyword, rounding.position = keyword, _position(attention, keyword)
+
+
+def _position(attention: torch.nn.Module, keyword: str) -> int:
+    return list(inspect.signature(attention.forward).parameters).index(keyword)
 
 
 def _wrap_cache(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from torchweld._compat import generation, hf
 from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._compiler.report import Remark
+from torchweld._hf import pickles
 from torchweld._hf.attention import interface, latent
 from torchweld._ops.attention import PAGED_HEAD_SIZES, ROTARY_SIZES
 
@@ -30,7 +31,7 @@ _log = logging.getLogger("torchweld")
 
 
 @dataclass(frozen=True)
-class AttentionSupport:
+class AttentionSupport(pickles.Versioned):
     """It stays on the model. Unpickling it so registers the attention function that the model names."""
 
     own: str | None  # the attention that transformers chose
@@ -38,7 +39,7 @@ class AttentionSupport:
     remarks: tuple[Remark, ...] = ()  # why the model keeps its own attention
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        super().__setstate__(state)
         generation.batch_with(_for_generate_batch)
 
 
