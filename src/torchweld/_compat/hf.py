@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel, cache_utils
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.integrations import moe
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
@@ -36,6 +36,14 @@ def cache_keyword(model: PreTrainedModel) -> str:
     """The name under which `forward` takes a cache. It changed between transformers 5.17 and 5.27."""
     parameters = inspect.signature(model.forward).parameters
     return next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+
+
+def own_layers(cache: Cache) -> list[Any]:
+    """Without those at the end that are handed another's keys. 5.17 leaves them out, and 5.27 has placeholders."""
+    layers = list(cache.layers)
+    while layers and isinstance(layers[-1], getattr(cache_utils, "DummyLayer", ())):
+        layers.pop()
+    return layers
 
 
 def attention_name(config: object) -> str | None:

@@ -87,7 +87,7 @@ def inspect_decoder(model: PreTrainedModel, for_steps: bool = False) -> Decoder:
     if not stacks or not hf.compiles_whole(model):
         raise NotPlain("transformers cannot compile it with a cache of fixed size")
     name, stack = max(stacks, key=lambda named: _size(named[1]))
-    layers, cached = list(stack), DynamicCache(config=model.config).layers
+    layers, cached = list(stack), hf.own_layers(DynamicCache(config=model.config))
     kinds = set(map(type, cached))
     has_state = for_steps and LinearAttentionLayer in kinds
     if len(cached) < depth and (has_state or not for_steps):
@@ -109,6 +109,7 @@ def inspect_decoder(model: PreTrainedModel, for_steps: bool = False) -> Decoder:
 
 def _watch(model: PreTrainedModel, layers: list[Module], opaque: bool) -> _WatchedCache:
     cache = _WatchedCache(config=model.config)
+    cache.layers = hf.own_layers(cache)
     attending = [index for index, layer in enumerate(cache.layers) if not isinstance(layer, LinearAttentionLayer)]
     if has_state := len(attending) < len(cache.layers):
         cache.layers = _WatchedLayers(cache.layers)

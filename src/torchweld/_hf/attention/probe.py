@@ -152,7 +152,7 @@ def _layers(model: PreTrainedModel, recurrent: Collection[int] = ()) -> list[_La
             )
     except (AttributeError, TypeError) as error:
         raise _Lacking(f"it does more with its cached keys, values or mask than pass them on ({error})") from None
-    if list(cache.seen) != [index for index in range(len(cache.layers)) if index not in recurrent]:
+    if list(cache.seen) != [index for index in range(len(hf.own_layers(cache))) if index not in recurrent]:
         raise _Lacking("not all of its layers go through transformers' attention interface")
     return list(cache.seen.values())
 
