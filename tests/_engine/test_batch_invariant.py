@@ -8,9 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
+from support.calls import call
 from support.engines import MIXED, around, check_against_transformers, original, random_tokens
 from support.interpreter import INTERPRETED, dots_like_tensor_cores, exact_arithmetic, on_this_gpu
 from support.live import compiling_nothing, with_adapters
+from support.matmul import make_matmul
 from support.mixtures import mixture
 from support.saving import decoder
 
@@ -20,6 +22,9 @@ from torchweld._compiler.backend import entry
 from torchweld._compiler.passes.batch_invariant import NAME
 from torchweld._compiler.report import collecting
 from torchweld._engine.sampler import Draw, Sampler
+from torchweld._hf.compiled_ends import CompiledEnds
+from torchweld._ir.gpus import Gpu
+from torchweld._ir.specs import MatmulOp
 
 
 def workload(count, longest):
@@ -193,11 +198,30 @@ def test_a_call_that_no_kernel_takes_over_is_refused_by_its_place(kernel_device)
         around(model, pages=8, **SMALL)
 
 
+def test_an_op_that_this_gpu_has_no_kernel_for_is_refused():
+    op = MatmulOp(make_matmul(2, [64], 128), batch_invariant=True)
+    with on_this_gpu(Gpu.nvidia(8, 0)), pytest.raises(ValueError, match="needs a kernel for this model's matmul op"):
+        call(op)
+
+
+def test_norms_of_any_rank_and_in_lists_are_compiled_for_every_count_at_once():
+    model, graphs = smallest(), []
+    model.model.more = torch.nn.ModuleList([norm := torch.nn.RMSNorm(8)])
+    ends = CompiledEnds(model, model.model.layers, lambda module, _: graphs.append(module) or module)
+    for states in torch.randn(1, 1, 3, 8), torch.randn(5, 1, 3, 8), torch.randn(1, 7, 3, 8):
+        expected = norm(states)
+        with ends.in_use():
+            torch.testing.assert_close(norm(states), expected)
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize(
     ("function", "name"),
     [
         (lambda x, w: x @ w, "aten.mm"),
         (lambda x, w: x[None].expand(2, -1, -1) @ torch.stack([w, w]), "aten.bmm"),
+        (lambda x, w: w.index_add(0, torch.arange(70) % 32, x), "aten.index_put"),
+        (lambda x, w: w.index_put([torch.arange(32)], x[:32]), None),
         (lambda x, w: x.topk(2).indices, "aten.topk"),
         (lambda x, w: torch.nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3), "attention"),
         (lambda x, w: torch.nn.functional.linear(x, w).square().mean(-1), None),

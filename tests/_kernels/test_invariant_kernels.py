@@ -129,6 +129,9 @@ def test_lora(run, kernel_device):
     adapter = Adapter(base, down, up, torch.ones((), device=kernel_device))
     (total,) = whole_batch(lambda count: run(LoraOp(Lora(x[-count:], [last(adapter, count, "base")]))), (1, 20))
     assert relative_error(total, lora.updated(x, adapter)) < 1e-5
+    many = dataclasses.replace(adapter, base=base[:1].expand(70000, -1))
+    with pytest.raises(ValueError, match="needs max_num_batched_tokens <= 65535"):
+        run(LoraOp(Lora(x[:1].expand(70000, -1), [many])))
 
 
 def paged(dense, chunks):

@@ -70,7 +70,7 @@ def check_graphs(model: PreTrainedModel, missed: Iterable[report.Remark]) -> Non
 def check_bits(
     model: PreTrainedModel, run: Callable[[Sequence[Chunk]], Tensor], limits: Limits, reserve: Callable[[int], None]
 ) -> None:
-    """Holds a prompt's last logits against those of the same token, decoded in steps of every size.
+    """Holds the logits of a prompt's token against those of the same token, decoded in steps of every size.
 
     The kernels' tiles still vary with the size, and only the hardware can show that this changes no bit.
     """
@@ -78,10 +78,12 @@ def check_bits(
     reserve(pages := pages_for(count) * len(limits.windows))
     tokens = array("q", [(index + 1) * _TOKEN_STRIDE % limits.vocabulary for index in range(count)])
     block_table = array("i", range(NULL_PAGE + 1, NULL_PAGE + 1 + pages))
-    expected = run([Chunk(tokens, 0, block_table, 1)])[0].contiguous().view(torch.uint8).clone()
-    for size in _sizes(limits.step_tokens):
-        logits = run([*_others(size - 1, limits), Chunk(tokens[-1:], count - 1, block_table, 1)])[-1]
-        if not torch.equal(logits.contiguous().view(torch.uint8), expected):
+    # In its prompt, a token in the middle also has later slots to hide.
+    middle, last = count // 2, count - 1
+    expected = run([Chunk(tokens, 0, block_table, count - middle)]).contiguous().view(torch.uint8).clone()
+    for size, position in [(1, middle), *((size, last) for size in _sizes(limits.step_tokens))]:
+        logits = run([*_others(size - 1, limits), Chunk(tokens[position : position + 1], position, block_table, 1)])
+        if not torch.equal(logits[-1].contiguous().view(torch.uint8), expected[position - middle]):
             refuse(model, f"on {model.device}, a token's logits in a step of {size} differ from those in its prompt")
 
 

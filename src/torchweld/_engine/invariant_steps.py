@@ -37,5 +37,8 @@ class TokenSteps(PackedSteps):
                 logits.append(super().__call__([one]).clone())
         return torch.cat(logits)
 
+    def run_largest(self) -> None:
+        self([dummy_chunk(1, len(self._limits.windows))])
+
     def _common_shapes(self) -> Iterator[Shape]:
         return (shape for shape in super()._common_shapes() if shape.tokens == 1)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from torch.nn import Module
+from torch.nn import Module, ModuleDict, ModuleList
 from transformers import PreTrainedModel
 
 from torchweld._compat.compiler import maybe_mark_dynamic
@@ -45,13 +45,13 @@ class CompiledEnds:
     def _forward(self, index: int, /, *args: Any, **kwargs: Any) -> Any:
         module = self._modules[index]
         match args:
-            case [Tensor(ndim=3) as states] if states.is_floating_point() and not kwargs:
+            case [Tensor() as states] if states.dim() >= 3 and states.is_floating_point() and not kwargs:
                 count = states.shape[0] * states.shape[1]
-                rows = states.reshape(count, 1, -1)
+                rows = states.reshape(count, 1, *states.shape[2:])
                 # Dynamo treats a size of 1 apart, and guards on strides.
-                rows = rows.repeat(2, 1, 1) if count == 1 else rows.contiguous().view(-1).view(rows.shape)
+                rows = torch.cat([rows, rows]) if count == 1 else rows.contiguous().view(-1).view(rows.shape)
                 maybe_mark_dynamic(rows, 0)
-                return self._compiled[index](module, rows)[:count].view(*states.shape[:2], -1)
+                return self._compiled[index](module, rows)[:count, 0].unflatten(0, states.shape[:2])
         return type(module).forward(module, *args, **kwargs)
 
 
@@ -59,7 +59,8 @@ def _beside(parent: Module, prefix: str, layers: set[Module], head: Module) -> I
     """The largest modules that hold no layer. The head stands alone, since a hook chooses its rows."""
     for name, child in parent.named_children():
         inside = set(child.modules())
-        if child is head or not (inside & layers or head in inside):
+        is_container = isinstance(child, ModuleList | ModuleDict) or inside & layers or head in inside
+        if child is head or not is_container:
             yield prefix + name, child
         elif child not in layers:
             yield from _beside(child, f"{prefix}{name}.", layers, head)

@@ -450,6 +450,7 @@ class RouterOp(Op, Generic[T]):
     sum_steps: Program = field(default_factory=_no_steps)
     steps: Program = field(default_factory=_no_steps)
     dependent_launch: bool = True
+    batch_invariant: bool = False  # its kernel always is, but it has none for very many experts
 
 
 @dataclass(frozen=True)

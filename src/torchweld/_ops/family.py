@@ -68,7 +68,11 @@ class Family:
 
     def prepare(self, op: Any, device: torch.device) -> Plan:
         """Makes every choice for an `op` of operands that does not depend on the number of tokens."""
-        return self.plan_kernels(op, device) or functools.partial(self.run_reference, op)
+        plan = self.plan_kernels(op, device)
+        if plan is None and getattr(op, "batch_invariant", False) and installed(device):
+            name = self.name_of(op)
+            raise ValueError(f"batch_invariant=True needs a kernel for this model's {name} op, and {device} has none")
+        return plan or functools.partial(self.run_reference, op)
 
     def run_reference(self, op: Any, *tensors: Tensor, as_oracle: bool = False, digests: Any = None) -> list[Tensor]:
         """The plan that needs no kernel. Other plans fall back to it for sizes that are empty or do not fit."""

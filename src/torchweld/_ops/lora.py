@@ -16,6 +16,7 @@ from torchweld._ops.family import ALL_AXES, LAST_AXIS, Family, Plan, gpu_for
 from torchweld._reference import lora as reference
 
 _MOST_TOKENS = 16  # of our first kernel, which reads the adapter once for each
+_MOST_PROGRAMS = 65535  # along the axis of its grid that counts tokens
 
 
 def updated(x: Tensor, base: Tensor, down: Tensor, up: Tensor, scale: Tensor) -> Tensor:
@@ -52,12 +53,15 @@ class _Plan:
 
         self._spec, self._kernels, self._empty = op.producer, LoraKernels(op, gpu), _compat.allocator(device)
         self._most_tokens = math.inf if op.batch_invariant else _MOST_TOKENS
+        self._most_launched = min(_MOST_PROGRAMS, 2**31 // op.producer.x.shape[1])  # its offsets are int32
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         x, adapters = tensors[self._spec.x.index], self._spec.adapters
         tokens, rank, dtype = len(x), adapters[0].down.shape[0], adapters[0].down.dtype
         if any(len(tensors[each.base.index]) != tokens for each in adapters):  # a plan knows no row count
             raise ValueError("x and a base layer's product differ in their number of rows")
+        if self._most_launched < tokens <= self._most_tokens:
+            raise ValueError(f"batch_invariant=True with LoRA needs max_num_batched_tokens <= {self._most_launched}")
         sums = [self._empty((tokens, each.up.shape[0]), (each.up.shape[0], 1), each.base.dtype) for each in adapters]
         if tokens:
             shrunk = self._empty((len(adapters), tokens, rank), (tokens * rank, rank, 1), dtype)
