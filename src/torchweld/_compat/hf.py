@@ -39,9 +39,14 @@ def cache_keyword(model: PreTrainedModel) -> str:
 
 
 def own_layers(cache: Cache) -> list[Any]:
-    """Without those at the end that are handed another's keys. 5.17 leaves them out, and 5.27 has placeholders."""
-    layers = list(cache.layers)
-    while layers and isinstance(layers[-1], getattr(cache_utils, "DummyLayer", ())):
+    """As in 5.17, where 5.27 has placeholders for the layers that store nothing.
+
+    A hybrid's have a state that stays empty. Those at the end that are handed another's keys are left out.
+    """
+    layers, dummy = list(cache.layers), getattr(cache_utils, "DummyLayer", ())
+    if any(isinstance(each, cache_utils.LinearAttentionLayer) for each in layers):
+        return [cache_utils.LinearAttentionLayer() if isinstance(each, dummy) else each for each in layers]
+    while layers and isinstance(layers[-1], dummy):
         layers.pop()
     return layers
 

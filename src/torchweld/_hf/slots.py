@@ -139,7 +139,7 @@ class SlotCache(PagedCache):
 
     def adopt(self, own: Cache, slot: int, pages: Tensor, slots: Tensor) -> None:
         """Copies the model's `own` cache of one sequence. `pages` and `slots` place each of its tokens."""
-        states = dict(_states({index: own.layers[index] for index in self._recurrent}))
+        states = dict(_states({index: own.layers[index] for index, _, _ in self._pools}))
         for key, pool in self._pools.items():
             if (states[key].shape, states[key].dtype) != (pool[:1].shape, pool.dtype):
                 raise ValueError(f"the state of layer {key[0]} does not keep its shape and dtype")
