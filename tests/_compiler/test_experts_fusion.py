@@ -47,6 +47,8 @@ def test_a_block_is_a_router_a_sort_and_two_experts_ops(kind, dtype):
     block.experts.limit = 0.5  # gpt-oss's, so that it clamps some
     if kind == "glm4_moe":
         block.gate.e_score_correction_bias.normal_(std=0.1)
+    if (kind, dtype) == ("gpt_oss", torch.float32):  # with no rounding between them, the clamp joins the function
+        activation = "chain of min, mul, sigmoid"
     result = fused(block, x)
     assert {router, f"experts + {activation}"} <= set(result.fused)
     assert [result.count(op) for op in (OPS.router, OPS.experts_sort, OPS.experts, torch.ops.aten.topk)] == [1, 1, 2, 0]

@@ -45,7 +45,7 @@ def distance(model, other, device=CPU):
 
 
 @pytest.mark.sweep(quant=["fp8-static", "fp8-block"])
-@pytest.mark.parametrize("quant", [quant for quant in models.QUANTS if quant not in WEIGHT_ONLY])
+@pytest.mark.parametrize("quant", [quant for quant in models.QUANTS if quant not in (*WEIGHT_ONLY, "none")])
 def test_each_scheme_quantizes_the_same_random_model(config_file, quant):
     model, original = (models.load(config_file, True, 1, CPU) for _ in range(2))
     models.quantize(model, quant)
