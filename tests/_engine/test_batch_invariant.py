@@ -99,12 +99,12 @@ def test_preemption_changes_no_bit():
     crowded(original(num_hidden_layers=1), [[1, 2, 3], [4], [5, 6]])
 
 
-def sized(kind, **config):
+def sized(kind):
     sizes = {"hidden_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8, "head_dim": 128}
     sizes |= {"vocab_size": 5003, "initializer_range": 0.03, "max_position_embeddings": 2048}
     if kind in ("qwen3_moe", "glm4_moe", "gpt_oss"):
-        return mixture(kind, **sizes, **config)
-    return decoder(kind, intermediate_size=2048, **sizes, **config).requires_grad_(False)
+        return mixture(kind, **sizes)
+    return decoder(kind, intermediate_size=2048, **sizes).requires_grad_(False)
 
 
 @pytest.mark.gpu

@@ -125,16 +125,21 @@ def _leaves_products_running(loop):
     return reads_registers and not re.search(r"DEPBAR\.LE gsb0, 0x0\b", events[-1])
 
 
-def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
-    """Two weights are gate and up."""
-    gpu, small = use_absent_gpu(arch), make_linear(name, tokens, [2] * len(widths), depth, dtype)
+def _unfilled_linear(name, tokens, widths, dtype=torch.bfloat16, depth=4096):
+    small = make_linear(name, tokens, [2] * len(widths), depth, dtype)
     weights = [
         mapped(weight, lambda x, width=width: x.new_empty(width, *x.shape[1:]) if len(x) == 2 else x)
         for weight, width in zip(small.weights, widths, strict=True)
     ]
+    return dataclasses.replace(small, weights=weights)
+
+
+def build_linear(arch, name, tokens, widths, dtype=torch.bfloat16, depth=4096):
+    """Two weights are gate and up."""
+    gpu, spec = use_absent_gpu(arch), _unfilled_linear(name, tokens, widths, dtype, depth)
     silu = Activate("silu", torch.float32, dtype, dtype) if len(widths) == 2 else None
     with mock.patch.object(torch, "mm", lambda *_, out: out):
-        kernels = build_op(LinearOp(dataclasses.replace(small, weights=weights), silu), gpu)
+        kernels = build_op(LinearOp(spec, silu), gpu)
     return [_matmul_facts(kernel, arch) for kernel in kernels]
 
 
@@ -174,10 +179,6 @@ def build_invariant(arch, family, counts):
     """The batch-invariant kernels of one op at real widths, for each token count."""
     gpu, bf16 = use_absent_gpu(arch), torch.bfloat16
 
-    def widened(spec, width):
-        weights = mapped(spec.weights, lambda x: x.new_empty(width, *x.shape[1:]) if len(x) == 2 else x)
-        return dataclasses.replace(spec, weights=weights)
-
     def attention(count, **case):
         chunks = [(1, 40), (count, count + 40)]
         return [AttentionOp(make_paged("cpu", chunks, heads=(8, 2), **{"size": 128, "dtype": bf16} | case).spec)]
@@ -185,9 +186,9 @@ def build_invariant(arch, family, counts):
     make = {
         "fp8": lambda count: [MatmulOp(make_matmul(count, [4096], 512))],
         "fp8 blocks": lambda count: [MatmulOp(make_matmul(count, [4096], 512, block=[128, 128]))],
-        "bf16": lambda count: [LinearOp(widened(make_linear(None, count, [2], 4096), 4096))],
-        "fp32": lambda count: [LinearOp(widened(make_linear(None, count, [2], 4096, torch.float32), 256))],
-        "int4": lambda count: [LinearOp(widened(make_linear("int4", count, [2], 4096), 4096))],
+        "bf16": lambda count: [LinearOp(_unfilled_linear(None, count, [4096]))],
+        "fp32": lambda count: [LinearOp(_unfilled_linear(None, count, [256], torch.float32))],
+        "int4": lambda count: [LinearOp(_unfilled_linear("int4", count, [4096]))],
         "attention": attention,
         "fp8 attention": lambda count: attention(count, fp8=True, window=9),
         "wide attention": lambda count: attention(count, size=256),

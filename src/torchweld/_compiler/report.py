@@ -86,6 +86,11 @@ def file_and_line(source: str) -> str:
     return re.split(r"[\\/]", source)[-1]
 
 
+def inside(module: str, remarks: Iterable[Remark]) -> list[Remark]:
+    """Remarks on a module that was compiled alone, with paths from the model that holds it at `module`."""
+    return [dataclasses.replace(each, module=f"{module}.{each.module}".rstrip(".")) for each in remarks]
+
+
 def any_layer(module: str) -> str:
     return re.sub(r"\b\d+\b", "*", module)
 

@@ -1,7 +1,6 @@
 """Compiles what a decoder does to its hidden states outside its layers, such as the final norm and the head."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -71,5 +70,5 @@ def _compile(
 ) -> Callable[..., Any]:
     with _report.collecting() as report:
         compiled = backend(module, inputs)
-    missed += [dataclasses.replace(each, module=f"{name}.{each.module}".rstrip(".")) for each in report.missed]
+    missed += _report.inside(name, report.missed)
     return compiled

@@ -6,7 +6,6 @@ ranks, the branch's all-reduce moves to the next layer too.
 """
 
 import contextlib
-import dataclasses
 import functools
 import operator
 from collections import Counter
@@ -121,7 +120,7 @@ class CompiledLayers:
 
 def _in_layer(name: str, graphs: list[list[_report.Remark]]) -> list[_report.Remark]:
     union: Counter[_report.Remark] = functools.reduce(operator.or_, map(Counter, graphs), Counter())
-    return [dataclasses.replace(each, module=f"{name}.{each.module}".rstrip(".")) for each in union.elements()]
+    return _report.inside(name, union.elements())
 
 
 def _mark_dynamic(arguments: object, varying: Axes) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchweld import _compat, _reference
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand, mapped
-from torchweld._ir.specs import ACTIVATION_DTYPES, Experts, ExpertsOp, Linear, Producer, RowOp, Weight
+from torchweld._ir.specs import ACTIVATION_DTYPES, Experts, ExpertsOp, Linear, Producer, RowOp, SortOp, Weight
 from torchweld._ops import eager, linear_family, outputs, products, rows
 from torchweld._ops.checks import check_dtype, check_operand, check_shape
 from torchweld._ops.experts_sort import Sorter, check_choices
@@ -123,7 +123,8 @@ class _Plan:
 
         self._op, self._gpu, self._device, self._empty = op, gpu, device, _compat.allocator(device)
         self._kernels, self._tiling, self._problem = plan, tiling, plan.problem_of(op)
-        self._sort = Sorter(self._problem.experts, op, gpu, device)
+        sort = SortOp(op.producer.chosen, self._problem.experts, op.dependent_launch, op.batch_invariant)
+        self._sort = Sorter(sort, gpu, device)
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._with_tiles = functools.cache(self._with_tiles)  # type: ignore[method-assign]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchweld import _compat
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
-from torchweld._ir.specs import ExpertsOp, SortOp
+from torchweld._ir.specs import SortOp
 from torchweld._ops import eager
 from torchweld._ops.checks import check_operand
 from torchweld._ops.family import NO_AXES, Family, Plan, gpu_for
@@ -26,11 +26,11 @@ def check_choices(chosen: Tensor, like: Tensor) -> None:
 
 
 class Sorter:
-    def __init__(self, experts: int, op: SortOp[Any] | ExpertsOp[Any], gpu: Gpu, device: torch.device) -> None:
+    def __init__(self, op: SortOp[Operand], gpu: Gpu, device: torch.device) -> None:
         from torchweld._kernels.experts import plan, tiling  # a CPU needs no Triton
 
-        self._experts, self._tiling, self._empty = experts, tiling, _compat.allocator(device)
-        self._kernel, self._always_sorts = plan.SortKernel(experts, op.dependent_launch, gpu), op.batch_invariant
+        self._experts, self._tiling, self._empty = op.experts, tiling, _compat.allocator(device)
+        self._kernel, self._always_sorts = plan.SortKernel(op.experts, op.dependent_launch, gpu), op.batch_invariant
 
     def __call__(self, chosen: Tensor) -> list[Tensor]:
         tokens, choices = chosen.shape
@@ -63,7 +63,7 @@ class SortFamily(Family):
 
     def plan_kernels(self, op: SortOp[Operand], device: torch.device) -> Plan | None:
         gpu = gpu_for(device, Needs.KERNELS)
-        return gpu and Sorter(op.experts, op, gpu, device)
+        return gpu and Sorter(op, gpu, device)
 
 
 EXPERTS_SORT = SortFamily()

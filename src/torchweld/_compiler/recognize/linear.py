@@ -23,9 +23,11 @@ def find(node: Node, notes: Notes, even_if_slower: bool = False) -> Product | No
     if even_if_slower:
         return _unquantized(node, ACTIVATION_DTYPES)
     found = _unquantized(node, _TIMED_DTYPES) if (gpu := notes.gpu_of(node)) and gpu.is_measured else None
+    if found is None:
+        return None
     # A count that varies goes by its example: with many rows, our op would only add to the host's time.
     tokens, most = facts.example(facts.shape(node)[0]) or 0, linear_family.most_tokens(None, facts.dtype(node))
-    if found and tokens > most:
+    if tokens > most:
         raise Expected(f"it has {tokens} rows, and PyTorch's matmul takes over from {most + 1}")
     return found
 

@@ -66,9 +66,7 @@ class _SweepShape(NamedTuple):
     paired: tl.constexpr  # values are read as 16-bit pairs
     keeps_order: tl.constexpr  # the largest product gives the largest score
     page_size: tl.constexpr  # 0 for a dense cache
-    in_order: (
-        tl.constexpr
-    )  # one loop, whose steps start at multiples of their length, whatever the tile's other rows see
+    in_order: tl.constexpr  # one loop, whose steps start at multiples of their length
 
 
 class _MergeShape(NamedTuple):

@@ -41,9 +41,8 @@ def attend(
     sinks = None if operands.sinks is None else read_sinks(operands, queries)  # the sweep hides their latency
     begin, end = own_share(ranges, wanted_splits, shape) if shape.is_split else (ranges.begin, ranges.end)
     state, inner_begin, inner = nothing_seen(shape), 0, 0
-    if not (
-        shape.few_rows or shape.biased or shape.in_order
-    ):  # there is arithmetic to save, in the steps that hide nothing
+    # There is arithmetic to save, in the steps that hide nothing.
+    if not (shape.few_rows or shape.biased or shape.in_order):
         inner_begin = begin + tl.cdiv(tl.maximum(ranges.inner_begin - begin, 0), shape.step) * shape.step
         inner = tl.maximum(tl.minimum(ranges.inner_end, end) - inner_begin, 0) // shape.step * shape.step
         state = sweep(

@@ -74,16 +74,15 @@ def _shape(problem: Problem, gpu: Gpu) -> tuple[int, int, int]:
     """The tokens, folds and splits that give every multiprocessor work."""
     most_tokens = (128 if gpu.large_shared_memory else 64) // (1 + problem.is_gated)
     tokens, folds, full = min(next_power_of_2(problem.tokens), most_tokens), 1, gpu.multiprocessors
-    if problem.sums_in_order:
-        while tokens > _FEWEST_COLUMNS and 2 * _programs(problem, tokens, folds) <= full:
-            tokens //= 2
-        return max(tokens, _FEWEST_COLUMNS), folds, 1
-    if problem.bits < 16 and tokens >= _FEWEST_COLUMNS:  # folds would multiply the tensor cores' work
+    # Folds would multiply the tensor cores' work.
+    if problem.bits < 16 and tokens >= _FEWEST_COLUMNS and not problem.sums_in_order:
         splits = _splits(problem, tokens, folds, full * (_MOST_RESIDENT if tokens <= 32 else 2))
         if splits > 1 or _programs(problem, tokens, folds) > full:
             return tokens, folds, splits
     while tokens > _MOST_FOLDED_COLUMNS // 2 and 2 * _programs(problem, tokens, folds) <= full:
         tokens //= 2
+    if problem.sums_in_order:
+        return max(tokens, _FEWEST_COLUMNS), folds, 1
     most_folds, wanted = min(_MOST_FOLDS, _MOST_FOLDED_COLUMNS // tokens, problem.depth // BLOCK), _MOST_RESIDENT * full
     if problem.bits == 16:  # they need no decoding
         wanted = full // 2
