@@ -20,12 +20,25 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _with_sign(magnitude: tl.tensor, x: tl.tensor) -> tl.tensor:
+    sign = x.to(tl.int32, bitcast=True) & -(2**31)
+    return (magnitude.to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _tanh_beside_one(x: tl.tensor) -> tl.tensor:
     """Near zero, it is precise only once 1 is added to it."""
     root = tl.rsqrt(1.0 + tl.exp2(tl.abs(x) * (2 * LOG2_E)))
-    magnitude = tl.fma(root * root, -2.0, 1.0)  # twice the square is 1 - |tanh|, precise where that is small
-    sign = x.to(tl.int32, bitcast=True) & -(2**31)
-    return (magnitude.to(tl.int32, bitcast=True) ^ sign).to(tl.float32, bitcast=True)
+    return _with_sign(tl.fma(root * root, -2.0, 1.0), x)  # twice the square is 1 - |tanh|, precise where that is small
+
+
+@triton.jit
+def _erf_beside_one(x: tl.tensor) -> tl.tensor:
+    """As `_tanh_beside_one`, in half the instructions of `tl.erf`. The polynomial is a fit to log2(erfc(t)) / t."""
+    t = tl.minimum(tl.abs(x), 4.25, tl.PropagateNan.ALL)
+    fit = tl.fma(tl.fma(tl.fma(t, 9.12228734e-6, -1.29268228e-4), t, 7.57242669e-4), t, -2.09341734e-3)
+    fit = tl.fma(tl.fma(tl.fma(fit, t, -1.17244133e-4), t, 2.78506055e-2), t, -0.148349717)
+    return _with_sign(1.0 - tl.exp2(t * tl.fma(tl.fma(fit, t, -0.918436468), t, -1.62790763)), x)
 
 
 @triton.jit
@@ -64,14 +77,15 @@ _EXPRESSIONS = {
     **{name: f"compare({name!r}, {{}}, {{}})" for name in COMPARISONS},
 }
 _SCOPE = {"tl": tl, "sigmoid": sigmoid, "compare": compare, "step": step, "__name__": __name__}
-_SCOPE |= {"_tanh": _tanh, "_tanh_beside_one": _tanh_beside_one, "_expm1": _expm1, "_log1p": _log1p}
+_SCOPE |= {"_tanh": _tanh, "_expm1": _expm1, "_log1p": _log1p}
+_SCOPE |= {"_tanh_beside_one": _tanh_beside_one, "_erf_beside_one": _erf_beside_one}
 
 
 def _expression(line: Line, readers: list[Line]) -> str:
     op, operands = line
-    texts = [each if isinstance(each, str) else f"tl.full([], float({str(each)!r}), tl.float32)" for each in operands]
-    if op == "tanh" and all(each.op == "add" and each.operands[1] == 1 for each in readers) and readers:
-        return f"_tanh_beside_one({texts[0]})"
+    texts = [each if isinstance(each, str) else f"tl.cast(float({str(each)!r}), tl.float32)" for each in operands]
+    if op in ("tanh", "erf") and all(each.op == "add" and each.operands[1] == 1 for each in readers) and readers:
+        return f"_{op}_beside_one({texts[0]})"
     if op == "div" and isinstance(operands[1], str):  # `step` is for a divisor that many values share
         return f"tl.div_rn({texts[0]}, {texts[1]})"
     if op in _EXPRESSIONS:

@@ -97,7 +97,7 @@ def step(NAME: tl.constexpr, CONSTANT: tl.constexpr, value: tl.tensor, argument:
     elif NAME == "mul":
         value *= argument
     elif NAME == "div" and CONSTANT is not None:
-        value *= tl.full([], 1.0 / CONSTANT, tl.float32)
+        value *= tl.cast(1.0 / CONSTANT, tl.float32)  # Gluon, which runs formulas too, has no `tl.full`
     elif NAME == "div" or NAME == "true_div":
         value = quotient(value, argument, True)
     elif NAME == "div_in_range":  # only in kernels, where the quotient is known to be small
