@@ -1,6 +1,7 @@
 """The matmul kernel, and the layers that use it."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.processes import launched_kernels
 from torchweld import _reference, nn, ops
 from torchweld._ir.gpus import installed
 from torchweld._ir.specs import Activate, MatmulOp, RowOp
+from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.plan import MatmulKernel
 
 SCHEMES = [(FP8, None), (torch.int8, None), (FP8, [128, 128]), (FP8, [1, 32]), (torch.int8, [48, 64])]
@@ -89,6 +91,21 @@ def test_an_activation_on_ragged_tiles_is_that_of_the_products(
         row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
         outputs = calls.call(MatmulOp(spec, activation, row_op.epilogue, store_value))
         contract.check(outputs, _reference.run(row_op), torch.bfloat16)
+
+
+@pytest.mark.sweep(tokens=[3])
+@pytest.mark.parametrize("tokens", [1, 3, 16, 40])
+def test_over_a_long_depth_few_groups_are_quantized_by_a_second_kernel(tokens, kernel_device):
+    """Gate and up then fold as one weight does."""
+    activation = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
+    spec = make_matmul(tokens, [128, 128], 1024, FP8, [128, 128], device=kernel_device)
+    op = MatmulOp(spec, activation, EPILOGUES["group128"](spec.codes), store_value=True)
+    with running_kernels(kernel_device), mock.patch.object(tiling, "_in_blocks", wraps=tiling._in_blocks) as chosen:
+        value, codes, scale = call(op)
+    gate, up = exact_products(spec)
+    assert chosen.called
+    assert relative_error(value, torch.nn.functional.silu(gate) * up) < 2**-7
+    assert relative_error(codes.float() * scale, value) < 2**-4
 
 
 def test_a_nan_spoils_its_own_token_alone(kernel_device):

@@ -4,6 +4,7 @@ This module has those that need only `import torch`. The others are apart, since
 """
 
 import functools
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -88,6 +89,22 @@ def direct_launch(binary: Any) -> DirectLaunch | None:
     ):
         run, extras = run.launch, [run.launch_cooperative_grid, run.launch_pdl, None, None]
     return run, current_stream, current_device(), (binary.function, *extras, *without_hooks)
+
+
+@functools.cache
+def has_known_gluon() -> bool:
+    """Gluon's interface changes with each release of Triton, and its interpreter cannot run it."""
+    triton = importlib.util.find_spec("triton") and importlib.import_module("triton")
+    return bool(triton and triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret)
+
+
+class Described(NamedTuple):
+    """What a direct launch reads of a tensor descriptor."""
+
+    base: torch.Tensor
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+    padding: str = "zero"
 
 
 def schema_of(op: OpOverload) -> Any:

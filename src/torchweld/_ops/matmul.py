@@ -1,6 +1,7 @@
 """The matmul family: one input by several weights, on our kernel wherever that is ahead."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 from torchweld import _compat, _reference
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
-from torchweld._ir.specs import MatmulOp, RowOp
+from torchweld._ir.specs import FP8, MatmulOp, RowOp
 from torchweld._ops import cublas, outputs, products, rows
 from torchweld._ops.family import ALL_AXES, LAST_AXIS, NO_AXES, Family, Plan, gpu_for, warn_of_fallback
 from torchweld._reference import matmul as reference
 
-MOST_TOKENS = 128  # measured on an H100: up to here our kernel is ahead of cuBLAS in FP8
+# Measured on an H100.
+MOST_TOKENS = 128  # up to here our kernel for few tokens is ahead of cuBLAS in FP8; from here on, the persistent one is
+_LONG_DEPTH = 2048
+_MANY_TOKENS, _CUBLAS_TILE = 512, 128 * 128
 
 
 def _activated(op: MatmulOp[Any]) -> outputs.Outputs:
@@ -22,14 +26,17 @@ def _activated(op: MatmulOp[Any]) -> outputs.Outputs:
     return outputs.Outputs(op.epilogue, op.store_value, value=op.activation.dtype)
 
 
-def _kernel_plan(op: MatmulOp[Operand], gpu: Gpu, device: torch.device) -> Plan:
-    """One launch of our kernel."""
+def _kernel_plan(op: MatmulOp[Operand], gpu: Gpu, device: torch.device, is_persistent: bool = False) -> Plan:
+    """One launch of one of our kernels."""
     from torchweld._kernels.matmul.plan import MatmulKernel  # a CPU needs no Triton
 
+    kind: Any = MatmulKernel
+    if is_persistent:
+        from torchweld._kernels.matmul.persistent_plan import PersistentKernel as kind
     first, dtype, widths = op.producer.codes.index, op.producer.product_dtype, [w.shape[1] for w in op.producer.weights]
     activated = op.activation and _activated(op)
     of_products = {str(index): Operand(index, dtype) for index in range(-len(widths), 0)}
-    kernel = MatmulKernel(op, activated.operands if activated else of_products, gpu)
+    kernel = kind(op, activated.operands if activated else of_products, gpu)
     allocate, empty = activated and activated.on(device), _compat.allocator(device)
 
     def plan(*tensors: Tensor) -> list[Tensor]:
@@ -50,6 +57,36 @@ def _prefers_pytorch(op: MatmulOp[Operand], gpu: Gpu) -> bool:
     return is_plain_fp8 and (op.is_unfused or not gpu.is_measured)
 
 
+def _suits_persistent(op: MatmulOp[Operand], gpu: Gpu) -> bool:
+    """TMA copies rows that start on 16 bytes, and shared memory has room only for 16-bit results."""
+    spec = op.producer
+    if _prefers_pytorch(op, gpu) or not (gpu.is_measured and _compat.has_known_gluon()):
+        return False
+    fits = spec.codes.shape[1] % 16 == 0 and len(spec.weights) <= 4 and not any(w.shape[1] % 8 for w in spec.weights)
+    is_plain = spec.codes.dtype == FP8 and tuple(spec.block or products.PYTORCHS_BLOCK) == products.PYTORCHS_BLOCK
+    return fits and is_plain and spec.product_dtype.itemsize == 2
+
+
+def _activates_in_persistent(op: MatmulOp[Operand]) -> bool:
+    """The tensor cores idle meanwhile. That pays only where it halves what is stored, after a long loop."""
+    spec, act = op.producer, op.activation
+    pays = len(spec.weights) == 2 and spec.codes.shape[1] >= _LONG_DEPTH
+    return pays and act is not None and act.dtype.itemsize == 2 and not op.batch_invariant
+
+
+def _quantizes_in_tiles(op: MatmulOp[Operand], gpu: Gpu) -> bool:
+    """A tile holds only part of a token's row. It can hold a group, but few such tiles are slow over a long depth."""
+    assert op.epilogue is not None
+    depth, width = op.producer.weights[0].shape
+    if op.epilogue.granularity == "group":
+        return depth < _LONG_DEPTH // 2 or width > op.epilogue.group_size * gpu.multiprocessors
+    return op.epilogue.granularity == "static"
+
+
+def _chained(first: Plan, then: Plan) -> Plan:
+    return lambda *tensors: then(*tensors, *first(*tensors))
+
+
 class _Plan:
     def __init__(self, op: MatmulOp[Operand], gpu: Gpu, device: torch.device) -> None:
         self._op, spec, quant, act = op, op.producer, op.epilogue, op.activation
@@ -59,28 +96,37 @@ class _Plan:
         if spec.block and len(spec.weights) > 2:  # cuBLAS would take a launch for each
             self._most_tokens *= 2
         self._cublas = None if op.batch_invariant else cublas.plan(spec, gpu)
-        self._fused = self._products = _kernel_plan(
-            dataclasses.replace(op, activation=None, epilogue=None), gpu, device
-        )
+        bare = dataclasses.replace(op, activation=None, epilogue=None)
+        self._fused = self._products = _kernel_plan(bare, gpu, device)
+        self._persistent = _kernel_plan(bare, gpu, device, True) if _suits_persistent(op, gpu) else None
+        self._too_many: float = math.inf  # tokens, for the persistent kernel
+        if spec.block and self._cublas:  # it scales blocks faster, once each weight alone fills the GPU
+            narrowest = min(weight.shape[1] for weight in spec.weights)
+            self._too_many = max(_MANY_TOKENS, 0.9 * gpu.multiprocessors * _CUBLAS_TILE / narrowest)
         self._activate = None
         if act is None:
             return
         width, is_gated = spec.weights[0].shape[1], len(spec.weights) == 2
-        self._activate = rows.plan_after(
+        self._activate = activate = rows.plan_after(
             op, lambda x, up: act.of(x, up if is_gated else None), spec.product_dtype, width, device
         )
-        if quant is None or (quant.granularity in ("static", "group") and gpu_for(device, Needs.of(quant))):
+        unquantized, epilogue = dataclasses.replace(op, epilogue=None), rows.plan_epilogue(op, act.dtype, width, device)
+        if quant is None or (_quantizes_in_tiles(op, gpu) and gpu_for(device, Needs.of(quant))):
             self._fused = _kernel_plan(op, gpu, device)
-        else:  # a tile holds only part of a token's row, so a scale for all of it is left to a second kernel
-            value = _kernel_plan(dataclasses.replace(op, epilogue=None), gpu, device)
-            epilogue = rows.plan_epilogue(op, act.dtype, width, device)
-            self._fused = lambda *tensors: epilogue(*tensors, *value(*tensors))
+        else:
+            self._fused = _chained(_kernel_plan(unquantized, gpu, device), epilogue)
+        if self._persistent and _activates_in_persistent(op):
+            self._persistent = _chained(_kernel_plan(unquantized, gpu, device, True), epilogue)
+        elif self._persistent:
+            self._persistent = _chained(self._persistent, activate)
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         spec = self._op.producer
         tokens = tensors[spec.codes.index].shape[0]
         if not tokens or (spec.scale is not None and not self._broadcasts(tensors[spec.scale.index], tokens)):
             return MATMUL.run_reference(self._op, *tensors)
+        if self._persistent and MOST_TOKENS <= tokens < self._too_many:
+            return self._persistent(*tensors)
         if tokens <= self._most_tokens:
             return self._fused(*tensors)
         results = (self._cublas and self._cublas(*tensors)) or self._products(*tensors)

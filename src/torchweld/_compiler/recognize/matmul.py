@@ -23,7 +23,8 @@ def find(node: Node) -> Product | None:
     found = _product(node)
     if found is None or not facts.dtype(found.spec.codes).is_floating_point:
         return found
-    if (tokens := facts.fixed(facts.shape(found.spec.codes)[0]) or 0) > MOST_TOKENS:
+    tokens = facts.fixed(facts.shape(found.spec.codes)[0]) or 0
+    if tokens > MOST_TOKENS and not _compat.has_known_gluon():  # which our kernel for many tokens needs
         raise Expected(f"it has {tokens} rows, and PyTorch's FP8 matmul is as fast from {MOST_TOKENS + 1}")
     return replace(found, needs=Needs.FP8 if found.spec.block else Needs.TIMINGS)
 

@@ -50,6 +50,22 @@ class Count:
     index: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Descriptor:
+    """Stands for a dense matrix that TMA copies in blocks. It must be a whole argument, and no part of a tuple."""
+
+    pointer: Pointer
+    shape: tuple[int | Count, int]
+    block: tuple[int, int]
+
+    def of(self, base: Tensor, shape: tuple[int, int]) -> Any:
+        from triton.experimental.gluon.language import NVMMASharedLayout  # only some releases of Triton get here
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        layout = NVMMASharedLayout(min(self.block[1] * base.itemsize, 128), 8 * base.itemsize)
+        return TensorDescriptor(base, list(shape), [shape[1], 1], list(self.block), layout)
+
+
 def identity(name: str, gpu: Gpu) -> tuple[str, str, bool]:
     """A kernel's last arguments: its name in profiles, a digest of the sources, and whether it waits for its inputs.
 
@@ -65,6 +81,7 @@ def launch_options(gpu: Gpu, dependent_launch: bool, **options: Any) -> dict[str
 
 
 def _leaves(tree: Any) -> list[Any]:
+    tree = (tree.pointer, tree.shape) if isinstance(tree, Descriptor) else tree
     return [leaf for item in tree for leaf in _leaves(item)] if isinstance(tree, tuple) else [tree]
 
 
@@ -105,7 +122,7 @@ class Launcher:
 
     def _generate(self) -> Callable[..., None]:
         """In its source, `v3` is the address or integer at place 3, and `t3` the tensor that has that address."""
-        scope: dict[str, Any] = {"binaries": self._binaries}
+        scope: dict[str, Any] = {"binaries": self._binaries, "Described": _compat.Described}
         reads, build, tensors, integers = [], [], [], []
         for leaf, place in self._places.items():
             if isinstance(leaf, Pointer):
@@ -124,6 +141,8 @@ class Launcher:
         def expression(tree: Any) -> str:
             if isinstance(tree, _StandIn):
                 return f"v{self._places[tree]}"
+            if isinstance(tree, Descriptor):
+                return f"Described(t{self._places[tree.pointer]}, {expression(tree.shape)}, {(tree.shape[1], 1)})"
             if any(isinstance(leaf, _StandIn) for leaf in _leaves(tree)):
                 return f"({''.join(f'{expression(item)}, ' for item in tree)})"
             scope[name := f"constant{len(scope)}"] = _plain(tree)
@@ -157,6 +176,8 @@ class Launcher:
         if isinstance(tree, _StandIn):
             value, dtype = values[self._places[tree]], getattr(tree, "dtype", None)
             return value if dtype is None else value.view(dtype)
+        if isinstance(tree, Descriptor):
+            return tree.of(*self._bound((tree.pointer, tree.shape), values))
         if not isinstance(tree, tuple):
             return tree
         items = [self._bound(item, values) for item in tree]

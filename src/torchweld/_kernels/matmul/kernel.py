@@ -36,7 +36,7 @@ def pick(choices: tl.tuple, which: tl.tensor) -> tl.tensor:
 @triton.jit
 def locate(widths: tl.tuple, start: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
     """The weight and its channel, where all weights are laid end to end, each in whole tiles."""
-    which = tl.full([], 0, tl.int32)
+    which = tl.cast(0, tl.int32)
     for index in tl.static_range(len(widths) - 1):
         is_past = (which == index) & (start >= widths[index])
         start -= tl.where(is_past, tl.cdiv(widths[index], CHANNELS) * CHANNELS, 0)

@@ -35,7 +35,7 @@ class _Shape(NamedTuple):
     tokens: tl.constexpr
     channels: tl.constexpr
     folds: tl.constexpr
-    stages: tl.constexpr
+    stages: tl.constexpr  # for every load of the loop; with None, the launch's count covers only the codes
     early_bytes: tl.constexpr
     step: tl.constexpr
     depth: tl.constexpr
@@ -64,14 +64,14 @@ def _weight_pointer(weight: Operand) -> Pointer:
     return Pointer(weight.index, _by_channel)
 
 
-def _scale_strides(shape: Sequence[int], strides: Sequence[int], has_groups: bool) -> tuple[int, int]:
+def _strides(shape: Sequence[int], strides: Sequence[int], has_groups: bool) -> tuple[int, int]:
     """From row to row, and from group to group. An axis of one element broadcasts."""
     steps = [stride * (size > 1) for size, stride in zip(shape, strides, strict=True)]
     return (steps[0], steps[1]) if has_groups and len(steps) == 2 else (sum(steps), 0)
 
 
-def _bind_weights(spec: Matmul[Operand]) -> _Weights:
-    strides = [_scale_strides(each.shape, each.strides, spec.block is not None) for each in spec.weight_scales]
+def bind_weights(spec: Matmul[Operand]) -> _Weights:
+    strides = [_strides(each.shape, each.strides, spec.block is not None) for each in spec.weight_scales]
     return _Weights(
         tuple(map(_weight_pointer, spec.weights)),
         tuple(constant(weight.shape[1]) for weight in spec.weights),
@@ -80,6 +80,19 @@ def _bind_weights(spec: Matmul[Operand]) -> _Weights:
         tuple(constant(each[1]) for each in strides) or None,
         tuple(map(aligned, spec.biases)) or None,
     )
+
+
+def scale_strides(spec: Matmul[Operand], tensors: list[Tensor]) -> tuple[int, int]:
+    """Of a call's input scales, from token to token and from group to group. It may put a copy among `tensors`."""
+    if spec.scale is None:
+        return 0, 0
+    scale = tensors[spec.scale.index]
+    if spec.block and scale.dim() == 2:
+        return _strides(scale.shape, scale.stride(), True)
+    if scale.numel() == 1:
+        return 0, 0
+    tensors[spec.scale.index] = scale.contiguous()
+    return 1, 0
 
 
 class MatmulKernel:
@@ -105,13 +118,7 @@ class MatmulKernel:
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]
 
     def __call__(self, tensors: list[Tensor], tokens: int) -> None:
-        spec, token_stride, group_stride = self._op.producer, 0, 0
-        if spec.scale is not None:
-            scale = tensors[spec.scale.index]
-            if spec.block and scale.dim() == 2:
-                token_stride, group_stride = _scale_strides(scale.shape, scale.stride(), True)
-            elif scale.numel() > 1:
-                tensors[spec.scale.index], token_stride = scale.contiguous(), 1
+        token_stride, group_stride = scale_strides(self._op.producer, tensors)
         launcher, grid = self._choose(tokens, token_stride)
         launcher(grid, tensors, tokens, group_stride)
 
@@ -123,7 +130,8 @@ class MatmulKernel:
     def _launcher(self, tiles: tiling.Tiling, token_stride: int) -> Launcher:
         op, spec, problem, outputs = self._op, self._op.producer, self._problem, self._outputs
         shape = _Shape(
-            **constants(tokens=tiles.tokens, channels=tiles.channels, folds=tiles.folds, stages=tiles.stages),
+            **constants(tokens=tiles.tokens, channels=tiles.channels, folds=tiles.folds),
+            **constants(stages=tiles.stages if tiles.stages_scales else None),
             **constants(early_bytes=0 if problem.depth % ALIGNMENT else tiles.early_bytes),
             **constants(step=problem.step, depth=problem.depth, ragged=any(w % tiles.channels for w in self._widths)),
             **constants(scaled=spec.scale is not None and spec.block is None, blocked=spec.block is not None),
@@ -135,7 +143,7 @@ class MatmulKernel:
         activation = op.activation and producers.activation_source(op.activation, problem.is_gated)
         (epilogue,) = epilogues.BINDERS[type(op.epilogue)](op.epilogue, outputs, self._gpu)
         stored = [each for name, each in outputs.items() if op.activation is None or name == "value"]
-        operands = (aligned(spec.codes), pointer(spec.scale), _bind_weights(spec), tuple(map(pointer, stored)) or None)
+        operands = (aligned(spec.codes), pointer(spec.scale), bind_weights(spec), tuple(map(pointer, stored)) or None)
         name = "matmul" + "_act" * bool(op.activation) + "_quant" * bool(op.epilogue)
         return Launcher(
             matmul_kernel,

@@ -1,5 +1,6 @@
-"""How a matmul is split among programs. The numbers were measured on an H100, and those for blocks on an H200."""
+"""How a matmul is split among programs. The numbers were measured on an H100."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torchweld._ir.gpus import Gpu
@@ -32,10 +33,11 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     early_bytes: int = 0  # of each channel, prefetched while the kernel before is finishing
+    stages_scales: bool = True  # a step's go through shared memory, as its codes do; that pays only for very few tokens
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
-    if problem.is_blocked and not (problem.is_gated or problem.group_size) and problem.tokens <= 256:
+    if problem.is_blocked and not problem.group_size and problem.tokens <= 256:
         return _in_blocks(problem, gpu)
     if problem.tokens > 128:
         return _many_tokens(problem, gpu)
@@ -79,10 +81,12 @@ def _in_blocks(problem: Problem, gpu: Gpu) -> Tiling:
         if narrower < min(tokens, problem.tokens) and 2 * programs() > gpu.multiprocessors:
             break  # each weight would be read twice as often
         tokens, folds = narrower, 2 * folds
-    room = _SHARED_BYTES[gpu.large_shared_memory] // ((_ROWS + folds * tokens) * problem.step)
+    rows = _ROWS * (1 + problem.is_gated)
+    room = _SHARED_BYTES[gpu.large_shared_memory] // ((rows + folds * tokens) * problem.step)
     stages = min(max(room, 2), 8 if programs() <= gpu.multiprocessors else 4)
-    early = min(_EARLY_BYTES // (programs() * _ROWS // folds), problem.depth) // 256 * 256
-    return Tiling(tokens, _ROWS // folds, folds, 4, stages, early)
+    early = min(_EARLY_BYTES // (programs() * rows // folds), problem.depth) // 256 * 256
+    stages_scales = problem.tokens <= _FEWEST_COLUMNS and not problem.is_gated
+    return Tiling(tokens, _ROWS // folds, folds, 4, stages, early, stages_scales)
 
 
 def _many_tokens(problem: Problem, gpu: Gpu) -> Tiling:
@@ -91,3 +95,43 @@ def _many_tokens(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.is_exact and gpu.large_shared_memory and tiles >= gpu.multiprocessors:
         return Tiling(256, 128, 1, 8, stages)
     return Tiling(128, _ROWS, 1, 4, stages)
+
+
+class PersistentTiling(NamedTuple):
+    tokens: int
+    columns: int
+    stages: int
+    band: int  # tiles of tokens that go through the channels together
+
+
+# Each with the time of one wave of its tiles.
+PERSISTENT = {
+    PersistentTiling(256, 128, 4, 8): 1.0,
+    PersistentTiling(128, 128, 6, 16): 0.56,
+    PersistentTiling(128, 64, 8, 16): 0.41,
+}
+_LAUNCH_DEPTH = 600  # a second launch costs as much as a wave of the largest tiles through this depth
+
+
+def choose_persistent(
+    tokens: int, depth: int, channel_tiles: Callable[[int], int], is_gated: bool, gpu: Gpu
+) -> list[tuple[PersistentTiling, int]]:
+    """The launches that end first, each with its tokens. `channel_tiles` gives their count for a tile's columns.
+
+    Where the last wave of large tiles would leave most multiprocessors idle, small ones take its tokens.
+    """
+    tilings = [each for each in PERSISTENT if each.tokens <= tokens and (each.columns > _ROWS or not is_gated)]
+
+    def time(launches: list[tuple[PersistentTiling, int]]) -> float:
+        return sum(
+            PERSISTENT[each] * cdiv(cdiv(count, each.tokens) * channel_tiles(each.columns), gpu.multiprocessors) * depth
+            + _LAUNCH_DEPTH
+            for each, count in launches
+        )
+
+    large, choices = tilings[0], [[(each, tokens)] for each in tilings]
+    across = channel_tiles(large.columns)
+    in_waves = tokens // large.tokens * across // gpu.multiprocessors * gpu.multiprocessors // across * large.tokens
+    if 0 < in_waves < tokens:
+        choices += [[(large, in_waves), (each, tokens - in_waves)] for each in tilings[1:]]
+    return min(choices, key=time)

@@ -1,0 +1,113 @@
+"""The FP8 matmul kernel for many tokens. Gluon has no interpreter, so a CPU can only build it."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from support import calls
+from support.cases import EPILOGUES
+from support.checks import Contract, assert_same_bits, relative_error
+from support.matmul import FP8, exact_products, make_matmul
+from support.processes import launched_kernels
+
+from torchweld import _compat, _reference
+from torchweld._ir.gpus import installed
+from torchweld._ir.specs import Activate, MatmulOp, RowOp
+from torchweld._kernels.matmul import tiling
+from torchweld._kernels.matmul.plan import MatmulKernel
+
+pytestmark = pytest.mark.gpu
+
+BLOCKS = [None, [128, 128]]
+
+
+@pytest.fixture(autouse=True)
+def gpu(fresh_plans):
+    gpu = installed(torch.device("cuda"))
+    if not (gpu.is_measured and _compat.has_known_gluon()):
+        pytest.skip("needs sm_90 and Triton 3.6")
+    return gpu
+
+
+@pytest.fixture(params=tiling.PERSISTENT, ids=lambda each: f"{each.tokens}x{each.columns}")
+def each_tiling(request):
+    """With enough tokens, a second launch takes the last 50."""
+
+    def choose(tokens, *_):
+        return [(request.param, count) for count in ([tokens - 50, 50] if tokens > 2000 else [tokens])]
+
+    with mock.patch.object(tiling, "choose_persistent", choose):
+        yield
+
+
+def run(kind, spec, gpu):
+    """Twice, since only the first launch goes through Triton. The rows around each product must stay as they were."""
+    tokens, (op, tensors) = len(spec.codes), calls.as_planned(MatmulOp(spec))
+    buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device="cuda") for w in spec.weights]
+    products = dict(enumerate(each[1:-1] for each in buffers))
+    kernel = kind(op, calls.at_the_end(products), gpu)
+    kernel([*tensors, *map(torch.empty_like, products.values())], tokens)
+    kernel([*tensors, *products.values()], tokens)
+    assert all((buffer[[0, -1]] == 7).all() for buffer in buffers)
+    return list(products.values())
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "widths", "depth", "dtype", "flags"),
+    [
+        (257, [8], 16, torch.float16, {}),
+        (700, [264, 128, 40, 1000], 1168, torch.bfloat16, {"biased": True}),
+        (2307, [1536, 200], 384, torch.float16, {"static": True}),
+    ],
+    ids=str,
+)
+def test_ragged_products_have_the_bits_of_the_other_kernel(
+    tokens, widths, depth, dtype, flags, block, each_tiling, gpu
+):
+    """Batch invariance rests on that. With three programs, each goes round its ring through many tiles."""
+    from torchweld._kernels.matmul.persistent_plan import PersistentKernel
+
+    spec = make_matmul(tokens, widths, depth, FP8, block, dtype, "cuda", **flags)
+    others, exacts = run(MatmulKernel, spec, gpu), exact_products(spec)
+    for programs in (gpu.multiprocessors, 3):
+        products = run(PersistentKernel, spec, gpu._replace(multiprocessors=programs))
+        for product, other, exact in zip(products, others, exacts, strict=True):
+            assert relative_error(product, exact) < max(torch.finfo(dtype).eps, 1e-3)
+            assert_same_bits(product, other)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize(
+    ("function", "gated", "epilogue", "tokens", "width", "store_value"),
+    [
+        ("silu", True, "token", 500, 4096, False),
+        ("silu", True, "group128", 300, 384, True),
+        ("gelu", True, "static", 513, 200, False),
+        ("gelu_tanh", False, "token", 1100, 4104, True),
+        ("relu2", True, "int8_token", 128, 72, False),
+    ],
+)
+def test_an_activation_is_that_of_the_products(function, gated, epilogue, tokens, width, store_value, block):
+    activation = Activate(function, torch.float32, torch.bfloat16, torch.bfloat16)
+    spec = make_matmul(tokens, [width] * (1 + gated), 2048, FP8, block, device="cuda", biased=True)
+    given = list(calls.call(MatmulOp(spec)).values())
+    row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
+    op = MatmulOp(spec, activation, row_op.epilogue, store_value)
+    with Contract(fewest_codes=500) as contract:
+        contract.check(calls.call(op), _reference.run(row_op), torch.bfloat16)
+    assert f"torchweld_matmul{'_act' * gated}_persistent" in launched_kernels(lambda: calls.call(op))
+
+
+def test_operands_in_other_layouts_are_copied():
+    spec = make_matmul(300, [256], 512, device="cuda")
+    shifted = torch.cat([spec.codes.new_zeros(1), spec.codes.flatten()])[1:].view_as(spec.codes)
+    odd = replace(spec, codes=shifted, weights=[spec.weights[0].contiguous()], scale=spec.scale.repeat(1, 2)[:, :1])
+    assert_same_bits(*(calls.call(MatmulOp(each))["product0"] for each in (odd, spec)))
+
+
+def test_a_nan_spoils_its_own_token_alone():
+    spec = make_matmul(300, [128], 512, device="cuda")
+    spec.codes.view(torch.uint8)[257, 5] = 0x7F
+    assert calls.call(MatmulOp(spec))["product0"].isnan().sum(1).tolist() == [0] * 257 + [128] + [0] * 42
