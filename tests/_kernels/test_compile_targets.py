@@ -77,6 +77,15 @@ def test_the_matmul_builds_to_8_bit_tensor_core_instructions(arch, built):
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_KB[arch] * 1024, kernels
 
 
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="no other release runs the Gluon kernels")
+@pytest.mark.sweep(name=["gated"])
+@pytest.mark.parametrize("name", compile_kernels.IN_GLUON)
+def test_the_gluon_kernels_build_for_sm_90(name, built):
+    (kernel,) = (each for each in built(compile_kernels.build_in_gluon, name) if "merge" not in each["name"])
+    assert kernel["name"].endswith(("persistent", "latent"))
+    assert (kernel["spilled_bytes"], kernel["shared_bytes"] <= SHARED_KB["sm_90"] * 1024) == (0, True), kernel
+
+
 @pytest.mark.sweep(name=["int4"])
 @pytest.mark.parametrize(("tokens", "widths"), [(1, [4096]), (16, [14336] * 2)], ids=str)
 @pytest.mark.parametrize("name", ["int4", "awq", "int8", "nvfp4", "mxfp4", "fp8"])

@@ -21,6 +21,10 @@ CASES = {
 DEEPSEEK = {"latent_size": 512, "rotary_size": 64, "dtype": torch.bfloat16}
 LARGE_CASES = {
     "16 heads": {"chunks": [(1, 4096), (1, 40), (1, 1100)], "padded": True, "heads": 16},
+    "20 heads, some splits idle": {"chunks": [(1, 1), (1, 64), (1, 65), (1, 9000)], "padded": True, "heads": 20},
+    "32 heads, no splits": {"chunks": [(1, 1 + 3 * row) for row in range(140)], "padded": True, "heads": 32},
+    "5 heads in fp16": {"chunks": [(1, 700)], "heads": 5, "latent_size": 256, "dtype": torch.float16},
+    "shared prefix": {"chunks": [(1, 273 + row) for row in range(32)], "shared": 272, "heads": 20},
     "128 heads": {"chunks": [(1, 1 + 37 * row) for row in range(20)], "heads": 128},
     "mixed": {"chunks": [(300, 900), (1, 2000), (130, 130)], "heads": 20},
     "mixed fp8": {"chunks": [(300, 900), (1, 2000)], "heads": 16, "fp8": True},
@@ -45,7 +49,7 @@ def test_the_kernels_meet_the_contract(name, kernel_device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_CASES)
 def test_deepseeks_sizes_meet_the_contract(name):
-    check(call, make_latent("cuda", **LARGE_CASES[name], **DEEPSEEK))
+    check(call, make_latent("cuda", **DEEPSEEK | LARGE_CASES[name]))
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -110,6 +110,24 @@ def build_matmuls(arch):
         yield {**facts, "shared_bytes": kernel.metadata.shared}
 
 
+_ACTIVATE = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
+_LATENT = {"latent_size": 512, "rotary_size": 64, "dtype": torch.bfloat16}
+IN_GLUON = {
+    "gated": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048), _ACTIVATE),
+    "gated blocks": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048, block=[128, 128]), _ACTIVATE),
+    "three weights": lambda: MatmulOp(make_matmul(1024, [2048, 1024, 1024], 512, biased=True)),
+    "blocks": lambda: MatmulOp(make_matmul(1024, [4096], 512, block=[128, 128], biased=True)),
+    "narrow": lambda: MatmulOp(make_matmul(128, [4096], 512, static=True)),
+    "latent splits": lambda: AttentionOp(make_latent("cpu", [(1, 700)], heads=20, **_LATENT).spec),
+    "latent": lambda: AttentionOp(make_latent("cpu", [(1, 5)] * 140, heads=16, **_LATENT).spec),
+}
+
+
+def build_in_gluon(name):
+    for kernel in build_op(IN_GLUON[name](), use_absent_gpu("sm_90")):
+        yield {"name": kernel.name, "spilled_bytes": spilled_bytes(kernel), "shared_bytes": kernel.metadata.shared}
+
+
 def _loop(sass):
     """The instructions of a kernel's longest loop."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]

@@ -8,7 +8,7 @@ from torchweld._kernels.common.heads import row_of
 
 PAST_ALL = tl.constexpr(2**31 - 1)
 SPAN_FIELDS = tl.constexpr(3)  # the first slot seen, the one after the last, and whether all between are seen
-_SLOTS_AT_ONCE = tl.constexpr(2048)
+SLOTS_OF_A_WARP = 512  # at once
 
 
 @triton.jit
@@ -25,9 +25,9 @@ def torchweld_digest_mask(
     query_count: tl.int32,
     slot_count: tl.tensor,
     STEP: tl.constexpr,
+    STEPS: tl.constexpr,  # at once
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    STEPS: tl.constexpr = _SLOTS_AT_ONCE // STEP
     program, step_count = tl.program_id(0), tl.cdiv(slot_count, STEP)
     row = row_of(mask, program // query_count // head_count, program // query_count % head_count, program % query_count)
     spans += program.to(tl.int64) * SPAN_FIELDS

@@ -9,7 +9,7 @@ from torchweld._kernels.attention.sweep import attend, final_rows, own_queries, 
 from torchweld._kernels.attention.visibility import HIDDEN, SlotRanges, visible_slots
 from torchweld._kernels.common.operands import store_rows
 
-_FIELDS = tl.constexpr(len(WorkItem._fields))
+ITEM_FIELDS = tl.constexpr(len(WorkItem._fields))
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def paged_kernel(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = shape.heads * shape.head_size
-    item = table + items + tl.program_id(0) // (shape.heads // shape.group) // blocks * _FIELDS
+    item = table + items + tl.program_id(0) // (shape.heads // shape.group) // blocks * ITEM_FIELDS
     first, count, length, shared = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     queries = own_queries(first, count, blocks, (table + tl.load(item + 4) + group, groups), shape)
     if DEPENDENT_LAUNCH:

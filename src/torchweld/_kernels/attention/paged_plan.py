@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld import _compat
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
 from torchweld._ir.paging import TILE_TOKENS, WorkItem, WorkSizes
@@ -17,7 +18,7 @@ from torchweld._kernels.attention.plan import Kernels, Partials, Workspace, prob
 from torchweld._kernels.common.epilogues import BoundEpilogue
 from torchweld._kernels.common.heads import as_heads, plain_rows
 from torchweld._kernels.common.launcher import Count, Launcher, Pointer, identity
-from torchweld._kernels.common.operands import cdiv, next_power_of_2
+from torchweld._kernels.common.operands import aligned, cdiv, next_power_of_2
 
 _ABSENT = Partials(None, None, None, None)  # Triton cannot compare a tuple with None
 
@@ -134,7 +135,29 @@ class PagedKernels(_Sweeps):
     def _decode(self, *sizes: Any) -> tuple[Launcher, Launcher | None, int]:
         """For a tiling's fields and whether prefix items have run: the sweep, the merge, and the merge's block."""
         tiles, prefix = tiling.Tiling(*sizes[:-1]), self._prefix if sizes[-1] else None
-        if tiles.splits == 1:
-            return self._sweep(f"{self._name}_decode", tiles, prefix=prefix), None, 0
-        partials, merge, block = self._merge(tiles.splits)
-        return self._sweep("attention_split", tiles, partials=partials, prefix=prefix), merge, block
+        partials, merge, block = (None, None, 0) if tiles.splits == 1 else self._merge(tiles.splits)
+        if prefix is None and _suits_latent_kernel(self._op, self._gpu):
+            return self._latent(tiles, partials), merge, block
+        name = "attention_split" if partials else f"{self._name}_decode"
+        return self._sweep(name, tiles, partials=partials, prefix=prefix), merge, block
+
+    def _latent(self, tiles: tiling.Tiling, partials: Partials | None) -> Launcher:
+        from torchweld._kernels.attention.latent import latent_kernel  # other releases of Triton may not import it
+
+        spec = self._op.producer
+        assert spec.paging is not None
+        shape = sweep_shape(spec, tiles, False, self._gpu)
+        read = aligned(spec.queries), (aligned(spec.values), aligned(spec.keys)), self._operands(shape).scale
+        written = (None, partials) if partials else (self._value, _ABSENT)
+        arguments = (*read, Pointer(spec.paging.table.index), *written, *map(Count, range(6)), shape)
+        return Launcher(
+            latent_kernel, (*arguments, *identity("attention_latent", self._gpu)), self._options(num_warps=4)
+        )
+
+
+def _suits_latent_kernel(op: AttentionOp[Operand], gpu: Gpu) -> bool:
+    spec = op.producer
+    is_plain = op.epilogue is None and spec.softcap is None and spec.window is None and spec.sinks is None
+    fits = spec.values.shape[1::2] in ((1, 256), (1, 512)) and spec.keys.shape[3] == 64 and spec.queries.shape[1] <= 32
+    is_16_bits = spec.keys.dtype.itemsize == 2
+    return spec.is_latent and is_plain and fits and is_16_bits and gpu.is_measured and _compat.has_known_gluon()

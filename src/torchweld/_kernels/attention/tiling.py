@@ -12,6 +12,7 @@ FEW_ROWS = 16
 LONGEST_SHARE = 4096  # slots; a longer sequence takes more splits, so that it does not hold up a batch of short ones
 _MOST_PACKED_AS_FEW = 64
 _MOST_SPLITS = 64
+_MOST_SHORT_LATENT_SPLITS = 16  # each stores nearly as much as a step reads
 _LONG_PAST = 1024  # slots that are worth splitting for a few dozen queries
 _MOST_PROGRAMS_WITH_SPARES = 512  # splits that short sequences leave idle still take time to start
 _MOST_PARTIALS_FOR_ONE_PROGRAM = 16384
@@ -79,9 +80,9 @@ def choose_prefix(problem: Problem, gpu: Gpu) -> Tiling:
 
 
 def choose_invariant(problem: Problem, gpu: Gpu) -> Tiling:
-    """For decode tokens and chunks alike, so it lies between their own. It was not timed."""
-    tiling = choose_prefix(problem, gpu)
-    return tiling._replace(stages=5) if gpu.is_measured and problem.itemsize == 2 and problem.block <= 128 else tiling
+    """For decode tokens and chunks alike, so it lies between their own."""
+    tiling, is_timed = choose_prefix(problem, gpu), gpu.is_measured and problem.itemsize == 2 and problem.block <= 128
+    return tiling._replace(step=32, stages=5) if is_timed else tiling
 
 
 def _few_queries(problem: Problem, gpu: Gpu) -> Tiling:
@@ -112,7 +113,10 @@ def _wide(problem: Problem, gpu: Gpu) -> Tiling:
     else:
         tiling = Tiling(FEW_ROWS, 32, 4, 5) if problem.rows <= FEW_ROWS else Tiling(64, 16 << problem.is_latent, 8, 5)
     programs = problem.key_heads * cdiv(problem.rows, tiling.rows)
-    return _split(tiling, programs, problem.slots, gpu)
+    tiling = _split(tiling, programs, problem.slots, gpu)
+    if problem.is_latent and problem.slots <= LONGEST_SHARE and tiling.splits > _MOST_SHORT_LATENT_SPLITS:
+        return tiling._replace(splits=_MOST_SHORT_LATENT_SPLITS, wanted_splits=_MOST_SHORT_LATENT_SPLITS)
+    return tiling
 
 
 def _many_queries(problem: Problem, gpu: Gpu) -> Tiling:
@@ -127,7 +131,8 @@ def _many_queries(problem: Problem, gpu: Gpu) -> Tiling:
     if waves < 0.75 and problem.slots >= max(_LONG_PAST, 2 * problem.rows):
         splits = min(round(1 / waves), problem.slots // 256, _MOST_SPLITS)
         return Tiling(128, 64, 8, 3, None, splits, splits)
-    if waves < 0.75:
+    # With small heads and few slots, a mask often leaves a tile only a few steps, so many programs should be resident.
+    if waves < 0.75 or (problem.is_masked and problem.block <= 64 and problem.slots <= _LONG_PAST):
         return Tiling(64, 32, 4, 3)
     if waves > 3 and problem.is_plain:
         return Tiling(128, 64, 8, 2, registers=128)  # two fit, so one multiplies while the other exponentiates
