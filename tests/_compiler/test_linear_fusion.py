@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import engines
+from support import calls, engines
 from support.checks import relative_error
 from support.graphs import OPS, rewrite
 from support.interpreter import planning_anew, running_kernels
+from support.mixtures import mixture
 from support.processes import launched_kernels
 from support.weight_only import make_layer
 
 import torchweld
 from torchweld._compiler.backend import entry
-from torchweld._ir.gpus import NAMED
+from torchweld._hf import head
+from torchweld._ir.gpus import NAMED, installed
+from torchweld._ir.specs import Linear, LinearOp, Weight
 from torchweld._kernels.linear.plan import LinearKernel
 
 aten = torch.ops.aten
@@ -79,6 +83,20 @@ def test_an_mlp_is_two_ops(name, act, dynamic):
 def test_16_bit_layers_stay_with_pytorch_where_the_kernel_is_untimed():
     result = fuse(MLP(None), rows(), gpu="a100", check=within_a_rounding)
     assert (result.fused, result.count(aten.mm)) == ([], 3)
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_only_a_router_in_fp32_reads_its_16_bit_operands_unwidened(tokens, kernel_device):
+    """Tensor cores keep a few bits less of a sum than fp32 does, so other code that asks for fp32 gets it."""
+    block = torchweld.quantize_(mixture("glm4_moe").to(kernel_device, torch.bfloat16), "fp8").model.layers[0].mlp
+    x, weight = torch.randn(tokens, DEPTH, device=kernel_device).bfloat16(), block.gate.weight
+    result = fuse(block, x[None], check=within_a_rounding)
+    assert (result.count(OPS.router), result.count(OPS.linear), result.count(aten.mm)) == (1, 1, 0)
+    assert fuse(lambda x: F.linear(x.float(), weight.float()), x).count(OPS.linear) == 0
+    with running_kernels(kernel_device):
+        (logits,) = calls.call(LinearOp(Linear(x, [Weight(weight)], in_fp32=True))).values()
+    assert logits.dtype == torch.float32
+    assert relative_error(logits, x.double() @ weight.double().t()) < 1e-5
 
 
 def test_an_activation_with_no_gate():
@@ -185,6 +203,19 @@ def test_the_engine_fuses_each_layer(quant, device):
     params = torchweld.SamplingParams(temperature=0, max_tokens=3)
     results = llm.generate(engines.PROMPTS[:2], params, use_tqdm=False)
     assert [llm.report.counts[name] for name in ("matmul", "matmul_group", "matmul_act", "norm")] == [14, 4, 2, 4]
+    engines.check_against_transformers(model, results, params)
+
+
+@pytest.mark.gpu
+def test_the_engine_runs_a_large_head_on_the_kernel(monkeypatch):
+    model = engines.original(num_hidden_layers=1).to("cuda", torch.float16)
+    monkeypatch.setattr(head, "_FEWEST_WEIGHTS", model.lm_head.weight.numel())
+    llm = engines.around(model, backend="torchweld")
+    params = torchweld.SamplingParams(temperature=0, max_tokens=3)
+    with mock.patch.object(head, "eager", wraps=head.eager) as eager:
+        results = llm.generate(engines.PROMPTS[:2], params, use_tqdm=False)
+    assert eager.call.called == installed(model.device).is_measured
+    assert "forward" not in vars(model.lm_head)
     engines.check_against_transformers(model, results, params)
 
 

@@ -110,7 +110,7 @@ def test_a_llama_with_transformers_own_fp8_linears():
     model = with_transformers_fp8_linears(tiny_decoder(num_hidden_layers=2).to("cuda", torch.bfloat16))
     tokens = torch.randint(256, (2, 24), device="cuda")
     torch.compiler.allow_in_graph(torch._scaled_mm_v2)  # torch 2.11 would break the graph there
-    counts = in_layers(2, "quant") | {"matmul": 15, "norm": 1}  # with the bf16 head, and the norm before it
+    counts = in_layers(2, "quant") | {"rope_cache": 2, "matmul": 15, "norm": 1}  # with the bf16 head and its norm
     assert rewrites(torchweld.explain(model, tokens, use_cache=False)) == {**counts, "attention": 2}
     # Another attention kernel has other last bits, which would flip codes and hide what the linears do.
     compiled = torch.compile(model, backend="torchweld", fullgraph=True, options={"torchweld.disable": ["attention"]})

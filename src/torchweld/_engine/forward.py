@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from torchweld._compat import hf
-from torchweld._hf import decoder
+from torchweld._hf import decoder, head
 from torchweld._hf.attention import latent
 from torchweld._hf.cache import PagedCache
 from torchweld._hf.compiled_ends import CompiledEnds
@@ -22,13 +22,15 @@ class Forward:
         model: PreTrainedModel,
         cache: PagedCache,
         layers: CompiledLayers | None,
-        runs_experts: bool = False,
+        replaces_matmuls: bool = False,
         ends: CompiledEnds | None = None,
     ) -> None:
-        """With `runs_experts`, unquantized experts run on torchweld's op too."""
+        """With `replaces_matmuls`, unquantized experts and the head run on torchweld's ops too."""
         self.cache, self.device, self._model, self._layers = cache, model.device, model, layers
-        self._with_experts = unquantized.switch(model) if runs_experts else contextlib.nullcontext
+        self._with_experts = unquantized.switch(model) if replaces_matmuls else contextlib.nullcontext
         self._with_ends = ends.in_use if ends else contextlib.nullcontext
+        if replaces_matmuls and not ends:
+            self._with_ends = lambda: head.on_the_op(model.get_output_embeddings())
         self._keywords = {"use_cache": True, hf.cache_keyword(model): cache}
         if decoder.accepts(model, "logits_to_keep"):
             self._keywords["logits_to_keep"] = 0
@@ -38,7 +40,7 @@ class Forward:
     def __call__(self, tokens: Tensor, positions: Tensor, is_token: Tensor | None, wanted: Tensor) -> Tensor:
         """[wanted, vocabulary]. `wanted` counts the tokens row by row."""
 
-        def choose(head: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        def choose(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return inputs[0].flatten(0, 1).index_select(0, wanted)[None], *inputs[1:]
 
         varying = self._varying_axes if self.varying else None

@@ -109,7 +109,7 @@ class Runner:
         """With a `tp`, `model` is this rank's part, and all ranks must make the same calls."""
         architectures.check_causal_lm(model)
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
-        self._runs_experts = backend == "torchweld" and "matmul" not in disabled
+        self._replaces_matmuls = backend == "torchweld" and "matmul" not in disabled
         self._fixes_sums = options.batch_invariant and invariance.has_kernels(self.device)
         choose = invariance.choose_backend if self._fixes_sums else choose_backend
         backend = choose(backend, disabled, self.device)
@@ -176,14 +176,14 @@ class Runner:
     def _set_up_steps(self, kind: Callable[..., Any], parts: decoder.Decoder, backend: Backend | None) -> None:
         """For a cache with pages, whose limits are known."""
         model, tp = self.model, self.tp
-        self._remarks += unquantized.remarks(model) if self._runs_experts else []
+        self._remarks += unquantized.remarks(model) if self._replaces_matmuls else []
         self.layers = dict(zip(parts.names, parts.layers, strict=True))
         self._slot_bytes = [sum(each[0, :, 0].nbytes for each in pair) for pair in parts.cache_samples]
         self._compiled = None if backend is None else CompiledLayers(parts, backend, tp and tp.group)
         with self._setting_up(self._options.cuda_graphs and self._stream is not None and (tp is None or tp.uses_nccl)):
             self._dequantize_latents()
             self.cache.reserve(2)
-            forward = Forward(model, self.cache, self._compiled, self._runs_experts, self._ends)
+            forward = Forward(model, self.cache, self._compiled, self._replaces_matmuls, self._ends)
             self._steps = kind(forward, self.limits, self._sampler.table, self._staging)
 
     def _set_up_own_caches(self, reason: str) -> None:

@@ -71,6 +71,10 @@ def check(spec: Linear[Tensor]) -> None:
             check_shape("bias", weight.bias, (channels,))
 
 
+def _product_dtype(spec: Linear[Any]) -> torch.dtype:
+    return torch.float32 if spec.in_fp32 else spec.x.dtype
+
+
 def _through_cublas(spec: Linear[Operand], weight: Weight[Operand], gpu: Gpu) -> Callable[..., Tensor]:
     """A quantized weight is unpacked first, as many channels at a time as fit in the workspace."""
     from torchweld._kernels.linear.plan import UnpackKernel  # a CPU needs no Triton
@@ -102,9 +106,9 @@ class _Plan:
 
         spec, act, widths = op.producer, op.activation, [weight.codes.shape[0] for weight in op.producer.weights]
         self._first, self._empty = spec.x.index, _compat.allocator(device)
-        self._most_tokens = math.inf if op.batch_invariant else most_tokens(spec.format, spec.x.dtype)
+        self._most_tokens = math.inf if op.batch_invariant or spec.in_fp32 else most_tokens(spec.format, spec.x.dtype)
         self._kernel = LinearKernel(op, gpu)
-        self._outputs = [(widths[0], act.dtype)] if act else [(width, spec.x.dtype) for width in widths]
+        self._outputs = [(widths[0], act.dtype)] if act else [(width, _product_dtype(spec)) for width in widths]
         self._cublas = [_through_cublas(spec, weight, gpu) for weight in spec.weights]
         self._activate = None
         if act is not None:
@@ -137,9 +141,9 @@ class LinearFamily(Family):
         check(spec := op.producer)
         shapes = [(spec.x.shape[0], weight.codes.shape[0]) for weight in spec.weights]
         if op.activation is None:
-            return [spec.x.new_empty(shape) for shape in shapes]
-        if len(shapes) > 2 or shapes[0][1] != shapes[-1][1]:
-            raise ValueError("an activation takes the products of one weight, or of two of one width")
+            return [spec.x.new_empty(shape, dtype=_product_dtype(spec)) for shape in shapes]
+        if len(shapes) > 2 or shapes[0][1] != shapes[-1][1] or spec.in_fp32:
+            raise ValueError("an activation takes the products of one weight, or of two of one width, in x's dtype")
         return [spec.x.new_empty(shapes[0], dtype=op.activation.dtype)]
 
     def reference(self, op: LinearOp[Tensor]) -> dict[str, Tensor]:

@@ -47,4 +47,5 @@ def values(spec: Linear[Tensor], weight: Weight[Tensor]) -> Tensor:
 
 def product(spec: Linear[Tensor], weight: Weight[Tensor]) -> Tensor:
     with torch.autocast(spec.x.device.type, enabled=False):
-        return F.linear(spec.x, values(spec, weight), weight.bias)
+        operands = spec.x, values(spec, weight), weight.bias
+        return F.linear(*(each.float() if spec.in_fp32 and each is not None else each for each in operands))  # type: ignore[arg-type]

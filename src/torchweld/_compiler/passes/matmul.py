@@ -174,7 +174,7 @@ class LinearPass(_ProductPass):
 
     @staticmethod
     def _input_of(spec: Linear[Node]) -> object:
-        kinds = facts.dtype(spec.x), spec.format, spec.group_size, kind_of(spec.weights[0], facts.dtype)
+        kinds = facts.dtype(spec.x), spec.in_fp32, spec.format, spec.group_size, kind_of(spec.weights[0], facts.dtype)
         return walk.lineage(spec.x)[0], kinds
 
     @staticmethod

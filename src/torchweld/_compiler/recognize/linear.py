@@ -10,6 +10,7 @@ from torchweld._compiler.recognize.records import Declined, Expected, Product
 from torchweld._ir.specs import ACTIVATION_DTYPES, Linear, Weight
 from torchweld._ops import linear_family
 from torchweld._ops.linear_family import LINEAR
+from torchweld._ops.router import ROUTER
 
 _TIMED_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -20,11 +21,12 @@ def find(node: Node, notes: Notes, even_if_slower: bool = False) -> Product | No
         return Product(call.op.producer, node, picks[0]) if is_single and len(picks) == 1 else None
     if not walk.is_call(node, aten.mm.default, aten.addmm.default):
         return None
-    if even_if_slower:
-        return _unquantized(node, ACTIVATION_DTYPES)
-    found = _unquantized(node, _TIMED_DTYPES) if (gpu := notes.gpu_of(node)) and gpu.is_measured else None
-    if found is None:
+    if not (even_if_slower or ((gpu := notes.gpu_of(node)) and gpu.is_measured)):
         return None
+    is_routers = all(calls.family_of(each) is ROUTER for each in walk.readers(node))
+    found = _unquantized(node, ACTIVATION_DTYPES if even_if_slower else _TIMED_DTYPES, may_narrow=is_routers)
+    if found is None or even_if_slower or found.spec.in_fp32:
+        return found
     # A count that varies goes by its example: with many rows, our op would only add to the host's time.
     tokens, most = facts.example(facts.shape(node)[0]) or 0, linear_family.most_tokens(None, facts.dtype(node))
     if tokens > most:
@@ -32,14 +34,21 @@ def find(node: Node, notes: Notes, even_if_slower: bool = False) -> Product | No
     return found
 
 
-def _unquantized(node: Node, dtypes: tuple[torch.dtype, ...]) -> Product | None:
+def _unquantized(node: Node, dtypes: tuple[torch.dtype, ...], may_narrow: bool) -> Product | None:
+    """With `may_narrow`, operands that were widened to fp32 are read in 16 bits. Their products stay exact."""
     named = walk.arguments(node)
     x, bias = (named["mat1"], named["self"]) if "mat1" in named else (named["self"], None)
     transposed = named["mat2"]
     is_linear = walk.is_call(transposed, aten.permute.default) and list(walk.operand(transposed, 1)) == [1, 0]
-    if not is_linear or facts.dtype(node) not in dtypes:
+    if not is_linear:
         return None
     weight = walk.operand(transposed)
+    kinds = {facts.dtype(walk.before_widening(each)) for each in (x, weight)}
+    in_fp32 = may_narrow and bias is None and facts.dtype(node) == torch.float32
+    if in_fp32 := in_fp32 and len(kinds) == 1 and kinds.pop() in _TIMED_DTYPES:
+        x, weight = map(walk.before_widening, (x, weight))
+    elif facts.dtype(node) not in dtypes:
+        return None
     channels, depth = map(facts.fixed, facts.shape(weight))
     if not (channels and depth):
         raise Declined("the weight's shape is not fixed, or is empty", "fix its shape with torch._dynamo.mark_static")
@@ -49,4 +58,4 @@ def _unquantized(node: Node, dtypes: tuple[torch.dtype, ...]) -> Product | None:
         facts.same_sizes(facts.shape(bias), [channels]) and named["alpha"] == named["beta"] == 1
     ):
         raise Declined("its bias is not a vector, or it scales a term")
-    return Product(Linear(x, [Weight(weight, bias=bias)]), node, node)
+    return Product(Linear(x, [Weight(weight, bias=bias)], in_fp32=in_fp32), node, node)
