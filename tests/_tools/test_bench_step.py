@@ -85,7 +85,8 @@ def test_blocks_share_their_graphs_and_contenders_their_weights(library):
 
     with collecting() as report:
         actual = forward(lambda block: quantize_(block, "fp8").compile(backend=backend, fullgraph=True, dynamic=False))
-    assert (len(graphs), report.counts["rope_cache"], report.missed) == (3, 3, [])
+    expected = {"diffusers": (3, 3), "transformers": (1, 5)}[library]  # the encoder is compiled whole
+    assert (len(graphs), report.counts["rope_cache"], report.missed) == (*expected, [])
     assert 0 < results.distance(actual, forward(lambda block: None)) < 0.1
 
 

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from torchweld._tools.bench.timing import DEVICE
 
-Prepare = Callable[[Module], None]  # quantizes and compiles one block, in place
+Prepare = Callable[[Module], None]  # quantizes and compiles a model or one block, in place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +81,7 @@ class ModernBert:
         with DEVICE:
             model = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
             tokens = torch.randint(config.vocab_size, (self.batch, self.tokens))
-        for layer in model.eval().requires_grad_(False).layers:
-            prepare(layer)
+        prepare(model.eval().requires_grad_(False))  # whole, since the host could not keep up with so short a layer
         return lambda: model(tokens).last_hidden_state
 
 
