@@ -66,6 +66,7 @@ def test_the_models_generation_config_does_not_decode_for_it(tmp_path):
     assert answers(LLM(save(tmp_path, model), device="cpu")) == expected
 
 
+@pytest.mark.sweep(kind=["mamba", "zamba2"])
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "mamba", "zamba2"])
 def test_hybrids_are_quantized(kind, tmp_path):
     """Mamba multiplies by a linear layer's weight itself, and Zamba's layers share theirs."""

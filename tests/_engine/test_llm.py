@@ -68,6 +68,7 @@ def test_greedy_output_is_the_same_alone_in_a_batch_and_from_transformers(kind, 
     assert [token_ids(llm, [prompt])[0] for prompt in PROMPTS] == expected
 
 
+@pytest.mark.sweep(disable=[[]])
 @pytest.mark.parametrize("disable", [[], ["attention"]], ids=["packed", "own attention"])
 def test_no_mix_of_lengths_recompiles(disable, device, tmp_path):
     kinds = ["sliding_attention", "full_attention"]

@@ -86,7 +86,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.sweep(family=["one key head for both ranks", "biases, and a whole head", "a norm before the add"])
+@pytest.mark.sweep(family=["one key head for both ranks", "biases, and a whole head"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_families_give_one_ranks_tokens(two, family, tmp_path):
     kind, overrides, backend = FAMILIES[family]

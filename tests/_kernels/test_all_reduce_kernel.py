@@ -169,6 +169,7 @@ def _on_one_row(device, folder):
                 assert not torch.equal(outputs["residual"], (unrounded + op.add.residual).bfloat16())
 
 
+@pytest.mark.full
 def test_four_ranks_as_one_group_and_as_two(kernel_device, tmp_path_factory):
     with Ranks(4) as four:
         four.run(_on_one_row, kernel_device, tmp_path_factory.mktemp("row"))
@@ -229,7 +230,10 @@ def _on_a_compiled_layer(device, folder, mode):
                 contract.check(compiled(*each), wanted, torch.bfloat16)
 
 
-@pytest.mark.parametrize("mode", ["plain", "by default", pytest.param("cudagraphs", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param("plain", marks=pytest.mark.full), "by default", pytest.param("cudagraphs", marks=pytest.mark.gpu)],
+)
 def test_a_compiled_graph_runs_the_kernel(two, mode, kernel_device, tmp_path):
     two.run(_on_a_compiled_layer, kernel_device, tmp_path, mode)
 

@@ -84,6 +84,7 @@ def test_first_of_the_likeliest_and_logits_that_are_not_finite(rows, kernel_devi
     assert tokens == expected == [9, 8194, 3] + [reference.NO_TOKEN] * 3
 
 
+@pytest.mark.sweep(arch=["sm_90"])
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "float32"), ("sm_90", "bfloat16")])
 def test_the_kernels_build_with_vector_loads(arch, dtype):
     kernels = [json.loads(line) for line in run_python("-m", "_kernels.test_sampling_kernel", arch, dtype).splitlines()]

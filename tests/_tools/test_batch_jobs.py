@@ -196,6 +196,7 @@ LAUNCH = """
 """
 
 
+@pytest.mark.full
 def test_split_replicas_resume_a_job_of_one_process(generate, folder):
     records = [*STAGGERED, "{"]
     generate(records[:1], "--output", "out")

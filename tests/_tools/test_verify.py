@@ -256,6 +256,7 @@ def test_the_command_checks_every_layers_ops(checkpoint, device):
     assert "gets random tokens" in result.stderr
 
 
+@pytest.mark.sweep(op=["matmul_act_quant"])
 @pytest.mark.parametrize(
     ("kind", "stage", "changes", "op"),
     [
