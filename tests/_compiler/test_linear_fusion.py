@@ -93,10 +93,12 @@ def test_only_a_router_in_fp32_reads_its_16_bit_operands_unwidened(tokens, kerne
     result = fuse(block, x[None], check=within_a_rounding)
     assert (result.count(OPS.router), result.count(OPS.linear), result.count(aten.mm)) == (1, 1, 0)
     assert fuse(lambda x: F.linear(x.float(), weight.float()), x).count(OPS.linear) == 0
+    if kernel_device == "cuda":  # DeepSeek's sizes
+        x, weight = (torch.randn(rows, 7168, device="cuda").bfloat16() for rows in (tokens**2, 256))
     with running_kernels(kernel_device):
         (logits,) = calls.call(LinearOp(Linear(x, [Weight(weight)], in_fp32=True))).values()
     assert logits.dtype == torch.float32
-    assert relative_error(logits, x.double() @ weight.double().t()) < 1e-5
+    assert relative_error(logits, x.double() @ weight.double().t()) < (1e-4 if x.is_cuda else 1e-5)
 
 
 def test_an_activation_with_no_gate():

@@ -13,7 +13,7 @@ from support.matmul import FP8, exact_products, make_matmul, operands, values
 from support.processes import launched_kernels
 
 from torchweld import _reference, nn, ops
-from torchweld._ir.gpus import installed
+from torchweld._ir.gpus import Gpu, installed
 from torchweld._ir.specs import Activate, MatmulOp, RowOp
 from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.plan import MatmulKernel
@@ -100,7 +100,11 @@ def test_over_a_long_depth_few_groups_are_quantized_by_a_second_kernel(tokens, k
     activation = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
     spec = make_matmul(tokens, [128, 128], 1024, FP8, [128, 128], device=kernel_device)
     op = MatmulOp(spec, activation, EPILOGUES["group128"](spec.codes), store_value=True)
-    with running_kernels(kernel_device), mock.patch.object(tiling, "_in_blocks", wraps=tiling._in_blocks) as chosen:
+    with (
+        running_kernels(kernel_device),
+        mock.patch.object(Gpu, "is_measured", True),
+        mock.patch.object(tiling, "_in_blocks", wraps=tiling._in_blocks) as chosen,
+    ):
         value, codes, scale = call(op)
     gate, up = exact_products(spec)
     assert chosen.called
@@ -141,6 +145,7 @@ def test_the_tilings_of_a_large_model(codes, block, tokens):
     [
         (lambda spec: {"weights": []}, "a matmul needs weights"),
         (lambda spec: {"weight_scales": spec.weight_scales[:1]}, "one of them for each weight"),
+        (lambda spec: {"biases": [torch.ones(16), torch.ones(16).half()]}, "must have one dtype"),
         (lambda spec: {"codes": spec.codes[:, :32]}, "for an input with K = 32"),
         (lambda spec: {"scale": spec.scale[:2]}, r"scale must broadcast to \[3, 1\]"),
         (lambda spec: {"scale": None, "weight_scales": []}, "without scales, a matmul takes INT8"),

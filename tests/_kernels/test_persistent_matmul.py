@@ -1,5 +1,6 @@
 """The FP8 matmul kernel for many tokens. Gluon has no interpreter, so a CPU can only build it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -105,6 +106,13 @@ def test_operands_in_other_layouts_are_copied():
     shifted = torch.cat([spec.codes.new_zeros(1), spec.codes.flatten()])[1:].view_as(spec.codes)
     odd = replace(spec, codes=shifted, weights=[spec.weights[0].contiguous()], scale=spec.scale.repeat(1, 2)[:, :1])
     assert_same_bits(*(calls.call(MatmulOp(each))["product0"] for each in (odd, spec)))
+
+
+def test_it_may_be_a_new_threads_first_use_of_the_gpu():
+    op = MatmulOp(make_matmul(300, [256], 512, device="cuda"))
+    expected = calls.call(op)["product0"].clone()
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(calls.call, op).result()["product0"], expected)
 
 
 def test_a_nan_spoils_its_own_token_alone():

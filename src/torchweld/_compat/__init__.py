@@ -4,8 +4,9 @@ This module has those that need only `import torch`. The others are apart, since
 """
 
 import functools
-import importlib.util
+import importlib.metadata
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -93,9 +94,15 @@ def direct_launch(binary: Any) -> DirectLaunch | None:
 
 @functools.cache
 def has_known_gluon() -> bool:
-    """Gluon's interface changes with each release of Triton, and its interpreter cannot run it."""
-    triton = importlib.util.find_spec("triton") and importlib.import_module("triton")
-    return bool(triton and triton.__version__.startswith("3.6.") and not triton.knobs.runtime.interpret)
+    """Gluon's interface changes between releases of Triton, nightly ones included. The interpreter cannot run it."""
+    versions = [each.version for each in importlib.metadata.distributions(name="triton")]
+    is_known = bool(versions) and re.fullmatch(r"3\.6\.\d+", versions[0]) is not None
+    return is_known and not importlib.import_module("triton").knobs.runtime.interpret
+
+
+def bind_context() -> None:
+    """A new thread has no CUDA context until its first call of the runtime, and Triton 3.6's descriptors need one."""
+    torch.cuda.is_current_stream_capturing()
 
 
 class Described(NamedTuple):

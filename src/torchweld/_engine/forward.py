@@ -28,9 +28,9 @@ class Forward:
         """With `replaces_matmuls`, unquantized experts and the head run on torchweld's ops too."""
         self.cache, self.device, self._model, self._layers = cache, model.device, model, layers
         self._with_experts = unquantized.switch(model) if replaces_matmuls else contextlib.nullcontext
-        self._with_ends = ends.in_use if ends else contextlib.nullcontext
+        self._with_head = ends.in_use if ends else contextlib.nullcontext  # they cover the head
         if replaces_matmuls and not ends:
-            self._with_ends = lambda: head.on_the_op(model.get_output_embeddings())
+            self._with_head = lambda: head.on_the_op(model.get_output_embeddings())
         self._keywords = {"use_cache": True, hf.cache_keyword(model): cache}
         if decoder.accepts(model, "logits_to_keep"):
             self._keywords["logits_to_keep"] = 0
@@ -47,7 +47,7 @@ class Forward:
         with (
             self._layers.in_use(self.cache, varying) if self._layers else contextlib.nullcontext(),
             self._with_experts(),
-            self._with_ends(),
+            self._with_head(),
             self._model.get_output_embeddings().register_forward_pre_hook(choose),
         ):
             output = self._model(input_ids=tokens, position_ids=positions, attention_mask=is_token, **self._keywords)

@@ -323,7 +323,7 @@ class Linear(Generic[T]):
     weights: Sequence[Weight[T]]
     format: str | None = None  # of all their codes, one of `formats.BITS`; None if they are not quantized
     group_size: int = 0  # 0 for a whole row
-    in_fp32: bool = False  # the products, as if x and the values were widened first
+    in_fp32: bool = False  # the products, which are then not rounded to the dtype of x
 
 
 @dataclass(frozen=True)

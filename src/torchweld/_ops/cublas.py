@@ -1,4 +1,4 @@
-"""FP8 products through PyTorch's `_scaled_mm`, which is ahead of our kernel with many tokens."""
+"""FP8 products through PyTorch's `_scaled_mm`, for many tokens where our persistent kernel is not ahead."""
 
 import functools
 from collections.abc import Sequence

@@ -10,13 +10,13 @@ from torch import Tensor
 from torchweld import _compat, _reference
 from torchweld._ir.gpus import Gpu, Needs
 from torchweld._ir.operands import Operand
-from torchweld._ir.specs import FP8, MatmulOp, RowOp
+from torchweld._ir.specs import FP8, Matmul, MatmulOp, RowOp
 from torchweld._ops import cublas, outputs, products, rows
 from torchweld._ops.family import ALL_AXES, LAST_AXIS, NO_AXES, Family, Plan, gpu_for, warn_of_fallback
 from torchweld._reference import matmul as reference
 
 # Measured on an H100.
-MOST_TOKENS = 128  # up to here our kernel for few tokens is ahead of cuBLAS in FP8; from here on, the persistent one is
+MOST_TOKENS = 128  # for which our first kernel is ahead of cuBLAS in FP8, and the fewest for the persistent one
 _LONG_DEPTH = 2048
 _MANY_TOKENS, _CUBLAS_TILE = 512, 128 * 128
 
@@ -27,7 +27,7 @@ def _activated(op: MatmulOp[Any]) -> outputs.Outputs:
 
 
 def _kernel_plan(op: MatmulOp[Operand], gpu: Gpu, device: torch.device, is_persistent: bool = False) -> Plan:
-    """One launch of one of our kernels."""
+    """One of our two kernels alone, with no row kernel after it."""
     from torchweld._kernels.matmul.plan import MatmulKernel  # a CPU needs no Triton
 
     kind: Any = MatmulKernel
@@ -57,14 +57,18 @@ def _prefers_pytorch(op: MatmulOp[Operand], gpu: Gpu) -> bool:
     return is_plain_fp8 and (op.is_unfused or not gpu.is_measured)
 
 
+def may_be_persistent(spec: Matmul[Any], gpu: Gpu | None) -> bool:
+    """Shared memory has room only for 16-bit results, and with fast accumulation cuBLAS is ahead."""
+    has_known_blocks = tuple(spec.block or products.PYTORCHS_BLOCK) == products.PYTORCHS_BLOCK
+    fits = has_known_blocks and spec.product_dtype.itemsize == 2 and not spec.fast_accumulation
+    return fits and gpu is not None and gpu.is_measured and _compat.has_known_gluon()
+
+
 def _suits_persistent(op: MatmulOp[Operand], gpu: Gpu) -> bool:
-    """TMA copies rows that start on 16 bytes, and shared memory has room only for 16-bit results."""
+    """TMA copies rows that start on 16 bytes."""
     spec = op.producer
-    if _prefers_pytorch(op, gpu) or not (gpu.is_measured and _compat.has_known_gluon()):
-        return False
     fits = spec.codes.shape[1] % 16 == 0 and len(spec.weights) <= 4 and not any(w.shape[1] % 8 for w in spec.weights)
-    is_plain = spec.codes.dtype == FP8 and tuple(spec.block or products.PYTORCHS_BLOCK) == products.PYTORCHS_BLOCK
-    return fits and is_plain and spec.product_dtype.itemsize == 2
+    return fits and spec.codes.dtype == FP8 and not _prefers_pytorch(op, gpu) and may_be_persistent(spec, gpu)
 
 
 def _activates_in_persistent(op: MatmulOp[Operand]) -> bool:
@@ -100,7 +104,7 @@ class _Plan:
         self._fused = self._products = _kernel_plan(bare, gpu, device)
         self._persistent = _kernel_plan(bare, gpu, device, True) if _suits_persistent(op, gpu) else None
         self._too_many: float = math.inf  # tokens, for the persistent kernel
-        if spec.block and self._cublas:  # it scales blocks faster, once each weight alone fills the GPU
+        if spec.block and self._cublas:  # cuBLAS scales blocks faster, once each weight alone fills the GPU
             narrowest = min(weight.shape[1] for weight in spec.weights)
             self._too_many = max(_MANY_TOKENS, 0.9 * gpu.multiprocessors * _CUBLAS_TILE / narrowest)
         self._activate = None

@@ -43,6 +43,8 @@ def check(spec: Matmul[Tensor]) -> None:
     codes, scale, count = spec.codes, spec.scale, len(spec.weights)
     if not count or len(spec.weight_scales) != count * (scale is not None) or len(spec.biases) not in (0, count):
         raise ValueError("a matmul needs weights; if it has scales or biases, one of them for each weight")
+    if len({bias.dtype for bias in spec.biases}) > 1:
+        raise ValueError("the biases of one matmul must have one dtype")
     for weight, weight_scale, bias in layers(spec):
         if weight_scale is not None:
             check_weight(weight, weight_scale, bias, spec.block)

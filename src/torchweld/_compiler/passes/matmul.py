@@ -121,7 +121,7 @@ def _cut(launch: Launch, node: Node, axis: int, rows_in_block: int = 1) -> list[
 class MatmulPass(_ProductPass):
     """For inputs that are 8-bit codes."""
 
-    _most_weights, _op, _find = 4, MatmulOp, staticmethod(lambda node, _: matmul.find(node))
+    _most_weights, _op, _find = 4, MatmulOp, staticmethod(matmul.find)
 
     @staticmethod
     def _activation(node: Node) -> _Activated | None:

@@ -9,22 +9,23 @@ from torch.fx import Node
 from torchweld import _compat
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.recognize import idioms
+from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Declined, Expected, Product
 from torchweld._ir.gpus import Needs
 from torchweld._ir.specs import FP8, FP8_FNUZ, Matmul
 from torchweld._ops import products
-from torchweld._ops.matmul import MATMUL, MOST_TOKENS
+from torchweld._ops.matmul import MATMUL, MOST_TOKENS, may_be_persistent
 
 # The values of `torch.nn.functional.ScalingType`, for the input and for the weight.
 _RECIPES = {(0, 0): "plain", (1, 1): "plain", (4, 5): "blocks"}
 
 
-def find(node: Node) -> Product | None:
+def find(node: Node, notes: Notes) -> Product | None:
     found = _product(node)
     if found is None or not facts.dtype(found.spec.codes).is_floating_point:
         return found
     tokens = facts.fixed(facts.shape(found.spec.codes)[0]) or 0
-    if tokens > MOST_TOKENS and not _compat.has_known_gluon():  # which our kernel for many tokens needs
+    if tokens > MOST_TOKENS and not may_be_persistent(found.spec, notes.gpu_of(node)):
         raise Expected(f"it has {tokens} rows, and PyTorch's FP8 matmul is as fast from {MOST_TOKENS + 1}")
     return replace(found, needs=Needs.FP8 if found.spec.block else Needs.TIMINGS)
 

@@ -186,8 +186,8 @@ def _multiply(
                 if shape.blocked:
                     factors = _factors(ring, stage, (WARPGROUP * PARTS + part) * ROWS, LAYOUT, shape)
                 left = ring.codes.index(stage).slice((WARPGROUP * PARTS + part) * ROWS, ROWS)
-                # Tensor cores keep about 14 bits of a sum of FP8 products, so each step's starts from zero. A test
-                # that ptxas cannot see through keeps both parts in one set of registers, where two would spill.
+                # Tensor cores keep about 14 bits of a sum of FP8 products, so each step's starts from zero. `adds` is
+                # always false. As ptxas cannot know that, it keeps both parts in one set of registers; two would spill.
                 adds = call.end < 0 if part > 0 and shape.blocked else False
                 product = hopper.warpgroup_mma(left, right, product, use_acc=adds, is_async=True)
                 product = hopper.warpgroup_mma_wait(0, [product])

@@ -37,7 +37,8 @@ class Tiling(NamedTuple):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
-    if problem.is_blocked and not problem.group_size and problem.tokens <= 256:
+    may_spill = problem.is_gated and not gpu.is_measured  # two sums take more registers without sm_90's tensor cores
+    if problem.is_blocked and not (may_spill or problem.group_size) and problem.tokens <= 256:
         return _in_blocks(problem, gpu)
     if problem.tokens > 128:
         return _many_tokens(problem, gpu)
