@@ -158,3 +158,18 @@ def test_a_checkpoints_own_code_runs_only_when_asked(quant, llama_folder, tmp_pa
         torchweld.load(folder, quant, device="cpu")
     assert not list(tmp_path.glob("modules/**/own.py"))
     assert type(torchweld.load(folder, quant, device="cpu", trust_remote_code=True)).__name__ == "Model"
+
+
+def test_no_kernel_gets_the_address_of_a_meta_tensor(llama_folder, monkeypatch):
+    """A Triton kernel of another package, such as flash-linear-attention, would run on it."""
+    addresses, mlp = [], transformers.models.llama.modeling_llama.LlamaMLP
+
+    def forward(self, x, own=mlp.forward):
+        addresses.append(x.data_ptr())
+        return own(self, x)
+
+    monkeypatch.setattr(mlp, "forward", forward)
+    model = torchweld.load(llama_folder, "fp8", device="cpu")
+    assert model.config._attn_implementation == "torchweld"
+    assert addresses
+    assert all(addresses)

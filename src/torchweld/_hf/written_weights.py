@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from torchweld import _compat
 from torchweld._compat import hf, modules
+from torchweld._hf.meta import NoAddresses
 
 _IN_PLACE = frozenset(name for name in dir(torch.Tensor) if name.endswith("_") and not name.startswith("_"))
 
@@ -36,7 +37,7 @@ def layers(model: PreTrainedModel) -> set[str]:
         with torch.device("meta"):
             twin = hf.from_config(type(model), copy.deepcopy(model.config)).eval()
         storages = {name: weight.untyped_storage() for name, weight in twin.named_parameters() if weight.dim() == 2}
-        with torch.no_grad(), writes:
+        with torch.no_grad(), writes, NoAddresses():
             twin(input_ids=torch.zeros(1, 1, dtype=torch.long, device="meta"))
     written = set(map(id, writes.storages))
     return {

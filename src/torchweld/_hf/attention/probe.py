@@ -20,6 +20,7 @@ from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._compiler.report import Remark
 from torchweld._hf import pickles
 from torchweld._hf.attention import interface, latent
+from torchweld._hf.meta import NoAddresses
 from torchweld._ops.attention import PAGED_HEAD_SIZES, ROTARY_SIZES
 
 ATTRIBUTE = "_torchweld_attention"  # of a model, and so of those that users have pickled
@@ -163,7 +164,8 @@ def adopt(model: PreTrainedModel, weightless: PreTrainedModel) -> None:
     vars(model)[ATTRIBUTE] = AttentionSupport(own)
     try:
         try:
-            layers = _layers(weightless.eval())
+            with NoAddresses():
+                layers = _layers(weightless.eval())
         except RuntimeError:  # it reads values, as experts and some RoPE do
             layers = _layers(model)
     except Exception as error:  # the model's own attention is always right
