@@ -111,7 +111,7 @@ def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, fresh_plans)
     model = torch.nn.Sequential(
         nn.RMSNorm(7168, dtype=torch.float16, device=device), quant_linear(7168, 16, None, device)
     )
-    rows = [activations(tokens, 7168, dtype=torch.float16, device=device) for tokens in (127, 129)]
+    rows = [activations(tokens, 7168, dtype=torch.float16, device=device) for tokens in (127, 128, 129)]
     torch._dynamo.mark_dynamic(rows[0], 0)
     ran, products = [], [model(x) for x in rows]
     result = rewrite(model, rows[0], passes=entry.pipeline(()), check=lambda compiled, _, x: compiled(x))
@@ -128,7 +128,7 @@ def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, fresh_plans)
             assert relative_error(result.function(x), expected) < 0.005
         ran.append((launches.call_count, pytorchs.call_count))
     many = (1, 0) if device == "cuda" and _compat.has_known_gluon() else (0, 1)  # the persistent kernel, or cuBLAS
-    assert (ran, len(result.graphs)) == ([(1, 0), many], 1)
+    assert (ran, len(result.graphs)) == ([(1, 0), (1, 0), many], 1)
 
 
 def _scaled_mm(codes, weight, scale, weight_scale, bias, _, dtype, fast):

@@ -7,14 +7,14 @@ import pytest
 import torch
 from support import calls
 from support.cases import EPILOGUES, epilogue_of
-from support.checks import Contract, assert_same_bits, relative_error
+from support.checks import assert_same_bits, relative_error
 from support.interpreter import INTERPRETED, running_kernels
-from support.matmul import FP8, exact_products, make_matmul, operands, values
+from support.matmul import FP8, check_activation, exact_products, make_matmul, operands, run_guarded, values
 from support.processes import launched_kernels
 
-from torchweld import _reference, nn, ops
+from torchweld import nn, ops
 from torchweld._ir.gpus import Gpu, installed
-from torchweld._ir.specs import Activate, MatmulOp, RowOp
+from torchweld._ir.specs import Activate, MatmulOp
 from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.plan import MatmulKernel
 
@@ -26,15 +26,8 @@ def call(op):
 
 
 def run_kernel(spec):
-    """Each product lies inside a larger buffer, whose edges must stay as they were."""
-    device, tokens = spec.codes.device, len(spec.codes)
-    buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device=device) for w in spec.weights]
-    (op, tensors), products = calls.as_planned(MatmulOp(spec)), dict(enumerate(each[1:-1] for each in buffers))
-    with running_kernels(device.type):
-        kernel = MatmulKernel(op, calls.at_the_end(products), installed(device) or INTERPRETED)
-        kernel([*tensors, *products.values()], tokens)
-    assert all((buffer[[0, -1]] == 7).all() for buffer in buffers)
-    return [buffer[1:-1] for buffer in buffers]
+    with running_kernels(spec.codes.device.type):
+        return run_guarded(MatmulKernel, spec, installed(spec.codes.device) or INTERPRETED)
 
 
 @pytest.mark.sweep
@@ -84,13 +77,9 @@ def test_an_activation_on_ragged_tiles_is_that_of_the_products(
     function, gated, epilogue, tokens, width, store_value, kernel_device
 ):
     """INT8 sums are exact, so both sides activate the same products."""
-    activation = Activate(function, torch.float32, torch.bfloat16, torch.bfloat16)
-    with Contract(fewest_codes=500) as contract, running_kernels(kernel_device):
+    with running_kernels(kernel_device):
         spec = make_matmul(tokens, [width] * (1 + gated), 256, torch.int8, device=kernel_device, biased=True)
-        given = call(MatmulOp(spec))
-        row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
-        outputs = calls.call(MatmulOp(spec, activation, row_op.epilogue, store_value))
-        contract.check(outputs, _reference.run(row_op), torch.bfloat16)
+        check_activation(spec, function, epilogue, store_value)
 
 
 @pytest.mark.sweep(tokens=[3])

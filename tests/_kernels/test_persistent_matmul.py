@@ -7,14 +7,13 @@ from unittest import mock
 import pytest
 import torch
 from support import calls
-from support.cases import EPILOGUES
-from support.checks import Contract, assert_same_bits, relative_error
-from support.matmul import FP8, exact_products, make_matmul
+from support.checks import assert_same_bits, relative_error
+from support.matmul import FP8, check_activation, exact_products, make_matmul, run_guarded
 from support.processes import launched_kernels
 
-from torchweld import _compat, _reference
+from torchweld import _compat
 from torchweld._ir.gpus import installed
-from torchweld._ir.specs import Activate, MatmulOp, RowOp
+from torchweld._ir.specs import MatmulOp
 from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.plan import MatmulKernel
 
@@ -42,18 +41,6 @@ def each_tiling(request):
         yield
 
 
-def run(kind, spec, gpu):
-    """Twice, since only the first launch goes through Triton. The rows around each product must stay as they were."""
-    tokens, (op, tensors) = len(spec.codes), calls.as_planned(MatmulOp(spec))
-    buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device="cuda") for w in spec.weights]
-    products = dict(enumerate(each[1:-1] for each in buffers))
-    kernel = kind(op, calls.at_the_end(products), gpu)
-    kernel([*tensors, *map(torch.empty_like, products.values())], tokens)
-    kernel([*tensors, *products.values()], tokens)
-    assert all((buffer[[0, -1]] == 7).all() for buffer in buffers)
-    return list(products.values())
-
-
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
 @pytest.mark.parametrize(
     ("tokens", "widths", "depth", "dtype", "flags"),
@@ -71,9 +58,9 @@ def test_ragged_products_have_the_bits_of_the_other_kernel(
     from torchweld._kernels.matmul.persistent_plan import PersistentKernel
 
     spec = make_matmul(tokens, widths, depth, FP8, block, dtype, "cuda", **flags)
-    others, exacts = run(MatmulKernel, spec, gpu), exact_products(spec)
+    others, exacts = run_guarded(MatmulKernel, spec, gpu, warm_up=True), exact_products(spec)
     for programs in (gpu.multiprocessors, 3):
-        products = run(PersistentKernel, spec, gpu._replace(multiprocessors=programs))
+        products = run_guarded(PersistentKernel, spec, gpu._replace(multiprocessors=programs), warm_up=True)
         for product, other, exact in zip(products, others, exacts, strict=True):
             assert relative_error(product, exact) < max(torch.finfo(dtype).eps, 1e-3)
             assert_same_bits(product, other)
@@ -91,13 +78,8 @@ def test_ragged_products_have_the_bits_of_the_other_kernel(
     ],
 )
 def test_an_activation_is_that_of_the_products(function, gated, epilogue, tokens, width, store_value, block):
-    activation = Activate(function, torch.float32, torch.bfloat16, torch.bfloat16)
     spec = make_matmul(tokens, [width] * (1 + gated), 2048, FP8, block, device="cuda", biased=True)
-    given = list(calls.call(MatmulOp(spec)).values())
-    row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
-    op = MatmulOp(spec, activation, row_op.epilogue, store_value)
-    with Contract(fewest_codes=500) as contract:
-        contract.check(calls.call(op), _reference.run(row_op), torch.bfloat16)
+    op = check_activation(spec, function, epilogue, store_value)
     assert f"torchweld_matmul{'_act' * gated}_persistent" in launched_kernels(lambda: calls.call(op))
 
 

@@ -87,11 +87,13 @@ def build_rows(arch, producer, epilogue, width):
         yield facts
 
 
+_SILU = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
+
+
 def build_matmuls(arch):
     """Each tiling, with Llama-3.1-8B's widths since they choose it."""
     gpu = use_absent_gpu(arch)
     fp8 = {"sm_80": torch.int8, "gfx942": torch.float8_e4m3fnuz}.get(arch, torch.float8_e4m3fn)
-    silu = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
     for tokens, widths, codes, block, epilogue in [
         (1, [4096], fp8, None, None),
         (8, [4096], fp8, [128, 128], None),
@@ -102,7 +104,7 @@ def build_matmuls(arch):
         (128, [14336] * 2, fp8, None, "int8_static"),
     ]:
         spec = make_matmul(tokens, widths, 512, codes, block)
-        op = MatmulOp(spec) if epilogue is None else MatmulOp(spec, silu, EPILOGUES[epilogue](spec.codes))
+        op = MatmulOp(spec) if epilogue is None else MatmulOp(spec, _SILU, EPILOGUES[epilogue](spec.codes))
         (kernel,) = build_op(op, gpu)
         assembly = kernel.asm["amdgcn" if arch == "gfx942" else "ptx"]
         facts = {"multiplies_8_bits": bool(re.search(r"(mma|mfma)\S*(s8|i8|e4m3|f8|fp8)", assembly))}
@@ -110,11 +112,10 @@ def build_matmuls(arch):
         yield {**facts, "shared_bytes": kernel.metadata.shared}
 
 
-_ACTIVATE = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
 _LATENT = {"latent_size": 512, "rotary_size": 64, "dtype": torch.bfloat16}
 IN_GLUON = {
-    "gated": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048), _ACTIVATE),
-    "gated blocks": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048, block=[128, 128]), _ACTIVATE),
+    "gated": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048), _SILU),
+    "gated blocks": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048, block=[128, 128]), _SILU),
     "three weights": lambda: MatmulOp(make_matmul(1024, [2048, 1024, 1024], 512, biased=True)),
     "blocks": lambda: MatmulOp(make_matmul(1024, [4096], 512, block=[128, 128], biased=True)),
     "narrow": lambda: MatmulOp(make_matmul(128, [4096], 512, static=True)),

@@ -1,10 +1,14 @@
-"""Operands for matmuls, and their products in float64."""
+"""Operands for matmuls, their products in float64, and the checks that both matmul kernels get."""
 
 import itertools
 
 import torch
 
-from torchweld._ir.specs import Matmul
+from support import calls
+from support.cases import EPILOGUES
+from support.checks import Contract
+from torchweld import _reference
+from torchweld._ir.specs import Activate, Matmul, MatmulOp, RowOp
 
 FP8 = torch.float8_e4m3fn
 
@@ -40,3 +44,27 @@ def exact_products(spec):
     x = values(spec.codes, spec.scale, spec.block and (1, spec.block[1]))
     layers = itertools.zip_longest(spec.weights, spec.weight_scales, spec.biases, fillvalue=0)
     return [x @ values(weight.t(), scale, spec.block).t() + bias for weight, scale, bias in layers]
+
+
+def run_guarded(kind, spec, gpu, warm_up=False):
+    """Each product lies inside a larger buffer, whose edges must stay as they were."""
+    device, tokens = spec.codes.device, len(spec.codes)
+    buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device=device) for w in spec.weights]
+    (op, tensors), products = calls.as_planned(MatmulOp(spec)), dict(enumerate(each[1:-1] for each in buffers))
+    kernel = kind(op, calls.at_the_end(products), gpu)
+    if warm_up:  # only the first launch goes through Triton
+        kernel([*tensors, *map(torch.empty_like, products.values())], tokens)
+    kernel([*tensors, *products.values()], tokens)
+    assert all((buffer[[0, -1]] == 7).all() for buffer in buffers)
+    return list(products.values())
+
+
+def check_activation(spec, function, epilogue, store_value):
+    """The fused op must give the activation of the products that it gives without one. Returns that op."""
+    activation = Activate(function, torch.float32, torch.bfloat16, torch.bfloat16)
+    given = list(calls.call(MatmulOp(spec)).values())
+    row_op = RowOp(activation.of(*given), EPILOGUES[epilogue](given[0]), store_value=store_value)
+    op = MatmulOp(spec, activation, row_op.epilogue, store_value)
+    with Contract(fewest_codes=500) as contract:
+        contract.check(calls.call(op), _reference.run(row_op), torch.bfloat16)
+    return op
