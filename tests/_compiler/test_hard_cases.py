@@ -126,9 +126,12 @@ def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, fresh_plans)
             exact_arithmetic(),
         ):
             assert relative_error(result.function(x), expected) < 0.005
-        ran.append((launches.call_count, pytorchs.call_count))
-    many = (1, 0) if device == "cuda" and _compat.has_known_gluon() else (0, 1)  # the persistent kernel, or cuBLAS
-    assert (ran, len(result.graphs)) == ([(1, 0), (1, 0), many], 1)
+        ran.append(
+            [call.args[0].kernel.__name__ for call in launches.call_args_list] + ["cuBLAS"] * pytorchs.call_count
+        )
+    persists = device == "cuda" and _compat.has_known_gluon()
+    from_128 = [["persistent_kernel"]] * 2 if persists else [["matmul_kernel"], ["cuBLAS"]]
+    assert (ran, len(result.graphs)) == ([["matmul_kernel"], *from_128], 1)
 
 
 def _scaled_mm(codes, weight, scale, weight_scale, bias, _, dtype, fast):

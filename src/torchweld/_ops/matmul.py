@@ -66,8 +66,11 @@ def may_be_persistent(spec: Matmul[Any], gpu: Gpu | None) -> bool:
 
 def _suits_persistent(op: MatmulOp[Operand], gpu: Gpu) -> bool:
     """TMA copies rows that start on 16 bytes."""
+    from torchweld._kernels.matmul.tiling import MOST_PERSISTENT_WEIGHTS  # a CPU needs no Triton
+
     spec = op.producer
-    fits = spec.codes.shape[1] % 16 == 0 and len(spec.weights) <= 4 and not any(w.shape[1] % 8 for w in spec.weights)
+    is_aligned = spec.codes.shape[1] % 16 == 0 and not any(weight.shape[1] % 8 for weight in spec.weights)
+    fits = is_aligned and len(spec.weights) <= MOST_PERSISTENT_WEIGHTS
     return fits and spec.codes.dtype == FP8 and not _prefers_pytorch(op, gpu) and may_be_persistent(spec, gpu)
 
 

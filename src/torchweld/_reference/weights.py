@@ -47,5 +47,7 @@ def values(spec: Linear[Tensor], weight: Weight[Tensor]) -> Tensor:
 
 def product(spec: Linear[Tensor], weight: Weight[Tensor]) -> Tensor:
     with torch.autocast(spec.x.device.type, enabled=False):
-        operands = spec.x, values(spec, weight), weight.bias
-        return F.linear(*(each.float() if spec.in_fp32 and each is not None else each for each in operands))  # type: ignore[arg-type]
+        x, bias = spec.x, weight.bias
+        if spec.in_fp32:
+            return F.linear(x.float(), values(spec, weight).float(), None if bias is None else bias.float())
+        return F.linear(x, values(spec, weight), bias)

@@ -17,8 +17,6 @@ from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.persistent import ROWS, STEP, persistent_kernel
 from torchweld._kernels.matmul.plan import bind_weights, scale_strides
 
-_MOST_WEIGHTS = 4
-
 
 class _Shape(NamedTuple):
     tokens: tl.constexpr
@@ -87,7 +85,7 @@ class PersistentKernel:
         ]
         arguments = (
             Descriptor(codes, (tokens, depth), (tiles.tokens, step)),
-            *(*read, *[None] * (_MOST_WEIGHTS - len(read)), *written, *[None] * (_MOST_WEIGHTS - len(written))),
+            *(each for own in (read, written) for each in own + [None] * (tiling.MOST_PERSISTENT_WEIGHTS - len(own))),
             pointer(spec.scale),
             weights._replace(codes=None),  # type: ignore[arg-type]
             op.activation and producers.activation_source(op.activation, self._is_gated),

@@ -105,6 +105,7 @@ class PersistentTiling(NamedTuple):
     band: int  # tiles of tokens that go through the channels together
 
 
+MOST_PERSISTENT_WEIGHTS = 4  # its kernel has parameters for so many
 # Each with the time of one wave of its tiles.
 PERSISTENT = {
     PersistentTiling(256, 128, 4, 8): 1.0,
