@@ -89,6 +89,20 @@ def test_attention_that_is_written_by_hand():
     assert (report.counts["attention"], followed.counts["attention"], followed.missed) == (0, 1, [])
 
 
+@pytest.mark.gpu
+def test_attention_that_pytorch_spells_out_for_a_broadcast_mask():
+    heads = activations(3, 2, 4, 32, 64, device="cuda")
+    mask = torch.ones(2, 1, 32, 1, dtype=torch.bool, device="cuda").expand(-1, -1, -1, 32)
+    report, followed = (
+        torchweld.explain(lambda heads, mask: F.scaled_dot_product_attention(*heads, mask), heads, each)
+        for each in (mask, mask.contiguous())
+    )
+    assert [each.suggestion.split(";")[0] for each in report.expected if each.suggestion] == [
+        "make the mask contiguous"
+    ]
+    assert (report.counts["attention"], followed.counts["attention"], followed.missed) == (0, 1, [])
+
+
 def test_a_scale_for_each_token_after_attention():
     def explained(quant):
         def attend(heads):

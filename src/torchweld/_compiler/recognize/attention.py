@@ -9,7 +9,7 @@ from torchweld import _compat
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import idioms
-from torchweld._compiler.recognize.records import Attended, Declined
+from torchweld._compiler.recognize.records import Attended, Declined, Expected
 from torchweld._ir.specs import Attention
 from torchweld._ops import attention as ops
 
@@ -52,9 +52,20 @@ def by_hand(node: Node) -> Iterator[Attended]:
     """Only says so, of a batched matmul that reads a softmax."""
     weights = walk.lineage(walk.operand(node), _passes_on)[0] if walk.is_call(node, aten.bmm.default) else None
     is_softmax = walk.is_call(weights, aten.div.Tensor) and walk.is_call(walk.operand(weights), aten.exp.default)
-    if is_softmax and "scaled_dot_product" not in str(node.meta.get("source_fn_stack")):  # or PyTorch spelled it out
+    is_pytorchs = "scaled_dot_product" in str(node.meta.get("source_fn_stack"))
+    if is_softmax and not is_pytorchs:
         raise Declined("the attention is written by hand, in matmuls", "call F.scaled_dot_product_attention")
+    if is_pytorchs and weights is not None and _reads_softmax(weights) and facts.device(node).type == "cuda":
+        raise Expected(
+            "none of PyTorch's fused kernels takes these operands, so it attends in slow fp32 matmuls",
+            "make the mask contiguous; for transformers' encoders, pass an attention_mask",
+        )
     yield from ()
+
+
+def _reads_softmax(weights: Node) -> bool:
+    """PyTorch's own gives zeros for a query that sees nothing."""
+    return walk.is_call(weights, aten.where.self) and walk.is_call(weights.args[2], aten.div.Tensor)
 
 
 def _passes_on(node: Node) -> bool:

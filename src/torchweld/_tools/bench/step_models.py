@@ -82,7 +82,8 @@ class ModernBert:
             model = AutoModel.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
             tokens = torch.randint(config.vocab_size, (self.batch, self.tokens))
         prepare(model.eval().requires_grad_(False))  # whole, since the host could not keep up with so short a layer
-        return lambda: model(tokens).last_hidden_state
+        mask = torch.ones_like(tokens)  # as a tokenizer gives it. With none, PyTorch would attend in fp32 matmuls.
+        return lambda: model(tokens, mask).last_hidden_state
 
 
 Workload = Flux | ModernBert
