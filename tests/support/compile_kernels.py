@@ -56,7 +56,7 @@ def build(launch, *arguments):
     built = []
 
     def compile_only(self, grid, read, integers):
-        built.append(self.kernel.warmup(*self._bound(self._arguments, [*read, *integers]), grid=grid, **self.options))
+        built.append(self._build(grid, read, integers))
 
     with mock.patch.object(Launcher, "_through_triton", compile_only):
         launch(*arguments)
@@ -119,6 +119,7 @@ IN_GLUON = {
     "three weights": lambda: MatmulOp(make_matmul(1024, [2048, 1024, 1024], 512, biased=True)),
     "blocks": lambda: MatmulOp(make_matmul(1024, [4096], 512, block=[128, 128], biased=True)),
     "narrow": lambda: MatmulOp(make_matmul(128, [4096], 512, static=True)),
+    "prefill": lambda: AttentionOp(make_paged("cpu", [(800, 800)], heads=(32, 8), size=128, dtype=torch.bfloat16).spec),
     "latent splits": lambda: AttentionOp(make_latent("cpu", [(1, 700)], heads=20, **_LATENT).spec),
     "latent": lambda: AttentionOp(make_latent("cpu", [(1, 5)] * 140, heads=16, **_LATENT).spec),
 }

@@ -92,6 +92,13 @@ def direct_launch(binary: Any) -> DirectLaunch | None:
     return run, current_stream, current_device(), (binary.function, *extras, *without_hooks)
 
 
+def loaded(binary: Any, device: torch.device) -> Any:
+    """A compiled Triton kernel with its launcher built and its code on `device`, as after a first launch."""
+    with torch.cuda.device(device):
+        binary._init_handles()
+    return binary
+
+
 @functools.cache
 def has_known_gluon() -> bool:
     """Gluon's interface changes between releases of Triton, nightly ones included. The interpreter cannot run it."""

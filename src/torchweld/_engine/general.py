@@ -68,7 +68,7 @@ class GeneralSteps:
     def trace(self) -> None:
         """Nothing is compiled."""
 
-    def record(self) -> None:
+    def run_common(self) -> None:
         """A model's own cache has no fixed address."""
 
     def try_out(self) -> None:

@@ -1,7 +1,6 @@
 """Runs a step as one packed batch, with torchweld's attention."""
 
 import functools
-import itertools
 import math
 from array import array
 from collections.abc import Iterator, Sequence
@@ -70,11 +69,11 @@ class PackedSteps:
         count = -(-limits.step_tokens // tokens)
         self([dummy_chunk(tokens, len(limits.windows), min(-(-limits.step_rows // count), tokens))] * count)
 
-    def record(self) -> None:
-        """The graphs of common steps."""
+    def run_common(self) -> None:
+        """An empty step of each shape that is worth a CUDA graph from the start."""
         if self._staging.graphs and self._limits.shared_length:
             nothing = Batch([], self._limits.windows)
-            for shape, _ in itertools.product(dict.fromkeys(self._common_shapes()), range(2)):
+            for shape in dict.fromkeys(self._common_shapes()):
                 self._run(nothing, shape, recurs=True)
 
     def _common_shapes(self) -> Iterator[Shape]:

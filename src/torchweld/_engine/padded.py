@@ -63,7 +63,7 @@ class PaddedSteps:
         decode = dummy_chunk(length, 1)._replace(tokens=array("q", [0]), start=length - 1)
         self([dummy_chunk(min(limits.step_tokens, limits.length), 1), *[decode] * limits.sequences])
 
-    def record(self) -> None:
+    def run_common(self) -> None:
         """Its shapes are too many to record ahead, so each is recorded when it recurs."""
 
     def _decode(self, chunks: list[Chunk]) -> Tensor:

@@ -28,7 +28,6 @@ from torchweld._engine.packed import PackedSteps, dummy_chunk
 from torchweld._engine.padded import PaddedSteps
 from torchweld._engine.recurrent import RecurrentSteps
 from torchweld._engine.sampler import Draw, Sampled, Sampler
-from torchweld._engine.sampling import SamplingParams
 from torchweld._engine.scheduler import Chunk
 from torchweld._engine.staging import Staging
 from torchweld._hf import architectures, decoder, gated_delta
@@ -41,6 +40,8 @@ from torchweld._hf.live.weights import Spec, Weights
 from torchweld._hf.loading import kv_scales
 from torchweld._hf.slots import PackedSlotCache, SlotCache
 from torchweld._hf.tensor_parallel.group import TensorParallelGroup
+from torchweld._ir.gpus import Needs
+from torchweld._ops.family import gpu_for
 
 _GENERATION_FIELDS = {"max_new_tokens": "max_tokens"} | {
     name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -110,6 +111,8 @@ class Runner:
         architectures.check_causal_lm(model)
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
         self._replaces_matmuls = backend == "torchweld" and "matmul" not in disabled
+        # Another backend may look at the numbers, and ranks do when they try their all-reduce.
+        self._may_run_dry = backend == "torchweld" and tp is None and gpu_for(self.device, Needs.KERNELS) is not None
         self._fixes_sums = options.batch_invariant and invariance.has_kernels(self.device)
         choose = invariance.choose_backend if self._fixes_sums else choose_backend
         backend = choose(backend, disabled, self.device)
@@ -245,11 +248,13 @@ class Runner:
 
     def start(self) -> Facts:
         """Traces, and then sizes the KV cache by what the largest step leaves."""
-        self.trace()
+        with self._dry_run():
+            self.trace()
+            with self._running():
+                if not isinstance(self.cache, OwnCaches):
+                    largest = self._steps.run_largest
+                    self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
         with self._running():
-            if not isinstance(self.cache, OwnCaches):
-                largest = self._steps.run_largest
-                self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
             if isinstance(self.cache, SlotCache) and not self.limits.pages:
                 self._give_up_slots("its pages cannot hold max_model_len tokens; lower that, or give it more memory")
             if isinstance(self.cache, OwnCaches):
@@ -263,20 +268,20 @@ class Runner:
         defaults = {ours: stated[name] for name, ours in _GENERATION_FIELDS.items() if stated.get(name) is not None}
         return Facts(self.limits, frozenset(ends) - {None}, defaults, self.report)
 
-    def record(self) -> None:
-        with self._running():
-            self._steps.record()
+    def record(self, also: Callable[[], None] = lambda: None) -> None:
+        """The first run of each common step finds its kernels, and the second is recorded."""
+        for manner in (self._dry_run, contextlib.nullcontext):
+            with manner(), self._running():
+                self._steps.run_common()
+                also()
 
     def warm_up(self) -> None:
         """Records the CUDA graphs of common steps and builds their kernels, so that no request waits for that."""
         if self._stream is None:
             return
-        self.record()
         with self._running():
-            logits = self._steps([dummy_chunk(1, len(self.limits.windows))])
-            for params in (SamplingParams(temperature=0), SamplingParams(top_p=0.5)):
-                for rows in (1, self.limits.sequences):
-                    self._sampler(logits.repeat(rows, 1), [Draw(params)] * rows)()
+            logits = self._steps([dummy_chunk(1, len(self.limits.windows))]).clone()
+        self.record(functools.partial(self._sampler.warm_up, logits, self.limits.sequences))
 
     @property
     def report(self) -> Report:
@@ -294,9 +299,9 @@ class Runner:
         return f"{type(self.model).__name__} has recurrent state" if has_slots else self._remarks[0].reason
 
     def cache_bytes(self, length: int) -> int:
-        """What a decode step must read of the cache, for a sequence of `length` tokens."""
+        """What a decode step must move of the cache, for a sequence of `length` tokens."""
         layers = zip(self._slot_bytes, self._windows, strict=True)
-        state = 2 * self.cache.slot_bytes if isinstance(self.cache, SlotCache) else 0  # it is written too
+        state = self.cache.step_bytes if isinstance(self.cache, SlotCache) else 0
         return state + sum(size * min(length, window or length) for size, window in layers)
 
     def launch(self, step: Step) -> Callable[[], Sampled]:
@@ -400,6 +405,19 @@ class Runner:
         if pages >= self.cache.page_count:
             self._staging.drop_graphs()
             self.cache.reserve(pages + 1)
+
+    @contextlib.contextmanager
+    def _dry_run(self) -> Iterator[None]:
+        """For steps whose results nobody reads. Their kernels are then built side by side."""
+        if not self._may_run_dry:
+            yield
+            return
+        from torchweld._kernels.common import builds  # a CPU needs no Triton
+
+        with builds.dry_run(self.device):
+            yield
+        with self._running():
+            self.cache.clear_null_page()  # a skipped kernel's output may be NaN
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

@@ -124,6 +124,12 @@ class Sampler:
 
         return wait
 
+    def warm_up(self, logits: Tensor, most_rows: int) -> None:
+        """Launches each kernel on copies of one row of `logits`."""
+        for params in (SamplingParams(temperature=0), SamplingParams(top_p=0.5)):
+            for rows in (1, most_rows):
+                self(logits.repeat(rows, 1), [Draw(params)] * rows)()
+
     def _sample(self, logits: Tensor, draws: Sequence[Draw], chosen: Tensor | None = None) -> Tensor:
         """Also writes the tokens to the start of `chosen`, with 0 for NO_TOKEN."""
         settings = None

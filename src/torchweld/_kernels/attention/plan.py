@@ -265,7 +265,9 @@ class AttentionKernels(Kernels):
             warps = 4 if tiles.rows == tiling.FEW_ROWS else 1  # many rows fill the GPU, and may be short
             steps = warps * masks.SLOTS_OF_A_WARP // tiles.step
             arguments = (mask, *stored, *map(Count, range(3)), tiles.step, steps, self._gpu.dependent_launch)
-            digest = Launcher(masks.torchweld_digest_mask, arguments, self._options(num_warps=warps))
+            digest = Launcher(
+                masks.torchweld_digest_mask, arguments, self._options(num_warps=warps), gives_indices=True
+            )
         operands = self._operands(shape)._replace(spans=spans, words=words, bias=mask if shape.biased.value else None)
         epilogue, value, name, partials, merge, block = self._epilogue, self._value, self._name, None, None, 0
         if tiles.splits > 1:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torchweld import _compat
 from torchweld._ir import source
 from torchweld._ir.gpus import Gpu
+from torchweld._kernels.common import builds
 
 ALIGNMENT = 16  # what Triton specializes addresses and integers on
 
@@ -109,8 +110,11 @@ def _plain(tree: Any) -> Any:
 
 
 class Launcher:
-    def __init__(self, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self.kernel, self.options, self._arguments = kernel, options, arguments
+    def __init__(
+        self, kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any], gives_indices: bool = False
+    ) -> None:
+        """A dry run never skips a kernel that `gives_indices`, since later ones would read out of bounds."""
+        self.kernel, self.options, self._arguments, self._gives_indices = kernel, options, arguments, gives_indices
         leaves = _leaves(arguments)
         strides = {leaf for leaf in leaves if isinstance(leaf, _Stride)}
         pointers = dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Pointer))
@@ -186,8 +190,13 @@ class Launcher:
     def _through_triton(self, grid: tuple[int, int], read: list[Tensor], integers: list[int]) -> Any:
         return self.kernel[grid](*self._bound(self._arguments, [*read, *integers]), **self.options)
 
+    def _build(self, grid: tuple[int, int], read: list[Tensor], integers: list[int]) -> Any:
+        return self.kernel.warmup(*self._bound(self._arguments, [*read, *integers]), grid=grid, **self.options)
+
     def _first(self, build: tuple[Any, ...], grid: tuple[int, int], read: list[Tensor], integers: list[int]) -> None:
-        if (direct := _compat.direct_launch(self._through_triton(grid, read, integers))) is not None:
+        if not self._gives_indices and (dry_run := builds.current()):
+            dry_run.note((self, build), functools.partial(self._build, grid, read, integers))
+        elif (direct := _compat.direct_launch(self._through_triton(grid, read, integers))) is not None:
             self._binaries[build] = direct
 
     def __call__(self, grid: tuple[int, int], tensors: Sequence[Tensor], *counts: int) -> None:

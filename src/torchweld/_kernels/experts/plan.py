@@ -226,7 +226,9 @@ class SortKernel:
         def launcher(block: int) -> Launcher:
             arguments = aligned(Operand(0)), Pointer(1), Count(0), experts, block, *identity("experts_sort", gpu)
             warps = 4 if block == _SORT_BLOCKS[0] else 16
-            return Launcher(sort_kernel, arguments, launch_options(gpu, dependent_launch, num_warps=warps))
+            return Launcher(
+                sort_kernel, arguments, launch_options(gpu, dependent_launch, num_warps=warps), gives_indices=True
+            )
 
         self._launcher, self._grid = functools.cache(launcher), (experts + 1, 1)
 

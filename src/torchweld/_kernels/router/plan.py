@@ -39,4 +39,4 @@ def launcher(op: RouterOp[Operand], gpu: Gpu) -> Launcher:
         **constants(sum_steps=op.sum_steps, steps=op.steps),
     )
     arguments = as_rows(op.logits), aligned(op.bias), Pointer(-2), Pointer(-1), shape, *identity("router", gpu)
-    return Launcher(router_kernel, arguments, launch_options(gpu, op.dependent_launch, num_warps=1))
+    return Launcher(router_kernel, arguments, launch_options(gpu, op.dependent_launch, num_warps=1), gives_indices=True)

@@ -1,0 +1,69 @@
+"""Dry runs, which find the kernels that some steps need, so that these can be built side by side."""
+
+import contextlib
+import contextvars
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+import triton
+
+from torchweld import _compat
+
+_MOST_THREADS = 8  # Triton's front end is Python, so more would only wait for one another
+
+
+class _Builders(ThreadPoolExecutor):
+    """They wait for `may_start`: Triton's front end swaps the process's warning filters, which the dry run needs."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(min(os.cpu_count() or 1, _MOST_THREADS))
+        self._device, self.may_start = device, threading.Event()
+
+    def submit(self, build: Callable[..., Any], /, *_: Any, **__: Any) -> Future[Any]:
+        return super().submit(self._run, build)
+
+    def _run(self, build: Callable[[], Any]) -> Any:
+        self.may_start.wait()
+        return _compat.loaded(build(), self._device)
+
+
+class DryRun:
+    def __init__(self) -> None:
+        self.context = contextvars.Context()  # only in here does Triton put builds off
+        self._noted: set[object] = set()
+
+    def note(self, key: object, build: Callable[[], object]) -> None:
+        if key not in self._noted:
+            self._noted.add(key)
+            self.context.run(build)
+
+
+_current = contextvars.ContextVar[DryRun | None]("torchweld_dry_run", default=None)
+
+
+def current() -> DryRun | None:
+    """None while a CUDA graph is recorded, since its replays would lack the kernels that were skipped."""
+    return None if (run := _current.get()) is None or torch.cuda.is_current_stream_capturing() else run
+
+
+@contextlib.contextmanager
+def dry_run(device: torch.device) -> Iterator[None]:
+    """Inside the block, a kernel that has never run is skipped, so results mean nothing. At its end all are built.
+
+    A build that fails is left to its first real launch, which raises the error.
+    """
+    run, builders = DryRun(), _Builders(device)
+    run.context.run((mode := triton.AsyncCompileMode(builders, ignore_errors=True)).__enter__)
+    token = _current.set(run)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        with warnings.catch_warnings(), builders:
+            builders.may_start.set()
+            run.context.run(mode.__exit__, None, None, None)
