@@ -5,23 +5,26 @@ import random
 import re
 import sys
 from array import array
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from support.architectures import GATED_DELTA, PROMPTS, SLOTS, answers, engine, greedy_answers, path_of, tiny
+from support.engines import check_against_transformers
 from support.interpreter import kernels_on_the_cpu
 from support.recurrent import make_gated_delta
 from torch._inductor.utils import run_and_get_code
 
 import torchweld
 from torchweld._engine import shapes
-from torchweld._engine.gated_delta import Slots, counts_of, spans
+from torchweld._engine.gated_delta import Logs, Slots, counts_of, spans
 from torchweld._engine.limits import Limits
 from torchweld._engine.packing import Batch
-from torchweld._engine.scheduler import Chunk
+from torchweld._engine.scheduler import Chunk, Scheduler
+from torchweld._hf.slots import PackedSlotCache
 from torchweld._ir.operands import mapped
-from torchweld._ir.recurrent import NO_SLOT, TILE_TOKENS, Span
+from torchweld._ir.recurrent import LOG_ROWS, NO_SLOT, TILE_TOKENS, Span
 from torchweld._ops.recurrent import RECURRENT, gated_delta
 
 
@@ -53,6 +56,25 @@ def test_padded_steps_on_the_interpreted_kernels():
     llm._engine.executor._steps._pads = True
     with kernels_on_the_cpu():
         assert [each.outputs[0].token_ids for each in llm.generate(prompts, params, use_tqdm=False)] == expected
+
+
+def test_many_sequences_log_their_updates_and_a_chunk_may_follow_a_log(device):
+    model, rng = tiny("qwen3_5_text").to(device), random.Random(0)
+    prompts = [[rng.randrange(5, 200) for _ in range(each)] for each in (2, 2, 2, 2, 2, 2, 2, 3, 19, 30, 5, 12)]
+    params = torchweld.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0)
+    llm = engine(model, backend=None, max_num_batched_tokens=17, max_num_seqs=10)
+
+    def with_a_chunk_of_one(scheduler, sequence, forecast, own=Scheduler._chunk_end):
+        end = own(scheduler, sequence, forecast)
+        return min(end, max(sequence.computed + 1, 5)) if sequence.computed <= 5 else end
+
+    with (
+        mock.patch.object(PackedSlotCache, "apply_log", autospec=True, side_effect=PackedSlotCache.apply_log) as apply,
+        mock.patch.object(Scheduler, "_chunk_end", with_a_chunk_of_one),
+    ):
+        results = llm.generate(prompts, params, use_tqdm=False)
+    assert apply.called
+    check_against_transformers(model, results, params)
 
 
 def other_epsilon(module, patch):
@@ -109,6 +131,21 @@ def test_a_slot_goes_to_a_newcomer_only_from_a_sequence_that_has_left():
     assert slots.assign([chunk(9, 4), chunk(7, 1, 4)]) == [1, 0]
     with pytest.raises(RuntimeError, match="has lost its recurrent state"):
         slots.assign([chunk(9, 1, 5)])
+
+
+def test_a_log_fills_only_in_large_steps_and_a_new_sequence_starts_without_one():
+    logs = Logs(8)
+
+    def advance(*chunks):
+        batch = Batch(chunks, (None,), [index for index, each in enumerate(chunks) if len(each.tokens) == 1])
+        table = spans(batch.ordered, range(len(chunks)), batch.tokens, counts_of(shapes.exact(batch, may_pad=False)))
+        return logs.advance(table, batch.decodes), *table[0, -2:].tolist()
+
+    many = [chunk(1, 1, 9)] * 8
+    assert [advance(*many) for _ in range(LOG_ROWS + 2)] == [([], rows, rows < LOG_ROWS) for rows in (*range(8), 0)]
+    assert advance(chunk(1, 1, 0), *many[1:]) == ([], 0, 0)
+    assert advance(many[0], chunk(1, 70, 9), chunk(1, 70, 0)) == ([(1, 2)], 0, 0)
+    assert [advance(*many), advance(many[0]), advance(many[0])] == [([], 0, 1), ([], 1, 0), ([], 0, 0)]
 
 
 def test_in_every_shape_spans_cover_each_token_once():

@@ -11,6 +11,7 @@ from support.interpreter import running_kernels
 from support.recurrent import QWEN, make_gated_delta
 
 from torchweld._ir.operands import mapped
+from torchweld._ir.recurrent import LOG_ROWS, Span
 from torchweld._ops.recurrent import RECURRENT
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -45,7 +46,7 @@ def assert_agrees(run, op):
         assert ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max() <= tolerance
     assert torch.equal(actual.abs().sum(1) == 0, expected.abs().sum(1) == 0)  # the padding
     assert_same_bits(op.states[0], own.states[0])
-    for first, tokens, position, slot, _ in op.spans.tolist():
+    for first, tokens, position, slot, *_ in op.spans.tolist():
         if slot > 0 and tokens:
             assert_same_bits(
                 op.conv_states[slot, (position + tokens - 1) % op.conv_states.shape[1]], op.qkv[first + tokens - 1]
@@ -80,6 +81,28 @@ def test_with_the_heads_of_qwen(dtype, run):
     assert_agrees(run, op)
     run(again)
     assert_same_bits(again.states, op.states)
+
+
+@pytest.mark.parametrize(
+    "layer", [{"sizes": (24, 40), "dtype": F32}, pytest.param(QWEN, marks=pytest.mark.gpu)], ids=["small", "qwen"]
+)
+def test_logged_updates_change_no_bit(layer, run, kernel_device):
+    first = make_gated_delta(kernel_device, [(1, 3)], **layer)
+    first.logs[1] = math.nan
+    stored, logging, exact = (mapped(first, torch.clone) for _ in range(3))
+    for rows in range(LOG_ROWS + 1):
+        step = make_gated_delta(kernel_device, [(1, 3 + rows)], **layer)
+        span = Span(0, 1, 3 + rows, 1, 0, logged=rows, defers=int(rows < LOG_ROWS))
+
+        def on(held, spans, step=step):
+            return dataclasses.replace(held, qkv=step.qkv, a=step.a, b=step.b, spans=spans)
+
+        assert_same_bits(logging.states, first.states)
+        assert_same_bits(run(on(logging, spans := step.spans.new_tensor([span]))), run(on(stored, step.spans)))
+        RECURRENT.reference(on(exact, spans))
+    assert_same_bits(logging.states, stored.states)
+    for ours, theirs in ((logging.states, exact.states), (logging.logs[..., :-7], exact.logs[..., :-7])):
+        assert (ours - theirs).norm() / theirs.norm() <= max(2 * torch.finfo(first.qkv.dtype).eps, 3 * 2**-16)
 
 
 @pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.full)], ids=str)

@@ -6,7 +6,7 @@ import torch
 
 from torchweld._engine.gated_delta import spans
 from torchweld._engine.scheduler import Chunk
-from torchweld._ir.recurrent import TILE_TOKENS, GatedDeltaOp, SpanCounts
+from torchweld._ir.recurrent import LOG_ROWS, TILE_TOKENS, GatedDeltaOp, SpanCounts, log_row_size
 
 QWEN = {"heads": (16, 32), "sizes": (128, 128)}  # of Qwen3.5-9B
 
@@ -29,6 +29,7 @@ def make_gated_delta(
     return GatedDeltaOp(
         drawn(slots, taps, channels),
         drawn(slots, heads[1], *sizes, dtype=torch.float32),
+        drawn(slots, heads[1], LOG_ROWS, log_row_size(*sizes), dtype=torch.float32),
         qkv,
         gate,
         drawn(tokens, heads[1]),

@@ -16,9 +16,10 @@ from torchweld._engine.scheduler import Chunk
 from torchweld._hf import gated_delta
 from torchweld._hf.slots import PackedSlotCache
 from torchweld._ir.paging import NULL_PAGE
-from torchweld._ir.recurrent import NO_SLOT, TILE_TOKENS, Span, SpanCounts
+from torchweld._ir.recurrent import LOG_ROWS, NO_SLOT, TILE_TOKENS, Span, SpanCounts
 
 _SPARE_SPANS = 256  # for padding
+_FEWEST_DEFERRING = 8  # decode tokens. With fewer, applying a log takes longer than storing the state.
 
 
 class Slots:
@@ -46,6 +47,26 @@ class Slots:
         return slots
 
 
+class Logs:
+    """How many updates each slot's log holds."""
+
+    def __init__(self, count: int) -> None:
+        self._rows = np.zeros(count + 1, dtype=np.int32)  # the last is for NO_SLOT
+
+    def advance(self, table: np.ndarray, decodes: int) -> list[tuple[int, int]]:
+        """Fills in a step's `table`, which starts with so many real decode tokens.
+
+        Gives the slot and the rows of each log that must be applied first, since a prompt's chunk follows it.
+        """
+        _, _, positions, slots, before, logged, defers = table.T
+        rows = np.where((positions > 0) & (before == 0), self._rows[slots], 0)
+        logged[:decodes] = rows[:decodes]
+        if decodes >= _FEWEST_DEFERRING:  # a first token must replace what the slot held
+            defers[:decodes] = ((rows < LOG_ROWS) & (positions > 0) & (slots != NO_SLOT))[:decodes]
+        self._rows[slots] = (logged + 1) * defers
+        return [(int(slots[each]), int(rows[each])) for each in np.flatnonzero(rows != logged)]
+
+
 def counts_of(shape: Shape) -> SpanCounts:
     """Each chunk may end in part of a tile, and so may the padding."""
     return SpanCounts(shape.work.decodes, shape.chunks and shape.tokens // TILE_TOKENS + shape.chunks + 1, shape.chunks)
@@ -54,7 +75,7 @@ def counts_of(shape: Shape) -> SpanCounts:
 def spans(chunks: Sequence[Chunk], slots: Sequence[int], tokens: int, counts: SpanCounts) -> np.ndarray:
     """The table for `chunks` in packed order, which padding brings to so many `tokens`."""
     table = np.zeros((counts.decodes + counts.tiles, len(Span._fields)), dtype=np.int32)
-    first, lengths, positions, held, _ = table.T
+    first, lengths, positions, held, *_ = table.T
     held[:] = NO_SLOT
     end = decodes = sum(len(each.tokens) == 1 for each in chunks)
     first[:decodes], lengths[:decodes], held[:decodes] = np.arange(decodes), 1, slots[:decodes]
@@ -80,6 +101,7 @@ class GatedDeltaSteps(PackedSteps):
         super().__init__(forward, limits, token_table, tables)
         assert isinstance(forward.cache, PackedSlotCache)
         self._modules, self._cache, self._slots = modules, forward.cache, Slots(limits.sequences)
+        self._logs = Logs(limits.sequences)
         # At one address, for CUDA graphs. Padding can double a step.
         rows = 2 * limits.step_tokens + _SPARE_SPANS
         self._spans = torch.empty((rows, len(Span._fields)), dtype=torch.int32, device=forward.device)
@@ -89,9 +111,10 @@ class GatedDeltaSteps(PackedSteps):
 
     def _run(self, batch: Batch, shape: Shape, recurs: bool) -> Tensor:
         self._cache.reserve_slots(self._limits.sequences)
-        staging.send(
-            spans(batch.ordered, self._slots.assign(batch.ordered), shape.tokens, counts_of(shape)), self._spans
-        )
+        table = spans(batch.ordered, self._slots.assign(batch.ordered), shape.tokens, counts_of(shape))
+        for slot, rows in self._logs.advance(table, batch.decodes):
+            self._cache.apply_log(slot, rows)
+        staging.send(table, self._spans)
         return super()._run(batch, shape, recurs)
 
     def _logits(self, shape: Shape, table: Tensor) -> Tensor:

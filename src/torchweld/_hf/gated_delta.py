@@ -16,7 +16,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from torchweld._compat import live
 from torchweld._compat.compiler import unset_fake_temporarily
 from torchweld._hf.decoder import Decoder
-from torchweld._hf.slots import OneLayer
+from torchweld._hf.slots import LOG, OneLayer, empty_log
 from torchweld._ir.recurrent import GatedDeltaOp, Span, SpanCounts
 from torchweld._ops.recurrent import HEAD_SIZES, gated_delta
 from torchweld._reference import recurrent as reference
@@ -41,7 +41,8 @@ def _project(module: Any, x: Tensor) -> list[Tensor]:
 
 def _operands(module: Any, x: Tensor, slots: Any) -> tuple[Any, ...]:
     weights = module.conv1d.weight, module.conv1d.bias, module.A_log, module.dt_bias, module.norm.weight
-    return slots.conv_states[0], slots.recurrent_states[0], *_project(module, x), *weights, slots.spans, slots.counts
+    held = slots.conv_states[0], slots.recurrent_states[0], slots.recurrent_states[LOG]
+    return *held, *_project(module, x), *weights, slots.spans, slots.counts
 
 
 def _forward(module: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -136,7 +137,8 @@ def _trial(module: Any, state_shape: torch.Size, device: torch.device) -> tuple[
     own = torch.cat([type(module).forward(stand_in, each, cache)[0] for each in x.split(tokens - 1, 1)])
 
     channels, _, taps = module.conv1d.weight.shape
-    slots = types.SimpleNamespace(conv_states=[drawn(1, taps, channels)], recurrent_states=[drawn(1, *state_shape)])
+    states = {0: (state := drawn(1, *state_shape)), LOG: empty_log(state)}
+    slots = types.SimpleNamespace(conv_states=[drawn(1, taps, channels)], recurrent_states=states)
     slots.spans, slots.counts = torch.tensor([Span(0, tokens, 0, 0, 0)]), torch.tensor(SpanCounts(0, 1, 1))
     fields: Any = (*_operands(stand_in, x, slots), module.norm.variance_epsilon)
     return own, reference.run(GatedDeltaOp(*fields))

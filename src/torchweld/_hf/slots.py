@@ -14,8 +14,11 @@ from transformers.cache_utils import LinearAttentionLayer
 
 from torchweld._hf.cache import PackedLayerCache, PagedCache
 from torchweld._hf.decoder import Decoder
+from torchweld._ir.recurrent import LOG_ROWS, log_row_size
+from torchweld._reference import recurrent as reference
 
 _KINDS = ("conv_states", "recurrent_states")
+LOG = -1  # where a layer's recurrent states have the log of torchweld's op
 
 
 class OneLayer:
@@ -105,6 +108,7 @@ class SlotCache(PagedCache):
         self.layers = [self._recurrent.get(index) or next(attending) for index in range(len(parts.layers))]
         self.has_keys = bool(parts.cache_samples)
         self.slot_bytes = sum(each.nbytes for each in self._first.values())
+        self.step_bytes = 2 * self.slot_bytes  # that a decode token moves, at least
         self.tokens: dict[int, array[int]] = {}  # of each sequence, by its first page
         self._pools: dict[tuple[int, str, int], Tensor] = {}
 
@@ -150,6 +154,10 @@ class SlotCache(PagedCache):
                 layer.write(held.keys, held.values)
 
 
+def empty_log(states: Tensor) -> Tensor:
+    return states.new_zeros(*states.shape[:2], LOG_ROWS, log_row_size(*states.shape[2:]))
+
+
 class PackedSlotCache(SlotCache):
     """For torchweld's recurrent op, which finds each sequence's slot in a table."""
 
@@ -157,6 +165,16 @@ class PackedSlotCache(SlotCache):
         super().__init__(parts, device)
         # The op has a row of channels for each tap.
         self._first = {key: each.mT if key[1] == "conv_states" else each for key, each in self._first.items()}
+        self.step_bytes = self.slot_bytes + self.slot_bytes // (LOG_ROWS + 1)
+        for index in parts.states:
+            self._first[index, "recurrent_states", LOG] = log = empty_log(self._first[index, "recurrent_states", 0])
+            self.slot_bytes += log.nbytes
+
+    def apply_log(self, slot: int, rows: int) -> None:
+        """Brings the slot's states up to date, in every layer."""
+        for index in self._recurrent:
+            state, log = (self._pools[index, "recurrent_states", at][slot] for at in (0, LOG))
+            reference.apply_log(state, log[:, :rows])
 
     def direct_slots(self, spans: Tensor, counts: Tensor) -> None:
         """Tells the recurrent layers whose tokens the next forward has."""

@@ -7,6 +7,7 @@ from torchweld._ir.specs import Op, T
 
 TILE_TOKENS = 64  # of a prompt, that the chunked rule solves for at once
 NO_SLOT = -1  # of padding, which keeps no state and gives zeros
+LOG_ROWS = 7  # updates that a head's log holds, so that one decode token in eight stores the state
 L2_EPS = 1e-6  # under the root of a query's or a key's length
 
 
@@ -18,6 +19,13 @@ class Span(NamedTuple):
     position: int  # of the first, in its sequence. At 0, whatever the slot holds is ignored.
     slot: int
     before: int  # tokens of the chunk in earlier tiles
+    logged: int = 0  # updates in the slot's log, which its state lacks. A tile must have none.
+    defers: int = 0  # 1 if a decode token adds its update to the log, and leaves the state as it is
+
+
+def log_row_size(key_size: int, value_size: int) -> int:
+    """A key, a correction and a decay, which is padded so that each row starts on 32 bytes."""
+    return key_size + value_size + 8
 
 
 class SpanCounts(NamedTuple):
@@ -37,10 +45,14 @@ class GatedDeltaOp(Op, Generic[T]):
         S = S * exp(-exp(a_log) * softplus(a + dt_bias))
         S = S + k (sigmoid(b) * (v - S'k))'
         value = RMSNorm(S'q / sqrt(key size)) * silu(gate)
+
+    Storing S is half of a decode token's traffic. So a token may log its update instead, for later ones to apply again.
+    That changes no bit.
     """
 
     conv_states: T  # [slots, taps, channels]: a ring, with position p's input in row p % taps
     states: T  # [slots, value heads, key size, value size], in fp32
+    logs: T  # [slots, value heads, LOG_ROWS, log_row_size], in fp32
     qkv: T  # [tokens, channels]: all queries, all keys, all values
     gate: T  # [tokens, value heads * value size]
     b: T  # [tokens, value heads]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchweld._ir.gpus import Needs
 from torchweld._ir.operands import Operand, tensors_of
-from torchweld._ir.recurrent import GatedDeltaOp, Span, SpanCounts
+from torchweld._ir.recurrent import LOG_ROWS, GatedDeltaOp, Span, SpanCounts, log_row_size
 from torchweld._ir.specs import ACTIVATION_DTYPES
 from torchweld._ops import eager
 from torchweld._ops.checks import check_dtype, check_operand, check_shape
@@ -17,7 +17,7 @@ from torchweld._reference import recurrent as reference
 
 HEAD_SIZES = range(8, 129, 8)  # a program holds a head's state in its registers
 _FIXED_AXES = dict.fromkeys(["qkv", "gate", "b", "a", "spans"], LAST_AXIS)
-_FIXED_AXES |= dict.fromkeys(["conv_states", "states"], slice(1, None))
+_FIXED_AXES |= dict.fromkeys(["conv_states", "states", "logs"], slice(1, None))
 
 
 def _check(op: GatedDeltaOp[Tensor]) -> None:
@@ -32,6 +32,7 @@ def _check(op: GatedDeltaOp[Tensor]) -> None:
     for name, dtypes, shape in (
         ("conv_states", [qkv.dtype], (slots, taps, channels)),
         ("states", [torch.float32], op.states.shape),
+        ("logs", [torch.float32], (slots, heads, LOG_ROWS, log_row_size(key_size, value_size))),
         ("gate", ACTIVATION_DTYPES, (tokens, heads * value_size)),
         ("b", ACTIVATION_DTYPES, (tokens, heads)),
         ("a", ACTIVATION_DTYPES, (tokens, heads)),
@@ -45,8 +46,8 @@ def _check(op: GatedDeltaOp[Tensor]) -> None:
         if (operand := getattr(op, name)) is not None:
             check_operand(name, operand, dtypes, qkv)
             check_shape(name, operand, shape)
-    if not (op.conv_states.is_contiguous() and op.states.is_contiguous() and op.spans.is_contiguous()):
-        raise ValueError("conv_states, states and spans must be contiguous")
+    if not all(each.is_contiguous() for each in (op.conv_states, op.states, op.logs, op.spans)):
+        raise ValueError("conv_states, states, logs and spans must be contiguous")
 
 
 class RecurrentFamily(Family):
@@ -55,7 +56,7 @@ class RecurrentFamily(Family):
     kind = GatedDeltaOp
     op_names = ("gated_delta",)
     fusion_names = ()
-    written = ("conv_states", "states")
+    written = ("conv_states", "states", "logs")
     fixed_results = 2
     reorders_sums = terms_cancel = True
 

@@ -18,6 +18,14 @@ def run(op: GatedDeltaOp[Tensor]) -> Tensor:
     return value
 
 
+def apply_log(state: Tensor, log: Tensor) -> Tensor:
+    """Updates the heads of a slot's `state` in place, by each of their rows in `log`."""
+    for row in log.unbind(1):
+        key, correction, decay = row[:, None, : sum(state.shape[1:]) + 1].split([*state.shape[1:], 1], -1)
+        state.mul_(decay).addcmul_(key.mT, correction)
+    return state
+
+
 def _convolved(op: GatedDeltaOp[Tensor], span: Span, new: Tensor) -> Tensor:
     ring, taps = op.conv_states[span.slot], op.conv_states.shape[1]
     positions = torch.arange(span.position - taps + 1, span.position + span.tokens, device=ring.device)
@@ -30,6 +38,7 @@ def _convolved(op: GatedDeltaOp[Tensor], span: Span, new: Tensor) -> Tensor:
 def _delta_rule(op: GatedDeltaOp[Tensor], span: Span, mixed: Tensor, b: Tensor, a: Tensor) -> Tensor:
     """[tokens, value heads, value size]."""
     heads, key_size, value_size = (state := op.states[span.slot]).shape
+    state = apply_log(state.clone() if span.defers else state, (log := op.logs[span.slot])[:, : span.logged])
     qk = mixed[:, : -heads * value_size].float().view(span.tokens, 2, -1, 1, key_size)
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + L2_EPS)
     queries, keys = qk.repeat_interleave(heads // qk.shape[2], 2).unbind(1)
@@ -40,7 +49,9 @@ def _delta_rule(op: GatedDeltaOp[Tensor], span: Span, mixed: Tensor, b: Tensor, 
     outputs = []
     for q, k, v, decay, beta in zip(queries, keys, values, decays, b.sigmoid()[..., None, None], strict=True):
         state *= decay
-        state.addcmul_(k.mT, (v - k @ state) * beta)
+        state.addcmul_(k.mT, correction := (v - k @ state) * beta)
+        if span.defers:
+            log[:, span.logged, None, : key_size + value_size + 1] = torch.cat([k, correction, decay], -1)
         outputs.append((q * key_size**-0.5 @ state)[:, 0])
     return torch.stack(outputs).to(mixed.dtype)
 

@@ -11,6 +11,7 @@ from torchweld._kernels.recurrent.layer import (
     activated,
     gated_norm,
     gates,
+    log_of,
     read_span,
     ring_row,
     state_of,
@@ -36,8 +37,18 @@ def _convolve(layer: tl.tuple, span: tl.tuple, channels: tl.tensor, inside: tl.t
 
 
 @triton.jit
+def _read_update(log: tl.tensor, index: tl.tensor, rows: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    """The key, the correction and the decay."""
+    keys, values, exists = tl.arange(0, shape.key_block), tl.arange(0, shape.value_block), index < rows
+    row = log + index * shape.log_row
+    key = tl.load(row + keys, exists & (keys < shape.key_size), 0.0)
+    correction = tl.load(row + shape.key_size + values, exists & (values < shape.value_size), 0.0)
+    return key, correction, tl.load(row + shape.key_size + shape.value_size, exists, 1.0)
+
+
+@triton.jit
 def _step(layer: tl.tuple, span: tl.tuple, head: tl.tensor, shape: tl.tuple) -> tl.tensor:
-    """Every load comes before the first reduction, whose barrier would keep them from overlapping."""
+    """Loads come before the first reduction, whose barrier would keep them from overlapping."""
     keys, values = tl.arange(0, shape.key_block), tl.arange(0, shape.value_block)
     is_key, is_value = keys < shape.key_size, values < shape.value_size
     sharers: tl.constexpr = shape.value_heads // shape.key_heads
@@ -53,6 +64,8 @@ def _step(layer: tl.tuple, span: tl.tuple, head: tl.tensor, shape: tl.tuple) -> 
     inside = is_key[:, None] & is_value[None, :]
 
     state = tl.load(places, inside & (span.position > 0), 0.0)
+    log = log_of(layer, span, head, shape)
+    update = _read_update(log, 0, span.logged, shape)
     gate = tl.load(layer.gate.pointer + span.first * layer.gate.stride + columns, is_value, 0.0)
     weight = tl.load(layer.norm_weight + values, is_value, 0.0)
     new_qk, qk = _convolve(layer, span, qk_channels, is_qk, shape)
@@ -65,10 +78,21 @@ def _step(layer: tl.tuple, span: tl.tuple, head: tl.tensor, shape: tl.tuple) -> 
     tl.store(newest + v_channels, new_v, is_value)
 
     q, k = tl.split(unit_length(activated(qk, shape).reshape(2, shape.key_block)).T)
-    state *= tl.exp(log_decay)
+    for index in range(span.logged):  # with the roundings below, so that no bit depends on when a state was stored
+        following = _read_update(log, index + 1, span.logged, shape)
+        state = tl.fma(update[0][:, None], update[1][None, :], state * update[2])
+        update = following
+    decay = tl.exp(log_decay)
+    state *= decay
     correction = (activated(v, shape) - tl.sum(state * k[:, None], 0)) * beta
-    state += k[:, None] * correction[None, :]
-    tl.store(places, state, inside)
+    state = tl.fma(k[:, None], correction[None, :], state)
+    if span.defers != 0:
+        log += span.logged * shape.log_row
+        tl.store(log + keys, k, is_key)
+        tl.store(log + shape.key_size + values, correction, is_value)
+        tl.store(log + shape.key_size + shape.value_size, decay)
+    else:
+        tl.store(places, state, inside)
     return gated_norm(round_to(tl.sum(state * q[:, None], 0) * shape.scale, shape.dtype), weight, gate, shape)
 
 
@@ -87,6 +111,8 @@ def decode_kernel(
         if span.slot != NO_SLOT:
             size = tl.full([], shape.key_size * shape.value_size, tl.int32)
             prefetch_range(state_of(layer, span, head, shape), size)
+        if span.logged > 0:
+            prefetch_range(log_of(layer, span, head, shape), span.logged * shape.log_row)
         gdc_wait()
         gdc_launch_dependents()
     places = output + tl.program_id(0).to(tl.int64) * shape.value_size + values

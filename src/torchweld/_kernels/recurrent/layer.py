@@ -10,6 +10,7 @@ from torchweld._kernels.common.steps import round_to
 
 NO_SLOT = tl.constexpr(recurrent.NO_SLOT)
 TILE = tl.constexpr(recurrent.TILE_TOKENS)
+_LOG_ROWS = tl.constexpr(recurrent.LOG_ROWS)
 _L2_EPS = tl.constexpr(recurrent.L2_EPS)
 _SPAN_FIELDS = tl.constexpr(len(recurrent.Span._fields))
 
@@ -20,6 +21,8 @@ class Span(NamedTuple):
     position: tl.tensor
     slot: tl.tensor
     before: tl.tensor
+    logged: tl.tensor
+    defers: tl.tensor
 
 
 @triton.jit
@@ -27,12 +30,17 @@ def read_span(layer: tl.tuple, index: tl.tensor) -> tl.tuple:
     """Safe before the dependency wait, since no kernel writes to the table."""
     row = layer.spans + index * _SPAN_FIELDS
     first, slot = tl.load(row).to(tl.int64), tl.load(row + 3).to(tl.int64)
-    return Span(first, tl.load(row + 1), tl.load(row + 2), slot, tl.load(row + 4))
+    return Span(first, tl.load(row + 1), tl.load(row + 2), slot, tl.load(row + 4), tl.load(row + 5), tl.load(row + 6))
 
 
 @triton.jit
 def state_of(layer: tl.tuple, span: tl.tuple, head: tl.tensor, shape: tl.tuple) -> tl.tensor:
     return layer.states + (span.slot * shape.value_heads + head) * (shape.key_size * shape.value_size)
+
+
+@triton.jit
+def log_of(layer: tl.tuple, span: tl.tuple, head: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    return layer.logs + (span.slot * shape.value_heads + head) * (_LOG_ROWS * shape.log_row)
 
 
 @triton.jit

@@ -41,6 +41,7 @@ def choose(dtype: torch.dtype, gpu: Gpu) -> Tiling:
 class _Layer(NamedTuple):
     conv_states: Any
     states: Any
+    logs: Any
     qkv: Any
     gate: Any
     b: Any
@@ -70,6 +71,7 @@ class _Shape(NamedTuple):
     value_size: tl.constexpr
     channels: tl.constexpr
     taps: tl.constexpr
+    log_row: tl.constexpr
     key_block: tl.constexpr  # powers of 2 that cover those
     value_block: tl.constexpr
     tap_block: tl.constexpr
@@ -89,7 +91,7 @@ def _shape(op: GatedDeltaOp[Operand], tiling: Tiling, gpu: Gpu) -> _Shape:
     is_wide = dtype == torch.float32
     return _Shape(
         **constants(key_heads=(channels - heads * value_size) // (2 * key_size), value_heads=heads),
-        **constants(key_size=key_size, value_size=value_size, channels=channels, taps=taps),
+        **constants(key_size=key_size, value_size=value_size, channels=channels, taps=taps, log_row=op.logs.shape[3]),
         **constants(key_block=key_block, value_block=value_block, tap_block=next_power_of_2(taps)),
         **constants(scale=key_size**-0.5, eps=op.eps, dtype=dtype),
         **constants(weighted_dtype=torch.promote_types(dtype, op.norm_weight.dtype)),
@@ -104,7 +106,7 @@ class GatedDeltaKernels:
         tiling = choose(op.qkv.dtype, gpu)
         shape = _shape(op, tiling, gpu)
         operands = (
-            *map(pointer, (op.conv_states, op.states)),
+            *map(pointer, (op.conv_states, op.states, op.logs)),
             *map(as_rows, (op.qkv, op.gate, op.b, op.a)),
             *map(aligned, (op.conv_weight, op.conv_bias, op.a_log, op.dt_bias, op.norm_weight)),
             pointer(op.spans),
