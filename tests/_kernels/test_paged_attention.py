@@ -10,8 +10,10 @@ from support.cases import EPILOGUES
 from support.checks import Contract, assert_same_bits
 from support.interpreter import DividingLikeAGpu, interpret_attention
 from support.paging import make_paged
+from support.processes import launched_kernels
 
-from torchweld import _reference
+from torchweld import _compat, _reference
+from torchweld._ir import gpus
 from torchweld._ir.paging import WorkSizes
 from torchweld._ir.specs import AttentionOp, Producer, RowOp
 
@@ -41,9 +43,23 @@ LARGE_CASES = {
     "many decodes": {"chunks": [(1, 1 + 7 * row) for row in range(70)], "padded": True},
     "mixed": {"chunks": [(700, 1500), (1, 2000), (300, 300)]},
     "whole prompt": {"chunks": [(2200, 2200)], "padded": True},
+    "whole prompt, small heads": {"chunks": [(2200, 2200)], "padded": True, "size": 64},
     "whole prompt fp8": {"chunks": [(2200, 2200)], "padded": True, "fp8": True},
     "shared prefix": {"chunks": [(1, 1030 + row) for row in range(140)], "shared": 1024, "padded": True},
 }
+PERSISTENT_CASES = {
+    "one prompt": {"chunks": [(1500, 1500)], "padded": True},
+    "chunks with a past": {"chunks": [(1, 50), (700, 1507), (1, 300), (2, 129), (300, 300), (129, 4000)]},
+    "short prompts": {"chunks": [(count, count + count % 3) for count in range(2, 70)]},
+    "padded mixed": {"chunks": [(1, 9)] * 20 + [(430, 430), (470, 777)], "padded": True},
+    "groups of seven": {"chunks": [(900, 1000), (333, 333)], "heads": (28, 4), "dtype": torch.float16},
+    "no groups": {"chunks": [(900, 1061), (333, 333)], "heads": (24, 24), "scale": 0.3},
+    "one key head": {"chunks": [(300, 421), (5, 5)], "heads": (160, 1)},
+}
+needs_gluon = pytest.mark.skipif(
+    not (torch.cuda.is_available() and gpus.installed(torch.device("cuda")).is_measured and _compat.has_known_gluon()),
+    reason="the persistent kernel needs sm_90 and Triton 3.6",
+)
 
 
 def run(op):
@@ -66,8 +82,28 @@ def test_the_kernels_meet_the_contract(name, kernel_device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_CASES)
 def test_a_real_models_sizes_meet_the_contract(name):
-    paged = make_paged("cuda", **LARGE_CASES[name], **LLAMA)
+    paged = make_paged("cuda", **LLAMA | LARGE_CASES[name])
     check(run(AttentionOp(paged.spec))["value"], paged)
+
+
+@pytest.mark.gpu
+@needs_gluon
+@pytest.mark.parametrize("name", PERSISTENT_CASES)
+def test_the_persistent_kernel_meets_the_contract_with_the_same_bits_each_time(name):
+    paged = make_paged("cuda", **LLAMA | PERSISTENT_CASES[name])
+    check(rows := run(op := AttentionOp(paged.spec))["value"], paged)
+    assert "torchweld_attention_prefill_persistent" in launched_kernels(lambda: run(op))
+    for _ in range(20):
+        assert_same_bits(run(op)["value"], rows)
+
+
+@pytest.mark.gpu
+@needs_gluon
+def test_a_quantization_follows_the_persistent_kernel():
+    spec = make_paged("cuda", **LLAMA | PERSISTENT_CASES["padded mixed"]).spec
+    quant = EPILOGUES["group128"](spec.queries)
+    expected = call(RowOp(Producer(run(AttentionOp(spec))["value"]), quant))
+    assert_same_bits(run(AttentionOp(spec, quant))["codes"], expected["codes"])
 
 
 @pytest.mark.parametrize("name", ["padded mixed", "window and cap", "shared prefix"])

@@ -142,12 +142,12 @@ class _EpilogueChoice:
         self._fused = None
         if quant is not None and quant.granularity != "tensor" and gpu_for(device, Needs.of(quant)):
             self._fused = (stored := _outputs_of(op)).on(device), kernels(op, stored.operands, gpu)
-        self._always_fuses = quant is not None and fits_in_a_head(quant, head_size)  # or else only in the merge
+        self.fits_in_a_head = quant is not None and fits_in_a_head(quant, head_size)  # or else only a merge fuses
 
     def run(
-        self, tensors: Sequence[Tensor], q: Tensor, tokens: tuple[int, int], merges: bool, *how: Any
+        self, tensors: Sequence[Tensor], q: Tensor, tokens: tuple[int, int], fuses: bool, *how: Any
     ) -> list[Tensor]:
-        fused = self._fused if self._always_fuses or merges else None
+        fused = self._fused if fuses else None
         allocate, kernels = fused or (self._allocate_plain, self.plain)
         batch, count = tokens
         kernels(tensors, results := allocate(q, (batch, count, self._width), batch * count), *how)
@@ -186,7 +186,8 @@ class _Plan:
                 value = reference.through_pytorch(q, k, v, bias, spec.causal, spec.scale)
                 # With the strides that the shape rule promises, even on axes of one element.
                 return self._choice.after(*tensors, value.contiguous().view(-1).view(value.shape))
-        return self._choice.run(tensors, q, (shape[0], shape[2]), tiles.splits > 1, tiles, digests)
+        fuses = self._choice.fits_in_a_head or tiles.splits > 1
+        return self._choice.run(tensors, q, (shape[0], shape[2]), fuses, tiles, digests)
 
 
 class _PagedPlan:
@@ -201,11 +202,13 @@ class _PagedPlan:
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         assert self._spec.paging is not None
         sizes = WorkSizes(*tensors[self._spec.paging.sizes.index].tolist())
+        q, plain = tensors[self._spec.queries.index], self._choice.plain
+        if plain.is_persistent(q.shape[0], sizes):
+            return self._choice.run(tensors, q, (q.shape[0], 1), False, sizes)
         if sizes.whole_prompt and self._may_be_dense:
             return self._choice.after(*tensors, _whole_prompt(operands.bind(self._spec, tensors), sizes))
-        all_merge = not sizes.prefills and self._choice.plain.decode_tiling(sizes.decodes, sizes.longest).splits > 1
-        q = tensors[self._spec.queries.index]
-        return self._choice.run(tensors, q, (q.shape[0], 1), all_merge, sizes)
+        all_merge = not sizes.prefills and plain.decode_tiling(sizes.decodes, sizes.longest).splits > 1
+        return self._choice.run(tensors, q, (q.shape[0], 1), self._choice.fits_in_a_head or all_merge, sizes)
 
 
 def _whole_prompt(spec: Attention[Tensor], sizes: WorkSizes) -> Tensor:

@@ -30,6 +30,13 @@ def _by_token(queries: Tensor) -> tuple[Tensor, int, int, int]:
 
 
 class _Sweeps(Kernels):
+    _persistent: Launcher | None = None
+
+    def is_persistent(self, tokens: int, sizes: WorkSizes) -> bool:
+        """Whether a step's prompts take that kernel. It has no epilogue."""
+        fills = sizes.prefills > 0 and tiling.fills_persistent(tokens - sizes.decodes, self._heads, self._gpu)
+        return fills and self._persistent is not None
+
     def _sweep(
         self,
         name: str,
@@ -104,6 +111,7 @@ class PagedKernels(_Sweeps):
         # The decode items count the sinks.
         self._prefixes = self._sweep("attention_prefix", self._prefix_tiles, partials=self._prefix, counts_sinks=False)
         self._prefills = self._sweep(f"{self._name}_prefill", self._tiles, causal=True)
+        self._persistent = self._persistent_launcher() if _suits_persistent_kernel(op, gpu) else None
         self._decode = functools.cache(self._decode)  # type: ignore[method-assign]
         self.decode_tiling = functools.lru_cache(maxsize=1024)(self.decode_tiling)  # type: ignore[method-assign]
 
@@ -129,7 +137,15 @@ class PagedKernels(_Sweeps):
             launch(decode, tiles, 0, sizes.decodes, 1)
             if merge is not None:
                 merge((sizes.decodes, cdiv(self._width, merged_block)), tensors, tiles.splits, tokens)
-        if sizes.prefills:
+        if self._persistent and self.is_persistent(tokens, sizes):
+            blocks = cdiv(sizes.widest * self._heads // self._key_heads, tiling.PERSISTENT.rows)
+            count, start = (
+                sizes.prefills * blocks * self._key_heads,
+                sizes.start + sizes.decodes * len(WorkItem._fields),
+            )
+            grid = min(count, self._gpu.multiprocessors), 1
+            self._persistent(grid, tensors, start, blocks, count, sizes.groups, sizes.group)
+        elif sizes.prefills:
             launch(self._prefills, self._tiles, sizes.decodes, sizes.prefills, sizes.widest)
 
     def _decode(self, *sizes: Any) -> tuple[Launcher, Launcher | None, int]:
@@ -140,6 +156,17 @@ class PagedKernels(_Sweeps):
             return self._latent(tiles, partials), merge, block
         name = "attention_split" if partials else f"{self._name}_decode"
         return self._sweep(name, tiles, partials=partials, prefix=prefix), merge, block
+
+    def _persistent_launcher(self) -> Launcher:
+        from torchweld._kernels.attention.persistent import prefill_kernel  # other releases of Triton may not import it
+
+        spec = self._op.producer
+        assert spec.paging is not None
+        shape = sweep_shape(spec, tiling.PERSISTENT, True, self._gpu)
+        read = tuple(map(aligned, (spec.queries, spec.keys, spec.values))), self._operands(shape).scale
+        arguments = (*read, Pointer(spec.paging.table.index), self._value, *map(Count, range(5)), shape)
+        named = (*arguments, *identity("attention_prefill_persistent", self._gpu))
+        return Launcher(prefill_kernel, named, self._options(num_warps=tiling.PERSISTENT.warps))
 
     def _latent(self, tiles: tiling.Tiling, partials: Partials | None) -> Launcher:
         from torchweld._kernels.attention.latent import latent_kernel  # other releases of Triton may not import it
@@ -155,9 +182,19 @@ class PagedKernels(_Sweeps):
         )
 
 
-def _suits_latent_kernel(op: AttentionOp[Operand], gpu: Gpu) -> bool:
+def _suits_gluon(op: AttentionOp[Operand], gpu: Gpu) -> bool:
     spec = op.producer
     is_plain = op.epilogue is None and spec.softcap is None and spec.window is None and spec.sinks is None
+    return is_plain and spec.keys.dtype.itemsize == 2 and gpu.is_measured and _compat.has_known_gluon()
+
+
+def _suits_persistent_kernel(op: AttentionOp[Operand], gpu: Gpu) -> bool:
+    spec = op.producer
+    fits = spec.keys.shape[3] == 128 and (spec.scale is None or spec.scale > 0)
+    return not spec.is_latent and fits and _suits_gluon(op, gpu)
+
+
+def _suits_latent_kernel(op: AttentionOp[Operand], gpu: Gpu) -> bool:
+    spec = op.producer
     fits = spec.values.shape[1::2] in ((1, 256), (1, 512)) and spec.keys.shape[3] == 64 and spec.queries.shape[1] <= 32
-    is_16_bits = spec.keys.dtype.itemsize == 2
-    return spec.is_latent and is_plain and fits and is_16_bits and gpu.is_measured and _compat.has_known_gluon()
+    return spec.is_latent and fits and _suits_gluon(op, gpu)

@@ -44,6 +44,14 @@ class Tiling(NamedTuple):
     wanted_splits: int = 1  # those that a short sequence uses
 
 
+PERSISTENT = Tiling(128, 128, 4, 2)
+
+
+def fills_persistent(tokens: int, heads: int, gpu: Gpu) -> bool:
+    """Whether so many tokens of prompts give that kernel's programs more than a tile each, so that copies run ahead."""
+    return tokens * heads >= 1.5 * PERSISTENT.rows * gpu.multiprocessors
+
+
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
     if problem.is_wide:
         return _wide(problem, gpu)
