@@ -107,7 +107,7 @@ def run(
     names, vocabulary = workloads.choose(names), setup.config.get_text_config().vocab_size
     output.mkdir(parents=True, exist_ok=True)
     versions = {OURS: {each.__name__: str(each.__version__) for each in (torch, transformers)}}
-    engines = [(llm, Client(OURS, functools.partial(_generate, llm), vocabulary))]
+    engines = [(llm, Client(OURS, functools.partial(generate, llm), vocabulary))]
     if vllm is not None:
         versions[VLLM] = vllm.versions()
         engines.append((vllm, Client(VLLM, vllm.generate, vocabulary)))
@@ -154,7 +154,7 @@ def _add_routing(measured: Record, engine: str, choices: routing.Choices, llm: L
             row.setdefault("routing", {})[engine] = {"experts": experts, "share_of_limit": share}
 
 
-def _generate(
+def generate(
     llm: LLM, prompts: list[list[int]], counts: list[int], sampling: dict[str, Any]
 ) -> tuple[float, list[int]]:
     timing.synchronize()
