@@ -9,8 +9,7 @@ from torch.fx import Graph, Node
 from torchweld._compiler.graph import calls, edit, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.passes import wording
-from torchweld._compiler.passes.launches import Launch, grouped, insert_launches
-from torchweld._compiler.passes.reporting import ReportingPass
+from torchweld._compiler.passes.launches import Launch, LaunchPass
 from torchweld._compiler.recognize import activation, idioms, linear, matmul
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Declined, Expected, Product, check_enabled
@@ -24,37 +23,20 @@ _ALIGNED_CHANNELS = 16  # a half of a weight, of its scales or of its bias then 
 _Activated = tuple[Activation[Node], list[list[Node]], dict[str, Any]]
 
 
-class _ProductPass(ReportingPass):
+class _ProductPass(LaunchPass):
     """It comes after FusionPass, which has merged equal quantizations and made quantized activations into ops."""
 
-    _most_weights: int  # of one launch
-    _op: Callable[..., Any]
-    _find: Callable[[Node, Notes], Product | None]
     _activation: Callable[[Node], _Activated | None]
-    _input_of: Callable[[Any], object]  # equal for products that one launch can do
-    _joined: Callable[[list[Any]], Any]
-    _prepared: Callable[[Launch], Any]  # its spec, once the views that it reads are in the graph
 
-    def _rewrite(self, graph: Graph, notes: Notes) -> None:
-        found: dict[Node, Product] = {}
-        for node in graph.nodes:
-            with notes.attempt("matmul", node):
-                if each := self._find(node, notes):
-                    check_enabled("matmul", self._disabled)
-                    notes.fuse("matmul", node, wording.describe_matmul(each.spec), each.needs)
-                    found[walk.lineage(each.output)[0]] = each
+    def _launches(self, graph: Graph, found: dict[Node, Product], notes: Notes) -> list[Launch]:
         launches = []
-        for node in reversed(graph.nodes) if found else ():
+        for node in reversed(graph.nodes):
             with notes.attempt("matmul_act", node):
                 if (activated := self._activation(node)) and (launch := self._with_activation(node, activated, found)):
                     notes.fuse("matmul_act", node, wording.describe_matmul_act(launch), launch.members[0].needs)
                     launches.append(launch)
                     found = {key: each for key, each in found.items() if each not in launch.members}
-        keyed = [(self._input_of(each.spec), each) for each in found.values()]
-        launches += grouped(
-            keyed, lambda specs: self._op(self._joined(specs)), self._most_weights, self._disabled, notes
-        )
-        insert_launches(graph, launches, notes, self._watcher, self._prepared)
+        return launches + super()._launches(graph, found, notes)
 
     def _with_activation(self, node: Node, activated: _Activated, found: dict[Node, Product]) -> Launch | None:
         act, outputs, fields = activated
@@ -84,7 +66,7 @@ class _ProductPass(ReportingPass):
         if facts.is_tensor(node) and not facts.is_dense(node):
             raise Declined("the activation's result is not laid out row by row")
         activate = Activate(act.function, act.inner_dtype, act.activated_dtype, act.dtype)
-        op = self._op(self._joined([each.spec for each in members]), activate, **fields)
+        op = self._op(self._joined(members), activate, **fields)
         return Launch(op, members, node, outputs, halves=halves)
 
 
@@ -121,7 +103,8 @@ def _cut(launch: Launch, node: Node, axis: int, rows_in_block: int = 1) -> list[
 class MatmulPass(_ProductPass):
     """For inputs that are 8-bit codes."""
 
-    _most_weights, _op, _find = 4, MatmulOp, staticmethod(matmul.find)
+    _op, _per_weight, _most_weights = MatmulOp, ("weights", "weight_scales", "biases"), 4
+    _find = staticmethod(matmul.find)
 
     @staticmethod
     def _activation(node: Node) -> _Activated | None:
@@ -142,14 +125,7 @@ class MatmulPass(_ProductPass):
         )
         return walk.lineage(spec.codes)[0], idioms.constant(source) or source, kinds
 
-    @staticmethod
-    def _joined(specs: list[Matmul[Node]]) -> Matmul[Node]:
-        names = "weights", "weight_scales", "biases"
-        lists: dict[str, Any] = {name: [each for spec in specs for each in getattr(spec, name)] for name in names}
-        return replace(specs[0], **lists)
-
-    @staticmethod
-    def _prepared(launch: Launch) -> Matmul[Node]:
+    def _prepared(self, launch: Launch) -> Matmul[Node]:
         spec, scales = launch.op.producer, list(launch.op.producer.weight_scales)
         for index, member in enumerate(launch.members):
             if spec.block and not walk.is_own_op(member.root):  # PyTorch's scales lie as the weight does
@@ -165,7 +141,8 @@ class MatmulPass(_ProductPass):
 class LinearPass(_ProductPass):
     """For inputs that are not quantized. Its op has no room for the tensors of more than three weights."""
 
-    _most_weights, _op, _find = 3, LinearOp, staticmethod(linear.find)
+    _op, _per_weight, _most_weights = LinearOp, ("weights",), 3
+    _find = staticmethod(linear.find)
 
     @staticmethod
     def _activation(node: Node) -> _Activated | None:
@@ -177,12 +154,7 @@ class LinearPass(_ProductPass):
         kinds = facts.dtype(spec.x), spec.in_fp32, spec.format, spec.group_size, kind_of(spec.weights[0], facts.dtype)
         return walk.lineage(spec.x)[0], kinds
 
-    @staticmethod
-    def _joined(specs: list[Linear[Node]]) -> Linear[Node]:
-        return replace(specs[0], weights=[spec.weights[0] for spec in specs])
-
-    @staticmethod
-    def _prepared(launch: Launch) -> Linear[Node]:
+    def _prepared(self, launch: Launch) -> Linear[Node]:
         if not launch.halves:
             return launch.op.producer
         parts = [_cut(launch, each, 0) if each else [None] * 2 for each in vars(launch.op.producer.weights[0]).values()]

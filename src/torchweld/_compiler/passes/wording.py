@@ -59,7 +59,9 @@ def _quantization(quant: Quantize[Node]) -> str:
     return f"{scales or 'per-' + quant.granularity} {_FORMATS[quant.code_dtype]}"
 
 
-def describe_matmul(spec: specs.Matmul[Node] | specs.Linear[Node]) -> str:
+def describe_matmul(spec: specs.Matmul[Node] | specs.Linear[Node] | specs.Lora[Node]) -> str:
+    if isinstance(spec, specs.Lora):
+        return "LoRA's two matmuls + scale + add"
     if isinstance(spec, specs.Matmul):
         scales = " with block scales" if spec.block else " into int32" if spec.scale is None else ""
         return f"{_FORMATS[facts.dtype(spec.codes)]} matmul{scales}"
