@@ -5,6 +5,7 @@ from torch.fx import Node
 
 from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
+from torchweld._compiler.recognize.matmul import fixed_shape
 from torchweld._compiler.recognize.notes import Notes
 from torchweld._compiler.recognize.records import Declined, Expected, Product
 from torchweld._ir.specs import ACTIVATION_DTYPES, Linear, Weight
@@ -43,15 +44,11 @@ def _unquantized(node: Node, dtypes: tuple[torch.dtype, ...], may_narrow: bool) 
     if not is_linear:
         return None
     weight = walk.operand(transposed)
-    kinds = {facts.dtype(walk.before_widening(each)) for each in (x, weight)}
-    in_fp32 = may_narrow and bias is None and facts.dtype(node) == torch.float32
-    if in_fp32 := in_fp32 and len(kinds) == 1 and kinds.pop() in _TIMED_DTYPES:
+    if in_fp32 := may_narrow and bias is None and _is_widened(node, x, weight):
         x, weight = map(walk.before_widening, (x, weight))
     elif facts.dtype(node) not in dtypes:
         return None
-    channels, depth = map(facts.fixed, facts.shape(weight))
-    if not (channels and depth):
-        raise Declined("the weight's shape is not fixed, or is empty", "fix its shape with torch._dynamo.mark_static")
+    channels, _ = fixed_shape(weight)
     if not facts.is_dense(weight):
         raise Declined("the weight is not a dense matrix", "store it as [out features, in features]")
     if bias is not None and not (
@@ -59,3 +56,9 @@ def _unquantized(node: Node, dtypes: tuple[torch.dtype, ...], may_narrow: bool) 
     ):
         raise Declined("its bias is not a vector, or it scales a term")
     return Product(Linear(x, [Weight(weight, bias=bias)], in_fp32=in_fp32), node, node)
+
+
+def _is_widened(product: Node, *operands: Node) -> bool:
+    """Whether `product` is in fp32 only because its operands, of one 16-bit dtype, were cast to that."""
+    dtypes = {facts.dtype(walk.before_widening(each)) for each in operands}
+    return facts.dtype(product) == torch.float32 and len(dtypes) == 1 and dtypes.issubset(_TIMED_DTYPES)

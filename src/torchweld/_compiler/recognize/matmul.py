@@ -50,10 +50,15 @@ def _product(node: Node) -> Product | None:
     return None
 
 
-def _check_weight(weight: Node) -> tuple[int, int]:
-    depth, channels = map(facts.fixed, facts.shape(weight))
-    if not (depth and channels):
+def fixed_shape(weight: Node) -> tuple[int, int]:
+    rows, columns = map(facts.fixed, facts.shape(weight))
+    if not (rows and columns):
         raise Declined("the weight's shape is not fixed, or is empty", "fix its shape with torch._dynamo.mark_static")
+    return rows, columns
+
+
+def _check_weight(weight: Node) -> tuple[int, int]:
+    depth, channels = fixed_shape(weight)
     if not facts.has_strides(weight, [1, depth]):
         raise Declined(
             "the weight is not the transpose of a dense matrix",
