@@ -178,21 +178,30 @@ def origin(node: Node) -> Node:
     return node
 
 
+def search(nodes: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """`nodes`, and all that steps to `neighbours` lead to from them, each once."""
+    pending, seen = list(nodes), set[Node]()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += neighbours(node)
+
+
 def starts_its_memory(node: Node) -> bool:
     """`node` is no view and has no storage offset, even if Inductor drops the copies that it comes from."""
-    pending, seen = [node], {node}
-    while pending:
-        each = pending.pop()
-        is_part = is_view(each) and not (is_call(each, operator.getitem) and not is_view(operand(each)))
-        if is_part or not facts.equal(facts.value(each).storage_offset(), 0):
-            return False
+
+    def sources(each: Node) -> list[Node]:
         tensors = [] if _makes_new_memory(each) else list(filter(facts.is_tensor, each.all_input_nodes))
         if is_call(each, aten.index_put.default):  # what it stores may be as large as the cache
             tensors = [operand(each)]
-        sources = {source for source in tensors if facts.same_shape(source, each)} - seen
-        pending += sources
-        seen |= sources
-    return True
+        return [source for source in tensors if facts.same_shape(source, each)]
+
+    def is_part(each: Node) -> bool:
+        is_result = is_call(each, operator.getitem) and not is_view(operand(each))
+        return (is_view(each) and not is_result) or not facts.equal(facts.value(each).storage_offset(), 0)
+
+    return not any(map(is_part, search([node], sources)))
 
 
 def memory_readers(node: Node) -> Iterator[Node]:
@@ -205,30 +214,23 @@ def memory_readers(node: Node) -> Iterator[Node]:
 
 def only_feeds(node: Node, ends: Container[Node]) -> bool:
     """Whether every path from `node` to the graph's results passes through one of `ends`."""
-    pending, seen = [node], {node}
-    while pending:
-        if (each := pending.pop()).op == "output" or writes_in_place(each):
-            return False
-        pending += (new := [user for user in each.users if user not in ends and user not in seen])
-        seen.update(new)
-    return True
+    reached = search([node], lambda each: (user for user in each.users if user not in ends))
+    return not any(map(_shows_its_operands, reached))
 
 
 def reaches(nodes: Iterable[Node], test: Callable[[Node], bool]) -> bool:
     """Whether `test` holds for any node that is computed from `nodes`."""
-    pending, seen = list(nodes), set[Node]()
-    while pending:
-        new = [user for user in pending.pop().users if user not in seen]
-        if any(map(test, new)):
-            return True
-        pending += new
-        seen.update(new)
-    return False
+    return any(map(test, search((user for node in nodes for user in node.users), lambda each: each.users)))
 
 
 def escapes(node: Node) -> bool:
     """Whether anyone could tell if `node` shared its memory with another value."""
-    return any(reader.op == "output" or writes_in_place(reader) for reader in memory_readers(node))
+    return any(map(_shows_its_operands, memory_readers(node)))
+
+
+def _shows_its_operands(node: Node) -> bool:
+    """To the graph's caller."""
+    return node.op == "output" or writes_in_place(node)
 
 
 def first_unsafe_write(graph: Graph) -> Node | None:
@@ -257,14 +259,11 @@ def may_read_memory_of(nodes: Iterable[Node], written: Node) -> bool:
     """Whether any of `nodes` could end up as a view of the memory that `written` lies in."""
     while written.args and isinstance(written.args[0], Node) and not _makes_new_memory(written):
         written = operand(written)
-    pending, seen = list(nodes), set()
-    while pending:
-        if (node := pending.pop()) is written:
-            return True
-        if node not in seen and not _makes_new_memory(node) and not isinstance(facts.value(node), torch.SymInt):
-            seen.add(node)
-            pending += node.all_input_nodes
-    return False
+
+    def sources(node: Node) -> list[Node]:
+        return [] if _makes_new_memory(node) or isinstance(facts.value(node), torch.SymInt) else node.all_input_nodes
+
+    return written in search(nodes, sources)
 
 
 def is_training_graph(graph: Graph) -> bool:

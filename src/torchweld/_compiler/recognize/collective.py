@@ -69,13 +69,10 @@ def _is_copy_of(node: Node, source: Node) -> bool:
 
 def needs(nodes: list[Node], earlier: Node, position: dict[Node, int]) -> bool:
     """Whether the values of `nodes`, and not just their sizes, come from `earlier`."""
-    pending, seen = list(nodes), set()
-    while pending:
-        if (node := pending.pop()) is earlier:
-            return True
-        is_size = isinstance(facts.value(node), int | torch.SymInt)
-        if node not in seen and position[node] > position[earlier] and not is_size:
-            seen.add(node)
-            is_copy = walk.is_call(node, walk.aten.copy.default)
-            pending += [walk.operand(node, 1)] if is_copy else node.all_input_nodes
-    return False
+
+    def sources(node: Node) -> list[Node]:
+        if position[node] <= position[earlier] or isinstance(facts.value(node), int | torch.SymInt):
+            return []
+        return [walk.operand(node, 1)] if walk.is_call(node, walk.aten.copy.default) else node.all_input_nodes
+
+    return earlier in walk.search(nodes, sources)
