@@ -83,6 +83,11 @@ def _rounded(number: str, dtype: torch.dtype) -> float:
         return float(torch.tensor(float.fromhex(number), dtype=torch.float64, device="cpu").to(dtype))
 
 
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether a cast from `narrow` to `wide` is none at all, or one from 16 bits to fp32. Neither changes a value."""
+    return wide == narrow or (wide == torch.float32 and narrow in (torch.float16, torch.bfloat16))
+
+
 def expression(size: Any) -> object:
     return size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else size
 

@@ -84,10 +84,7 @@ def is_cast(node: object) -> TypeGuard[Node]:
 
 def is_widening(node: object) -> TypeGuard[Node]:
     """A cast that changes no value."""
-    if not is_cast(node):
-        return False
-    source, target = facts.dtype(operand(node)), facts.dtype(node)
-    return source == target or (source in (torch.float16, torch.bfloat16) and target == torch.float32)
+    return is_cast(node) and facts.holds(facts.dtype(node), facts.dtype(operand(node)))
 
 
 def widenings(node: object) -> Iterator[Node]:

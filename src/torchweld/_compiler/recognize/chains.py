@@ -128,16 +128,11 @@ def read_link(node: Node) -> Link | None:
     if link is None or not idioms.is_float(link.input) or not facts.same_count(node, link.input):
         return None
     # A 0-d fp32 tensor beside a 16-bit one is rounded first on some devices and not on others.
-    narrowed = not walk.is_call(node, aten.minimum.default, aten.maximum.default) and any(
-        facts.dtype(tensor) not in (facts.dtype(node), *(_HALVES if facts.dtype(node) == torch.float32 else ()))
-        for tensor in filter(None, (link.input, link.operand))
-    )
+    is_exact = all(facts.holds(facts.dtype(node), facts.dtype(each)) for each in (link.input, link.operand) if each)
+    narrowed = not (is_exact or walk.is_call(node, aten.minimum.default, aten.maximum.default))
     if narrowed or facts.device(link.input) != facts.device(node):
         return None
     return link._replace(steps=link.steps + rounding(facts.dtype(node))) if link.steps else link
-
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _function(node: Node) -> Link | None:
@@ -158,7 +153,7 @@ def _binary(node: Node) -> Link | None:
     for value, argument, swapped in ((a, b, False), (b, a, True)):
         number = idioms.constant(argument)
         if number is not None and idioms.is_float(value):
-            if swapped and number != facts.rounded(number, facts.dtype(node)) and facts.dtype(node) in _HALVES:
+            if swapped and number != facts.rounded(number, facts.dtype(node)) and facts.dtype(node).itemsize == 2:
                 return None  # whether a constant on the left is rounded first differs by op and by device
             return Link(node, value, _with_constant(name, number, argument, swapped, node))
     # With one token, both have one element. The chain runs through the one that is computed.

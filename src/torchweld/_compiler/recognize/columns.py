@@ -16,7 +16,6 @@ from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import idioms
 
 _LARGEST_HEAD = 1024
-_HALVES = (torch.float16, torch.bfloat16)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _MOVES = (aten.slice.Tensor, aten.select.int, aten.cat.default, aten.slice_scatter.default, *_SPLITS)
 
@@ -92,9 +91,8 @@ class Tracer:
         tensors, pool = [each for each in call.all_input_nodes if facts.is_tensor(each)], list[Any]()
         if call.target not in _MOVES or not all(head_of(each, node) for each in tensors):
             return None
-        exact = (facts.dtype(node), *(_HALVES if facts.dtype(node) == torch.float32 else ()))
-        if any(facts.dtype(each) not in exact for each in tensors):  # a scatter or a join would round it
-            return None
+        if not all(facts.holds(facts.dtype(node), facts.dtype(each)) for each in tensors):
+            return None  # a scatter or a join would round it
         sizes = {each: facts.fixed(facts.value(each)) for each in call.all_input_nodes if each not in tensors}
         if walk.arguments(call)["dim"] % len(facts.shape(tensors[0])) < 3 or None in sizes.values():
             return None

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from torchweld._compiler.graph import facts, walk
@@ -103,9 +102,7 @@ def _granularity(lineage: list[Node], length: int, maximum: Node) -> tuple[Node,
 
 def _factor_steps(chain: chains.Chain, factor: Node, product: Node) -> Program:
     # A 0-d factor does not widen the result. A GPU then rounds it first; a CPU only on the left of the op.
-    narrowed = facts.dtype(factor).itemsize > facts.dtype(product).itemsize or (
-        facts.dtype(factor) != facts.dtype(product) and facts.dtype(product) != torch.float32
-    )
+    narrowed = not facts.holds(facts.dtype(product), facts.dtype(factor))
     rounds = narrowed and (facts.device(product).type != "cpu" or walk.operand(product) is factor)
     return Program([*chain.steps, *(chains.rounding(facts.dtype(product)) if rounds else ())])
 
