@@ -31,6 +31,10 @@ class Chain(NamedTuple):
     links: list[Link]
 
     @property
+    def values(self) -> list[Node]:
+        return [self.start, *(link.node for link in self.links)]
+
+    @property
     def nodes(self) -> list[Node]:
         return [link.node for link in self.links] + [link.condition for link in self.links if link.condition]
 
@@ -49,14 +53,9 @@ class Chain(NamedTuple):
     @property
     def is_valid(self) -> bool:
         """One program holds it: at most one tensor operand, and one condition, on a value of the chain."""
-        guards = [index for index, link in enumerate(self.links) if link.condition]
-        if len(guards) == 1:
-            guard = self.links[guards[0]]
-            assert guard.condition is not None
-            earlier = self.links[: guards[0] + 1]
-            if walk.operand(guard.condition) not in [link.input for link in earlier] or any(
-                link.repeats for link in earlier
-            ):
+        guards = [(self.links[: at + 1], link.condition) for at, link in enumerate(self.links) if link.condition]
+        for earlier, condition in guards:
+            if walk.operand(condition) not in [link.input for link in earlier] or any(link.repeats for link in earlier):
                 return False
         return len(guards) <= 1 and len(self.operands) <= 1
 

@@ -116,6 +116,10 @@ class Reduction(NamedTuple):
     length: int | None  # of the runs of values that it reduces; None unless it is over trailing axes
     nodes: list[Node]
 
+    def is_over(self, length: Any) -> bool:
+        """Whether it reduces runs of `length` values."""
+        return self.length is not None and length is not None and facts.equal(self.length, length)
+
 
 _REDUCTIONS: dict[object, str] = {
     aten.mean.dim: "mean",
@@ -138,7 +142,7 @@ _PICKED_REDUCTIONS = {
 def reduction(node: Node) -> Reduction | None:
     if walk.is_call(node, aten.div.Tensor) and isinstance(count := facts.size(walk.operand(node, 1)), torch.SymInt):
         total = reduction(walk.operand(node)) if is_float(node) and facts.dtype(node) == torch.float32 else None
-        is_mean = total and total.kind == "sum" and total.length is not None and facts.equal(total.length, count)  # type: ignore[arg-type]
+        is_mean = total and total.kind == "sum" and total.is_over(count)
         return total._replace(kind="mean", nodes=[node, *total.nodes]) if total and is_mean else None
     call, kind = node, _REDUCTIONS.get(node.target)
     if walk.is_call(node, operator.getitem):
@@ -197,10 +201,6 @@ def largest_magnitude(node: Node) -> Reduction | None:
     if walk.is_call(node, aten.maximum.default) and facts.same_shape(*node.args):  # type: ignore[arg-type]
         for first in (0, 1):
             high, low = _largest(walk.operand(node, first)), _smallest_negated(walk.operand(node, 1 - first))
-            if high and low and high.input is low.input and high.length is not None and low.length is not None:
-                return (
-                    high._replace(nodes=[node, *high.nodes, *low.nodes])
-                    if facts.equal(high.length, low.length)
-                    else None
-                )
+            if high and low and high.input is low.input and high.is_over(low.length):
+                return high._replace(nodes=[node, *high.nodes, *low.nodes])
     return None

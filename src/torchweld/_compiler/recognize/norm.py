@@ -97,8 +97,7 @@ def _normalized(node: Node, numerator: Node, statistic: idioms.Reduction) -> tup
         proven = idioms.same_values(numerator, source)
     if not proven:
         raise Declined("the root does not scale the tensor whose squares it averages")
-    assert statistic.length is not None
-    if not facts.shape(node) or not facts.equal(statistic.length, facts.width(node)):
+    if not facts.shape(node) or not statistic.is_over(facts.width(node)):
         raise Declined("the norm is over other axes than the last alone", "flatten those axes into one")
     if not facts.same_rows(numerator, node):
         raise Declined("the norm's rows are broadcast")
@@ -119,10 +118,10 @@ def _centered(node: Node) -> tuple[Node, list[Node]] | None:
         return None
     chain = chains.trace(shift)
     mean = idioms.reduction(chain.start)
-    if mean is None or mean.kind != "mean" or mean.length is None or chain.steps:
+    if mean is None or mean.kind != "mean" or chain.steps:
         return None
     exact = facts.dtype(chain.start) == torch.float32 and idioms.same_values(mean.input, x)
-    if exact and facts.equal(mean.length, facts.width(x)) and idioms.repeats_in_runs(shift, node):
+    if exact and mean.is_over(facts.width(x)) and idioms.repeats_in_runs(shift, node):
         return x, [node, *chain.nodes, *mean.nodes, *walk.lineage(mean.input, walk.keeps_order)[1:]]
     return None
 

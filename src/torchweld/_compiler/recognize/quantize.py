@@ -64,7 +64,7 @@ def _products(chain: chains.Chain) -> list[int]:
 def _with_guard(chain: chains.Chain, guard: chains.Link, divides: bool) -> chains.Chain:
     """where(test, x / scale, 0) is x / where(test, scale, inf)."""
     assert guard.condition is not None
-    (name, fallback), end = guard.steps[0], chain.links[-1].node if chain.links else chain.start
+    (name, fallback), end = guard.steps[0], chain.values[-1]
     link = chains.Link(end, end, (Step(name, math.inf if divides else 0.0),), condition=guard.condition)
     guarded = chains.Chain(chain.start, [*chain.links, link])
     in_step = facts.same_shape(guard.node, guard.input) and idioms.repeats_in_runs(guard.condition, guard.node)

@@ -67,9 +67,9 @@ def _top_k_of(picked: Node) -> tuple[Node, Node | None]:
 def _of_rows(node: Any, kind: str) -> Node | None:
     """The matrix whose rows `node` reduces to a column."""
     found = idioms.reduction(node) if isinstance(node, Node) else None
-    if found is None or found.kind != kind or len(sizes := facts.shape(found.input)) != 2 or found.length is None:
+    if found is None or found.kind != kind or len(sizes := facts.shape(found.input)) != 2:
         return None
-    is_column = facts.same_sizes(facts.shape(node), [sizes[0], 1]) and facts.equal(found.length, sizes[1])
+    is_column = facts.same_sizes(facts.shape(node), [sizes[0], 1]) and found.is_over(sizes[1])
     return walk.before_widening(found.input) if is_column else None
 
 
@@ -148,7 +148,7 @@ def _kept_groups(dropped: Node) -> Node | None:
 def _summed(of_groups: Node, scores: Node) -> int:
     """How many of a group's best `scores` make up its own, or 0 if that is not how it is made."""
     found = idioms.reduction(of_groups)
-    if found is None or found.length is None or not facts.equal(found.length, facts.width(found.input)):
+    if found is None or not found.is_over(facts.width(found.input)):
         return 0
     best = _picks(found.input, 0) if found.kind == "sum" else None
     grouped, count = (walk.operand(best), walk.operand(best, 1)) if best else (found.input, int(found.kind == "max"))

@@ -64,7 +64,7 @@ def dynamic(values: Node, factor: Node, product: Node, maximum: idioms.Reduction
     stored, transposed, covered = _stored(
         chain, product, facts.width(source) // maximum.length if "group_size" in fields else None
     )
-    scale_node = stored.links[-1].node if stored.links else stored.start
+    scale_node = stored.values[-1]
     if not (transposed or facts.is_dense(scale_node)):
         raise Declined("the scales are not laid out row by row", "call .contiguous() before the producer")
     fields |= {
@@ -112,8 +112,7 @@ def _stored(chain: chains.Chain, product: Node, groups: int | None) -> tuple[cha
 
     Returns its chain, the nodes that make it column-major if any, and the nodes that it covers.
     """
-    inside = {product, *chain.nodes}
-    values = [chain.start, *(link.node for link in chain.links)]
+    inside, values = {product, *chain.nodes}, chain.values
     readers = [[user for user in node.users if user not in inside] for node in values]
     # Past a repeat, or a guard that was moved here from the quotient, no node holds the scale.
     ends = (index for index, link in enumerate(chain.links) if link.repeats or link.node is link.input)
@@ -124,18 +123,16 @@ def _stored(chain: chains.Chain, product: Node, groups: int | None) -> tuple[cha
         return stored, [], values[first_read : first_read + 1]
 
     # With one reader, such as the reciprocal of a multiplier, store what that computes.
-    users = readers[first_read] if sum(map(len, readers)) == 1 else []
+    users, transposed = readers[first_read] if sum(map(len, readers)) == 1 else [], []
     while len(users) == 1:
-        end = stored.links[-1].node if stored.links else stored.start
-        link = chains.read_link(users[0])
+        end, link = stored.values[-1], chains.read_link(users[0])
         if link is None or link.input is not end or link.repeats or link.operand or link.condition:
-            transposed = (
-                _transposed_copy(users[0]) if groups is not None and facts.equal(facts.width(end), groups) else []
-            )
-            return stored, transposed, values[first_read:] + stored.nodes[first_read:]
+            if groups is not None and facts.equal(facts.width(end), groups):
+                transposed = _transposed_copy(users[0])
+            break
         stored = chains.Chain(chain.start, [*stored.links, link])
         users = list(link.node.users)
-    return stored, [], values[first_read:] + stored.nodes[first_read:]
+    return stored, transposed, values[first_read:] + stored.nodes[first_read:]
 
 
 def _transposed_copy(node: Node) -> list[Node]:
