@@ -29,7 +29,7 @@ class GatingPass(ReportingPass):
                     op, first, before, outputs = _plan(node, call.op.producer.x)
                     if op.epilogue:
                         check_enabled("act_quant", self._disabled)
-                    notes.fuse("matmul_act", first, wording.describe_gating(op))
+                    notes.fuse("matmul_act", first, wording.describe_activated("experts", op, len(op.producer.weights)))
                     fusions.append((op, first, before, outputs))
         replacements: dict[Node, Node] = {}
         for op, first, before, outputs in fusions:

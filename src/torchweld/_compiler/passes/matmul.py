@@ -33,7 +33,8 @@ class _ProductPass(LaunchPass):
         for node in reversed(graph.nodes):
             with notes.attempt("matmul_act", node):
                 if (activated := self._activation(node)) and (launch := self._with_activation(node, activated, found)):
-                    notes.fuse("matmul_act", node, wording.describe_matmul_act(launch), launch.members[0].needs)
+                    description = wording.describe_activated("matmul", launch.op, len(launch.halves or launch.members))
+                    notes.fuse("matmul_act", node, description, launch.members[0].needs)
                     launches.append(launch)
                     found = {key: each for key, each in found.items() if each not in launch.members}
         return launches + super()._launches(graph, found, notes)

@@ -77,10 +77,10 @@ def describe_experts(op: ExpertsOp[Node]) -> str:
     return f"{format} matmul of the chosen experts{more}"
 
 
-def describe_gating(op: ExpertsOp[Node]) -> str:
-    assert op.activation is not None
-    activation = _activation(op.activation.function, len(op.producer.weights) > 1)
-    return " + ".join(["experts", activation, *([_quantization(op.epilogue)] if op.epilogue else [])])
+def describe_activated(name: str, op: Any, products: int) -> str:
+    """For a matmul of any kind that has taken in the activation of its `products`."""
+    epilogue = [_quantization(op.epilogue)] if getattr(op, "epilogue", None) else []
+    return " + ".join([name, _activation(op.activation.function, products > 1), *epilogue])
 
 
 def describe_router(op: RouterOp[Node]) -> str:
@@ -88,12 +88,6 @@ def describe_router(op: RouterOp[Node]) -> str:
     normalize = "renormalizing" if op.normalize == "sum" else op.normalize
     parts = [op.function, op.bias and "bias", groups, f"top {op.choices}", normalize]
     return " + ".join(each for each in parts if isinstance(each, str))
-
-
-def describe_matmul_act(launch: Any) -> str:
-    op, has_up = launch.op, len(launch.halves or launch.members) > 1
-    epilogue = [_quantization(op.epilogue)] if getattr(op, "epilogue", None) else []
-    return " + ".join(["matmul", _activation(op.activation.function, has_up), *epilogue])
 
 
 def describe_rope(rows: Producer[Node], quant: Quantize[Node] | None, has_cache: bool) -> str:

@@ -1,7 +1,7 @@
 """Reads a chain of elementwise nodes on one or two tensors as a formula, with each of its roundings."""
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -177,10 +177,3 @@ def find(node: Node, epilogue: Epilogue | None, stop: Container[Node]) -> Produc
         inputs = filter(None, (found.spec.x, found.spec.up))
         return found if isinstance(epilogue, Quantize) and all(map(walk.is_in_memory, inputs)) else None
     return found
-
-
-def plain_pytorch(node: Node) -> Iterator[Produced]:
-    """The function of one tensor, of the same dtype, that gives `node`."""
-    found: Any = ending_at(node)
-    if found and found.spec.up is None and facts.dtype(found.spec.x) == facts.dtype(node):
-        yield found

@@ -1,7 +1,7 @@
 """Finds the activation between two experts ops: steps, a function and steps of one product, times steps of another."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -9,7 +9,7 @@ from torchweld._compiler.graph import calls, facts, walk
 from torchweld._compiler.graph.walk import aten
 from torchweld._compiler.recognize import activation, chains, idioms
 from torchweld._compiler.recognize.records import Declined
-from torchweld._ir.specs import Activation, Gating
+from torchweld._ir.specs import Gating
 from torchweld._ir.steps import Program
 from torchweld._ops.experts import EXPERTS
 
@@ -43,9 +43,10 @@ def find(value: Node) -> Gated:
 
 
 def _function(node: Node) -> _Function | None:
-    if stage := next(activation.plain_pytorch(node), None):
-        assert isinstance(stage.spec, Activation)
-        return _Function(stage.spec.function, stage.spec.x) if facts.same_shape(stage.spec.x, node) else None
+    """The function of one tensor, of the same dtype, that gives `node`."""
+    chain: Any = activation.ending_at(node)
+    if chain and chain.spec.up is None and facts.dtype(chain.spec.x) == facts.dtype(node):
+        return _Function(chain.spec.function, chain.spec.x) if facts.same_shape(chain.spec.x, node) else None
     pair = idioms.factors(node)
     for x, curve in [pair, pair[::-1]] if pair else []:
         scaled = idioms.factors(walk.operand(curve)) if walk.is_call(curve, aten.sigmoid.default) else None
