@@ -130,6 +130,8 @@ def replace_all(graph: Graph, replacements: Mapping[Node, Node], watcher: Watche
     A reader that comes before the new node keeps the old one. So the result is in order and computes
     the same, wherever the new nodes were put. `watcher` sees the graph while it holds both old and new nodes.
     """
+    if not replacements:
+        return
     if watcher is not None:
         watcher(graph, replacements)
     position = walk.positions(graph)

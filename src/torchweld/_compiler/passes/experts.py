@@ -28,5 +28,4 @@ class ExpertsPass(ReportingPass):
             replacements |= {
                 old: new for picks, new in zip(call.results.values(), results, strict=True) for old in picks
             }
-        if replacements:
-            edit.replace_all(graph, replacements, self._watcher)
+        edit.replace_all(graph, replacements, self._watcher)

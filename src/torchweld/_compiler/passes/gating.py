@@ -35,8 +35,7 @@ class GatingPass(ReportingPass):
         for op, first, before, outputs in fusions:
             _, results = calls.insert(before, op, {}, like=first)
             replacements |= {old: new for olds, new in zip(outputs, results, strict=True) for old in olds}
-        if replacements:
-            edit.replace_all(graph, replacements, self._watcher)
+        edit.replace_all(graph, replacements, self._watcher)
 
 
 def _plan(reader: Node, value: Node) -> tuple[ExpertsOp[Node], Node, Node, list[list[Node]]]:

@@ -28,6 +28,5 @@ class RouterPass(ReportingPass):
             _, (new_weights, chosen) = calls.insert(routed.root, routed.op, {})
             (comparable if routed.has_same_order else others)[weights] = new_weights
             others |= dict.fromkeys(walk.results(routed.root, 1), chosen)
-        for replacements, watcher in ((comparable, self._watcher), (others, None)):
-            if replacements:
-                edit.replace_all(graph, replacements, watcher)
+        edit.replace_all(graph, comparable, self._watcher)
+        edit.replace_all(graph, others, None)
