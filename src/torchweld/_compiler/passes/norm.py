@@ -1,9 +1,8 @@
 """Gives the row kernel each RMSNorm that a linear op reads. Inductor's kernel would break the dependent launches."""
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from torchweld._compiler.graph import calls, walk
-from torchweld._compiler.passes import wording
 from torchweld._compiler.passes.placement import Group, place_with_add
 from torchweld._compiler.passes.planning import Plan
 from torchweld._compiler.passes.reporting import ReportingPass
@@ -25,12 +24,10 @@ class NormPass(ReportingPass):
         if not inputs:
             return
         norms = {each.root: each for at, each in every(graph).items() if at in inputs and type(each.spec) is RMSNorm}
-        plan, taken_sums = Plan(), set[Node]()
+        plan = Plan()
         for root, norm in norms.items():
             with notes.attempt(_NAME, root):
                 check_enabled(_NAME, self._disabled)
-                fusion = place_with_add(norm, Group(norm.output, None), notes.position, taken_sums)
-                notes.fuse(_NAME, root, wording.describe(fusion.op, 1))
-                plan.fusions.append(fusion)
-                taken_sums.update(fusion.producer.residuals)
+                fusion = place_with_add(norm, Group(norm.output, None), notes.position, plan.taken_sums)
+                plan.accept(_NAME, root, fusion, notes)
         rewrite(graph, plan, self._watcher)

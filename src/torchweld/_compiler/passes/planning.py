@@ -26,6 +26,12 @@ class Plan:
     fusions: list[Fusion] = field(default_factory=list)
     attentions: list[attention.AttentionFusion] = field(default_factory=list)
     all_reduces: list[all_reduce.AllReduceFusion] = field(default_factory=list)
+    taken_sums: set[Node] = field(default_factory=set)  # the residual sums that a fusion stores
+
+    def accept(self, name: str, root: Node, fusion: Fusion, notes: Notes) -> None:
+        notes.fuse(name, root, wording.describe(fusion.op, len(fusion.consumers)), Needs.of(fusion.op.epilogue))
+        self.fusions.append(fusion)
+        self.taken_sums.update(fusion.producer.residuals)
 
 
 def plan(graph: Graph, disabled: frozenset[str], notes: Notes) -> Plan:
@@ -37,7 +43,6 @@ class _Planner:
         self.disabled, self.notes, self.position = disabled, notes, notes.position
         self.findings = _recognize.scan(graph, notes)
         self.plan = Plan()
-        self.taken_sums: set[Node] = set()
 
     def run(self) -> Plan:
         producers = self.findings.producers
@@ -108,7 +113,7 @@ class _Planner:
         producer, is_fused = self.findings.producers[best.value], False
         with self.notes.attempt(name_of(best), producer.root):
             check_enabled(name_of(best), self.disabled)
-            self.accept(name_of(best), producer.root, self.best_fusion(producer, best))
+            self.plan.accept(name_of(best), producer.root, self.best_fusion(producer, best), self.notes)
             is_fused = True
         if not is_fused:
             for group in groups:
@@ -121,18 +126,12 @@ class _Planner:
         for group in others:
             self.alone(group, why, is_stored=group.value is best.value)
 
-    def accept(self, name: str, root: Node, fusion: Fusion) -> None:
-        description = wording.describe(fusion.op, len(fusion.consumers))
-        self.notes.fuse(name, root, description, Needs.of(fusion.op.epilogue))
-        self.plan.fusions.append(fusion)
-        self.taken_sums.update(fusion.producer.residuals)
-
     def best_fusion(self, producer: Produced, group: Group) -> Fusion:
         if isinstance(producer.spec, Activation) and producer.spec.up is not None:
             sources = [self.findings.producers.get(walk.lineage(x)[0]) for x in (producer.spec.x, producer.spec.up)]
             if any(each and isinstance(each.spec, Norm) for each in sources):
                 raise Declined("this activation gates a norm, and Inductor does both in one kernel")
-        return place_with_add(producer, group, self.position, self.taken_sums)
+        return place_with_add(producer, group, self.position, self.plan.taken_sums)
 
     def attend(self, producer: Attended, readers: list[attention.Reader]) -> None:
         readers.sort(key=lambda reader: -len(reader.group.consumers))
@@ -162,7 +161,7 @@ class _Planner:
             is_ours = all(calls.read(consumer.root, ROWS) for consumer in group.consumers)
             if not is_ours and (is_stored or walk.is_in_memory(group.value)) and _codes_go_to_memory(group):
                 check_enabled("quant", self.disabled)
-                self.accept("quant", root, self.without_producer(group))
+                self.plan.accept("quant", root, self.without_producer(group), self.notes)
                 return
             if why is not None:
                 self.notes.fail("quant", root, why)

@@ -39,16 +39,15 @@ def rewrite(graph: Graph, chosen: Plan, watcher: edit.Watcher | None) -> None:
 
 def _insert_rows(fusion: Fusion, position: dict[Node, int]) -> dict[Node, Node]:
     """Adds the fused op, and returns what each old node is to be replaced by."""
-    before, producer = fusion.before, fusion.producer
-    copies = edit.insert_copies(before, fusion.recomputed)
-    _, results = calls.insert(before, fusion.op, copies, like=producer.root)
-    named = dict(zip(ROWS.output_names(fusion.op), results, strict=True))
-    return _pair(_outputs_of_rows(fusion), named, before, position)
+    copies = edit.insert_copies(fusion.before, fusion.recomputed)
+    _, results = calls.insert(fusion.before, fusion.op, copies, like=fusion.producer.root)
+    return _pair_rows(fusion, results, position)
 
 
-def _outputs_of_rows(fusion: Fusion) -> dict[str, list[Node]]:
-    producer = fusion.producer
-    return {"value": [producer.output], "residual": list(producer.residuals), **_outputs_of(fusion.consumers)}
+def _pair_rows(fusion: Fusion, results: list[Node], position: dict[Node, int]) -> dict[Node, Node]:
+    producer, named = fusion.producer, dict(zip(ROWS.output_names(fusion.op), results, strict=True))
+    old_nodes = {"value": [producer.output], "residual": list(producer.residuals), **_outputs_of(fusion.consumers)}
+    return _pair(old_nodes, named, fusion.before, position)
 
 
 def _insert_all_reduce(
@@ -62,8 +61,7 @@ def _insert_all_reduce(
     stage = AllReduce(reduced.group, after=fusion.after and first_results.get(fusion.after, fusion.after))
     op = AllReduceOp(dataclasses.replace(row_op, producer=dataclasses.replace(row_op.producer, x=x)), stage)
     call, (*results, total) = calls.insert(before, op, copies, like=fusion.rows.producer.root)
-    named = dict(zip(ROWS.output_names(row_op), results, strict=True))
-    replacements.update(_pair(_outputs_of_rows(fusion.rows), named, before, position))
+    replacements.update(_pair_rows(fusion.rows, results, position))
 
     holders = {reduced.root: edit.insert_view(before, total, reduced.input, reduced.input)}
     for holder in sorted(reduced.holders, key=position.__getitem__):
