@@ -44,14 +44,17 @@ class RopePass(ReportingPass):
         by_angles: dict[object, list[Rotated]] = {}
         for each in rope.rotations(graph, notes):
             by_angles.setdefault((each.spec.cos, each.spec.sin, each.parts), []).append(each)
+        if not by_angles:
+            return
         writes: dict[Node, Write] = {}
-        for node in graph.nodes if by_angles else ():
+        for node in graph.nodes:
             with notes.attempt(_NAME, node):
                 if found := cache.write(node):
                     for member in found.members:  # a write to the first rows holds one to a view of them
                         writes.pop(member, None)
                     writes[node] = found
-        norms, by_source, fusions = norm.every(graph) if by_angles else {}, _by_source(list(writes.values())), []
+        head_sizes = {facts.fixed(facts.width(each.x)) for rotations in by_angles.values() for each in rotations}
+        norms, by_source, fusions = norm.every(graph, head_sizes), _by_source(list(writes.values())), []
         for rotations in by_angles.values():
             # Layers may share their angles, and each rotates its queries and its keys one after the other.
             for pair in zip(rotations[::2], rotations[1::2], strict=False):

@@ -26,7 +26,7 @@ class Column(NamedTuple):
     sign: int = 1
 
     def times(self, sign: int) -> "Column":
-        return self._replace(sign=self.sign * sign)
+        return Column(self.source, self.place, self.sign * sign)
 
 
 Factor = tuple[Node, int | None]  # a real tensor, or part 0 or 1 of a complex one

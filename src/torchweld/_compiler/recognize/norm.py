@@ -1,6 +1,6 @@
 """Finds RMSNorm and LayerNorm: torchweld's own op, or plain PyTorch around a mean of squares."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -43,10 +43,12 @@ def plain_pytorch(node: Node) -> Iterator[Produced]:
             return
 
 
-def every(graph: Graph) -> dict[Node, Produced]:
-    """By the node that holds each stage. FusionPass reports the near misses."""
+def every(graph: Graph, widths: Container[int | None] = ()) -> dict[Node, Produced]:
+    """By the node that holds each stage, and only of `widths` if any are given. FusionPass reports the near misses."""
     found, notes = dict[Node, Produced](), Notes(graph, None)
     for node in graph.nodes:
+        if widths and facts.is_tensor(node) and facts.fixed(facts.width(node)) not in widths:
+            continue
         with notes.attempt("norm", node):
             found |= {each.output: each for each in (*own_op(node), *plain_pytorch(node)) if each.output not in found}
     return found
