@@ -112,7 +112,8 @@ class Runner:
         self.model, self.device, self.tp, self._options = model, model.device, tp, options
         self._replaces_matmuls = backend == "torchweld" and "matmul" not in disabled
         # Another backend may look at the numbers, and ranks do when they try their all-reduce.
-        self._may_run_dry = backend == "torchweld" and tp is None and gpu_for(self.device, Needs.KERNELS) is not None
+        may_run_dry = backend == "torchweld" and tp is None and self.device.type == "cuda"
+        self._may_run_dry = may_run_dry and gpu_for(self.device, Needs.KERNELS) is not None
         self._fixes_sums = options.batch_invariant and invariance.has_kernels(self.device)
         choose = invariance.choose_backend if self._fixes_sums else choose_backend
         backend = choose(backend, disabled, self.device)
