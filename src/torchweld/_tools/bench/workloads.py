@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 MAX_MODEL_LEN = 16400  # the longest prompt with its answer, rounded up
 FEW_TOKENS, MANY_TOKENS = 8, 136
@@ -35,7 +36,7 @@ class Client:
         return seconds
 
 
-def _decode(client: Client, batch: int, length: int = PROMPT_TOKENS, sampled: bool = False) -> float:
+def _decode(client: Client, batch: int, length: int, sampled: bool) -> float:
     """The difference of two lengths leaves out the prefill."""
 
     def seconds(count: int) -> float:
@@ -73,24 +74,42 @@ def _shared_prefix(client: Client, requests: int = 300) -> float:
     return requests / client.seconds([prefix + client.prompt(50) for _ in range(requests)], [32] * requests)
 
 
+class Step(NamedTuple):
+    sequences: int
+    tokens: int  # of each
+    past: int  # tokens of each in the cache, on average
+    sampled: bool = False
+
+
 @dataclass(frozen=True)
 class Workload:
     measure: Callable[[Client], float]
     unit: str
     batch: int = 0  # of greedy decode steps after `PROMPT_TOKENS`, whose experts are counted
+    step: Step | None = None  # the one that is timed, if the figure is a step's time
 
     def speedup(self, ours: float, theirs: float) -> float:
         return ours / theirs if self.unit.endswith("/s") else theirs / ours
 
 
+def _decoding(batch: int, length: int = PROMPT_TOKENS, sampled: bool = False) -> Workload:
+    counted = batch if length == PROMPT_TOKENS and not sampled else 0
+    step = Step(batch, 1, length + (FEW_TOKENS + MANY_TOKENS) // 2, sampled)
+    return Workload(partial(_decode, batch=batch, length=length, sampled=sampled), "ms a step", counted, step)
+
+
+def _prefilling(length: int) -> Workload:
+    return Workload(partial(_prefill, length=length), "ms", step=Step(1, length, 0))
+
+
 WORKLOADS = {
-    "decode_1": Workload(partial(_decode, batch=1), "ms a step", 1),
-    "decode_16": Workload(partial(_decode, batch=16), "ms a step", 16),
-    "decode_64": Workload(partial(_decode, batch=64), "ms a step", 64),
-    "decode_256": Workload(partial(_decode, batch=256, length=128), "ms a step"),
-    "sampled_64": Workload(partial(_decode, batch=64, sampled=True), "ms a step"),
-    "prefill_2k": Workload(partial(_prefill, length=2048), "ms"),
-    "prefill_16k": Workload(partial(_prefill, length=16384), "ms"),
+    "decode_1": _decoding(1),
+    "decode_16": _decoding(16),
+    "decode_64": _decoding(64),
+    "decode_256": _decoding(256, length=128),
+    "sampled_64": _decoding(64, sampled=True),
+    "prefill_2k": _prefilling(2048),
+    "prefill_16k": _prefilling(16384),
     "mixed": Workload(_mixed, "new tokens/s"),
     "short": Workload(_short, "requests/s"),
     "shared_prefix": Workload(_shared_prefix, "requests/s"),
