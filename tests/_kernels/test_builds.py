@@ -6,14 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
+from support.architectures import GENERAL, answers, engine, greedy_answers, path_of, tiny
 from support.checks import assert_same_bits
 from support.engines import token_ids
-from triton.runtime import JITFunction
+from triton.runtime import JITFunction, OutOfResources
 
 from torchweld import LLM, _compat, ops
 from torchweld._engine.runner import Runner
 from torchweld._kernels.common import builds
 from torchweld._kernels.common.launcher import Launcher
+from torchweld._kernels.recurrent import prefill
 from torchweld._ops import experts_sort
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("fresh_plans")]
@@ -39,8 +41,10 @@ def test_a_dry_run_launches_nothing_new_and_leaves_its_kernels_built():
 
 def test_a_graph_that_is_recorded_in_a_dry_run_has_its_kernels():
     x, graph = torch.randn(3, 1117, device=DEVICE), torch.cuda.CUDAGraph()
-    with builds.dry_run(DEVICE), torch.cuda.graph(graph):
-        codes, _ = ops.quantize(x, ops.Quant())
+    with builds.dry_run(DEVICE):
+        ops.quantize(x, ops.Quant())
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            codes, _ = ops.quantize(x, ops.Quant())
     graph.replay()
     assert_same_bits(codes.cpu(), ops.quantize(x.cpu(), ops.Quant())[0])
 
@@ -59,6 +63,18 @@ def test_a_failed_build_raises_at_the_first_real_launch():
             ops.quantize(x, ops.Quant())
         with pytest.raises(RuntimeError, match="no build"):
             ops.quantize(x, ops.Quant())
+
+
+def test_a_hybrid_whose_kernel_does_not_build_takes_the_general_path():
+    def failing(launcher, *arguments, own=Launcher._through_triton):
+        if launcher.kernel is prefill.scan_kernel:
+            raise OutOfResources(200_000, 100_000, "shared memory")
+        return own(launcher, *arguments)
+
+    expected = greedy_answers(model := tiny("qwen3_5_text").to(DEVICE))
+    with mock.patch.object(Launcher, "_through_triton", failing):
+        llm = engine(model, backend="torchweld")
+        assert (path_of(llm)[0], answers(llm)) == (GENERAL, expected)
 
 
 def test_what_skipped_kernels_leave_behind_changes_no_answer(llama_folder, warm_up):

@@ -255,6 +255,8 @@ class Runner:
                 if not isinstance(self.cache, OwnCaches):
                     largest = self._steps.run_largest
                     self.limits = memory.plan(self.limits, largest, self.cache, self._options, self.device, self.tp)
+        if self._may_run_dry and isinstance(self.cache, SlotCache):
+            self.trace()  # a kernel that does not build raises only now, which sends the model to the general path
         with self._running():
             if isinstance(self.cache, SlotCache) and not self.limits.pages:
                 self._give_up_slots("its pages cannot hold max_model_len tokens; lower that, or give it more memory")

@@ -33,7 +33,8 @@ class _Builders(ThreadPoolExecutor):
 
 
 class DryRun:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.builders = _Builders(device)
         self.context = contextvars.Context()  # only in here does Triton put builds off
         self._noted: set[object] = set()
 
@@ -48,7 +49,10 @@ _current = contextvars.ContextVar[DryRun | None]("torchweld_dry_run", default=No
 
 def current() -> DryRun | None:
     """None while a CUDA graph is recorded, since its replays would lack the kernels that were skipped."""
-    return None if (run := _current.get()) is None or torch.cuda.is_current_stream_capturing() else run
+    if (run := _current.get()) is not None and torch.cuda.is_current_stream_capturing():
+        run.builders.may_start.set()  # after Triton 3.6, a launch waits for a build that was put off
+        return None
+    return run
 
 
 @contextlib.contextmanager
@@ -57,7 +61,7 @@ def dry_run(device: torch.device) -> Iterator[None]:
 
     A build that fails is left to its first real launch, which raises the error.
     """
-    run, builders = DryRun(), _Builders(device)
+    builders = (run := DryRun(device)).builders
     run.context.run((mode := triton.AsyncCompileMode(builders, ignore_errors=True)).__enter__)
     token = _current.set(run)
     try:
