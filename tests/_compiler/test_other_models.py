@@ -77,7 +77,7 @@ def test_minilm_keeps_its_embeddings_after_quantizing_and_saving(device, tmp_pat
     model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=device).bfloat16()
     expected = model.encode(SENTENCES, convert_to_tensor=True).float()
     torchweld.quantize_(model, "fp8").save(str(tmp_path))
-    reloaded = library.SentenceTransformer(str(tmp_path), device=device)
+    reloaded = library.SentenceTransformer(str(tmp_path), model_kwargs={"device_map": device})
     compiled = copy.deepcopy(model)
     compiled.compile(backend="torchweld", dynamic=True)
     with collecting() as report:

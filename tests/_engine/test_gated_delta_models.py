@@ -142,7 +142,7 @@ def test_a_log_fills_only_in_large_steps_and_a_new_sequence_starts_without_one()
         return logs.advance(table, batch.decodes), *table[0, -2:].tolist()
 
     many = [chunk(1, 1, 9)] * 8
-    assert [advance(*many) for _ in range(LOG_ROWS + 2)] == [([], rows, rows < LOG_ROWS) for rows in (*range(8), 0)]
+    assert [advance(*many) for _ in range(LOG_ROWS + 2)] == [([], rows, rows < LOG_ROWS) for rows in (0, 1, 2, 3, 0)]
     assert advance(chunk(1, 1, 0), *many[1:]) == ([], 0, 0)
     assert advance(many[0], chunk(1, 70, 9), chunk(1, 70, 0)) == ([(1, 2)], 0, 0)
     assert [advance(*many), advance(many[0]), advance(many[0])] == [([], 0, 1), ([], 1, 0), ([], 0, 0)]

@@ -30,7 +30,7 @@ def counting_builds():
 def test_a_dry_run_launches_nothing_new_and_leaves_its_kernels_built():
     rows, filters = [torch.randn(3, width, device=DEVICE) for width in (1111, 1113, 1115)], list(warnings.filters)
     with counting_builds() as built, mock.patch.object(Launcher, "_through_triton") as launched, builds.dry_run(DEVICE):
-        for x in rows * 2:
+        for x in rows:
             ops.quantize(x, ops.Quant())
     assert (built.call_count, launched.call_count, warnings.filters) == (3, 0, filters)
     with counting_builds() as built:

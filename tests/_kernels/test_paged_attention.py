@@ -62,6 +62,12 @@ needs_gluon = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def always_persistent(monkeypatch):
+    """A padded step here has room for as many decode tokens as it has tokens, which leaves none to count as prompts."""
+    monkeypatch.setattr("torchweld._kernels.attention.tiling.fills_persistent", lambda *_: True)
+
+
 def run(op):
     return call(op) if op.producer.queries.is_cuda else interpret_attention(op)
 
@@ -88,6 +94,7 @@ def test_a_real_models_sizes_meet_the_contract(name):
 
 @pytest.mark.gpu
 @needs_gluon
+@pytest.mark.usefixtures("always_persistent")
 @pytest.mark.parametrize("name", PERSISTENT_CASES)
 def test_the_persistent_kernel_meets_the_contract_with_the_same_bits_each_time(name):
     paged = make_paged("cuda", **LLAMA | PERSISTENT_CASES[name])
@@ -99,6 +106,7 @@ def test_the_persistent_kernel_meets_the_contract_with_the_same_bits_each_time(n
 
 @pytest.mark.gpu
 @needs_gluon
+@pytest.mark.usefixtures("always_persistent")
 def test_a_quantization_follows_the_persistent_kernel():
     spec = make_paged("cuda", **LLAMA | PERSISTENT_CASES["padded mixed"]).spec
     quant = EPILOGUES["group128"](spec.queries)

@@ -19,7 +19,7 @@ from torchweld._ir.paging import NULL_PAGE
 from torchweld._ir.recurrent import LOG_ROWS, NO_SLOT, TILE_TOKENS, Span, SpanCounts
 
 _SPARE_SPANS = 256  # for padding
-_FEWEST_DEFERRING = 8  # decode tokens. With fewer, applying a log takes longer than storing the state.
+_FEWEST_DEFERRING = 4  # decode tokens: the smallest step in which a log was timed, and gained
 
 
 class Slots:

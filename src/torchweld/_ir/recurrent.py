@@ -7,7 +7,7 @@ from torchweld._ir.specs import Op, T
 
 TILE_TOKENS = 64  # of a prompt, that the chunked rule solves for at once
 NO_SLOT = -1  # of padding, which keeps no state and gives zeros
-LOG_ROWS = 7  # updates that a head's log holds, so that one decode token in eight stores the state
+LOG_ROWS = 3  # updates that a head's log holds. Applying more would cost more than the stores that they save.
 L2_EPS = 1e-6  # under the root of a query's or a key's length
 
 

@@ -48,8 +48,8 @@ PERSISTENT = Tiling(128, 128, 4, 2)
 
 
 def fills_persistent(tokens: int, heads: int, gpu: Gpu) -> bool:
-    """Whether so many tokens of prompts give that kernel's programs more than a tile each, so that copies run ahead."""
-    return tokens * heads >= 1.5 * PERSISTENT.rows * gpu.multiprocessors
+    """Whether so many tokens of prompts give that kernel's programs enough tiles. It was not timed with fewer."""
+    return tokens * heads >= 0.45 * PERSISTENT.rows * gpu.multiprocessors
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
