@@ -17,6 +17,7 @@ _DTYPES = {"F8_E4M3": FP8, "I8": torch.int8, "BF16": torch.bfloat16, "F16": torc
 _MOST_CODES = {"I32": 8, "U8": 2}  # in one element
 _PIECES = 2048  # quantizing one on a CPU takes some twenty times its size
 _SMALLEST_PIECE = 1 << 16
+_UPLOADED_PIECE = 1 << 26  # each piece opens its file again, and one that goes to a GPU is the host's only copy
 
 
 class Cut(NamedTuple):
@@ -93,7 +94,8 @@ class Shards:
         if len(entry.shape) != 2 or entry.dtype is None:
             return self._opened(entry.path, math.prod(entry.shape)).get_tensor(key).to(device, dtype, copy=True)
         tensor = torch.empty(entry.shape, dtype=dtype or entry.dtype, device=device)
-        for start, piece in self.pieces(key):
+        rows = 1 if tensor.is_cpu else _UPLOADED_PIECE // max(entry.shape[1], 1) + 1
+        for start, piece in self.pieces(key, rows):
             tensor[start : start + len(piece)] = piece
         return tensor
 
