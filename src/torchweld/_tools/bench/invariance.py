@@ -1,20 +1,15 @@
 """Times workloads of the race with `batch_invariant` and without."""
 
-import functools
 from pathlib import Path
 
 import typer
 
 from torchweld._tools.bench import models, race, results, workloads
-from torchweld._tools.bench.workloads import WORKLOADS, Client
+from torchweld._tools.bench.workloads import WORKLOADS
 
 
 def _figures(setup: race.Setup, names: list[str], batch_invariant: bool) -> dict[str, float]:
-    llm, vocabulary = setup.load(batch_invariant=batch_invariant), setup.config.get_text_config().vocab_size
-    return _timed(Client(results.OURS, functools.partial(race.generate, llm), vocabulary), names)
-
-
-def _timed(client: Client, names: list[str]) -> dict[str, float]:
+    client = setup.client_of(setup.load(batch_invariant=batch_invariant))
     client.seconds([[1] * workloads.PROMPT_TOKENS], [workloads.FEW_TOKENS])
     return {name: WORKLOADS[name].measure(client) for name in names}
 

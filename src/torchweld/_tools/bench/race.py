@@ -79,6 +79,9 @@ class Setup:
         torch.cuda.empty_cache()  # vLLM needs the room that the 16-bit weights took
         return LLM._around(model, "torchweld", [], **self.options | options)
 
+    def client_of(self, llm: LLM) -> Client:
+        return Client(OURS, functools.partial(_generate, llm), self.config.get_text_config().vocab_size)
+
     def start_vllm(
         self, python: str, output: Path, **options: Any
     ) -> contextlib.AbstractContextManager[vllm_peer.Vllm]:
@@ -107,7 +110,7 @@ def run(
     names, vocabulary = workloads.choose(names), setup.config.get_text_config().vocab_size
     output.mkdir(parents=True, exist_ok=True)
     versions = {OURS: {each.__name__: str(each.__version__) for each in (torch, transformers)}}
-    engines = [(llm, Client(OURS, functools.partial(generate, llm), vocabulary))]
+    engines = [(llm, setup.client_of(llm))]
     if vllm is not None:
         versions[VLLM] = vllm.versions()
         engines.append((vllm, Client(VLLM, vllm.generate, vocabulary)))
@@ -154,7 +157,7 @@ def _add_routing(measured: Record, engine: str, choices: routing.Choices, llm: L
             row.setdefault("routing", {})[engine] = {"experts": experts, "share_of_limit": share}
 
 
-def generate(
+def _generate(
     llm: LLM, prompts: list[list[int]], counts: list[int], sampling: dict[str, Any]
 ) -> tuple[float, list[int]]:
     timing.synchronize()

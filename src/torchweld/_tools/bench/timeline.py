@@ -1,6 +1,5 @@
 """Profiles the steps of the race's workloads, kernel by kernel."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +49,7 @@ def _profile(client: Client, step: Step) -> dict[str, float]:
 
 
 def measure(llm: LLM, setup: race.Setup) -> results.Record:
-    client = Client(results.OURS, functools.partial(race.generate, llm), setup.config.get_text_config().vocab_size)
+    client = setup.client_of(llm)
     times = {name: _profile(client, each.step) for name, each in WORKLOADS.items() if each.step}
     return {"machine": results.machine(), "model": models.title(setup.model, setup.quant, None), "µs a step": times}
 
