@@ -1,6 +1,7 @@
 """Calls that share one `LLM`: threads, streams, interrupts and errors."""
 
 import dataclasses
+import gc
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,26 @@ def test_a_stream_that_nobody_reads_runs_in_the_steps_of_other_calls(model):
     check_against_transformers(model, llm.generate([3], SCORED), SCORED)
     check_against_transformers(model, list(stream), SCORED)
     assert llm.stats.steps == 12
+
+
+def test_steps_give_the_collector_nothing_to_do(model):
+    stream = around(model, max_num_seqs=250).stream([[token] for token in range(250)], ENDLESS)
+    next(itertools.islice(stream, 500, None))
+    before = gc.get_stats()[0]["collections"]
+    next(itertools.islice(stream, 250 * 20, None))
+    assert gc.get_stats()[0]["collections"] - before < 10  # or else there are two in each of the 20 steps
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_a_step_that_fails_leaves_the_collector_as_it_was(is_enabled, model, monkeypatch, request):
+    llm = around(model)
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: 1 / 0)
+    request.addfinalizer(gc.enable)
+    if not is_enabled:
+        gc.disable()
+    with pytest.raises(ZeroDivisionError):
+        llm.generate([1], GREEDY)
+    assert gc.isenabled() == is_enabled
 
 
 def test_threads_share_their_steps(model):

@@ -136,7 +136,7 @@ class World:
         assert held == {page: count for page, count in enumerate(pool._holders) if count}
         assert sorted([*pool._free, *pool._evictable, *held]) == list(range(1, pool.size + 1))
         assert pool.available == pool.limit - len(held)
-        assert len(pool._blocks) <= len(pool._block_of) <= pool.size
+        assert len(pool._blocks) <= len(pool._key_of) <= pool.size
 
     def run(self, operations):
         rng = self.rng

@@ -5,6 +5,7 @@ It has no thread of its own. Of the callers that wait, one runs the next step fo
 
 import contextlib
 import dataclasses
+import gc
 import hashlib
 import itertools
 import random
@@ -202,7 +203,8 @@ class Engine:
     def _step(self) -> None:
         self._hear_calls()
         try:
-            launched = self._core.launch()
+            with _without_collections():
+                launched = self._core.launch()
         except torch.OutOfMemoryError:
             was_growing = (
                 self._core.pool.size > self._pages and self.executor.tp is None
@@ -247,6 +249,22 @@ class Engine:
                     self._call_of[request] = call
                 call.news |= dict.fromkeys(request for request in call.open if request.finished)
                 self._core.add([request for request in call.open if not request.finished], is_new=False)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A step makes a few objects for each sequence, and frees them itself.
+
+    Python's collector would count those that it meets as long-lived, and so go through all of PyTorch's objects every
+    thousand steps or so. The GPU would idle for 0.4 s each time.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_alike(requests: list[Request], tp: TensorParallelGroup) -> None:

@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 from torchweld._ir.paging import NULL_PAGE, PAGE_SIZE
 
-
-class _Block(NamedTuple):
-    """PAGE_SIZE tokens after a known prefix. The key holds the tokens themselves, so no hash can confuse two."""
-
-    key: tuple[Hashable, bytes]  # the serial number of the block before, and its own tokens
-    serial: int
-    pages: list[int]  # for each group of layers; NULL_PAGE once evicted
+# A block is PAGE_SIZE tokens after a known prefix. Python's collector stops tracking plain tuples like these two.
+# The serial number of the block before, and the tokens themselves, so that no hash can confuse two blocks.
+_Key = tuple[Hashable, bytes]
+_Block = tuple[int, ...]  # its serial number, and a page for each group of layers, which is NULL_PAGE once evicted
 
 
 class Hit(NamedTuple):
@@ -40,8 +37,8 @@ class PagePool:
         self._free = list(range(size, NULL_PAGE, -1))
         self._holders = [0] * (size + 1)
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and not held, least recently used first
-        self._blocks: dict[tuple[Hashable, bytes], _Block] = {}
-        self._block_of: dict[int, _Block] = {}
+        self._blocks: dict[_Key, _Block] = {}
+        self._key_of: dict[int, _Key] = {}
         self._serials = itertools.count()
 
     @property
@@ -68,7 +65,7 @@ class PagePool:
         for page in filter(None, reversed(pages)):
             self._holders[page] -= 1
             if not self._holders[page]:
-                if page in self._block_of:
+                if page in self._key_of:
                     self._evictable[page] = None
                 else:
                     self._free.append(page)
@@ -76,12 +73,13 @@ class PagePool:
     def register(self, before: Hashable, tokens: "array[int]", block_table: "array[int]", index: int) -> Hashable:
         """Caches a sequence's full block at `index`, which follows the prefix `before`. Returns the longer prefix."""
         key, groups = (before, _tokens_of(tokens, index)), len(self.windows)
-        block = self._blocks.get(key) or _Block(key, next(self._serials), [NULL_PAGE] * groups)
+        serial, *pages = self._blocks.get(key) or (next(self._serials), *[NULL_PAGE] * groups)
         for group in range(groups):
             page = block_table[index * groups + group]
-            if page and not block.pages[group] and page not in self._block_of:
-                block.pages[group], self._block_of[page], self._blocks[key] = page, block, block
-        return block.serial
+            if page and not pages[group] and page not in self._key_of:
+                pages[group], self._key_of[page] = page, key
+                self._blocks[key] = (serial, *pages)
+        return serial
 
     def match(self, root: Hashable, tokens: "array[int]", most_blocks: int) -> Hit:
         """The longest prefix of `tokens` for which every group still has the pages that the next token sees."""
@@ -90,10 +88,10 @@ class PagePool:
         for count in range(1, most_blocks + 1):
             if (block := self._blocks.get((last, _tokens_of(tokens, count - 1)))) is None:
                 break
-            table.extend(block.pages)
-            last = block.serial
-            if NULL_PAGE in block.pages:
-                gaps = [gap if page else count for gap, page in zip(gaps, block.pages, strict=True)]
+            last, *pages = block
+            table.extend(pages)
+            if NULL_PAGE in pages:
+                gaps = [gap if page else count for gap, page in zip(gaps, pages, strict=True)]
             pairs = zip(gaps, self.windows, strict=True)
             if not any(gaps) or all(gap <= unseen_blocks(count * PAGE_SIZE, window) for gap, window in pairs):
                 best = count, last
@@ -106,14 +104,14 @@ class PagePool:
     def forget(self) -> None:
         """Empties the prefix cache. Sequences keep the pages that they hold."""
         self._free += self._evictable
-        self._evictable, self._blocks, self._block_of = OrderedDict(), {}, {}
+        self._evictable, self._blocks, self._key_of = OrderedDict(), {}, {}
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
-        block = self._block_of.pop(page)
-        block.pages[block.pages.index(page)] = NULL_PAGE
-        if not any(block.pages):
-            del self._blocks[block.key]
+        serial, *pages = self._blocks.pop(key := self._key_of.pop(page))
+        pages[pages.index(page)] = NULL_PAGE
+        if any(pages):
+            self._blocks[key] = (serial, *pages)
         return page
 
     def _grow(self) -> list[int]:

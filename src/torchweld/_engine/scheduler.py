@@ -107,9 +107,10 @@ class Scheduler:
         for sequence, _ in self._step:
             if len(sequence.tokens) == sequence.limit:  # the last token is never read
                 self.end(sequence)
-        self._stats.steps += bool(self._step)
+        step, self._step = self._step, []
+        self._stats.steps += bool(step)
         self._stats.computed_tokens += self._tokens
-        return self._step
+        return step
 
     def _continue_running(self) -> bool:
         """Returns whether each of them gets to its last token."""
