@@ -92,13 +92,24 @@ def test_over_a_long_depth_few_groups_are_quantized_by_a_second_kernel(tokens, k
     with (
         running_kernels(kernel_device),
         mock.patch.object(Gpu, "is_measured", True),
-        mock.patch.object(tiling, "_in_blocks", wraps=tiling._in_blocks) as chosen,
+        mock.patch.object(tiling, "_smallest_tiles", wraps=tiling._smallest_tiles) as chosen,
     ):
         value, codes, scale = call(op)
     gate, up = exact_products(spec)
     assert chosen.called
     assert relative_error(value, torch.nn.functional.silu(gate) * up) < 2**-7
     assert relative_error(codes.float() * scale, value) < 2**-4
+
+
+@pytest.mark.sweep(tokens=[16])
+@pytest.mark.parametrize(("depth", "steps"), [(1024, 2), (640, 1)])
+@pytest.mark.parametrize("tokens", [2, 16, 40])
+def test_scales_that_are_loaded_ahead_meet_their_own_blocks(tokens, depth, steps, kernel_device):
+    spec = make_matmul(tokens, [384], depth, FP8, [128, 128], torch.float32, kernel_device)
+    problem = tiling.Problem(tokens, 384, depth, 128, False, 0, False, is_blocked=True)
+    with mock.patch.object(Gpu, "is_measured", True):
+        assert tiling.choose(problem, installed(spec.codes.device) or INTERPRETED).steps == steps
+        assert relative_error(run_kernel(spec)[0], exact_products(spec)[0]) < 1e-3
 
 
 def test_a_nan_spoils_its_own_token_alone(kernel_device):
@@ -121,7 +132,7 @@ def test_fp8_errs_at_most_twice_as_much_as_cublas(tokens, block):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("codes", "block"), SCHEMES[:3], ids=str)
-@pytest.mark.parametrize("tokens", [1, 16, 40, 128, 1027])
+@pytest.mark.parametrize("tokens", [1, 16, 32, 40, 100, 128, 330, 1027])
 def test_the_tilings_of_a_large_model(codes, block, tokens):
     for widths in ([4096], [4096, 1024, 1024]):
         spec = make_matmul(tokens, widths, 4096, codes, block, device="cuda")

@@ -46,6 +46,8 @@ def each_tiling(request):
     ("tokens", "widths", "depth", "dtype", "flags"),
     [
         (257, [8], 16, torch.float16, {}),
+        (33, [200, 64], 4608, torch.bfloat16, {}),
+        (100, [520], 1536, torch.bfloat16, {"biased": True}),
         (700, [264, 128, 40, 1000], 1168, torch.bfloat16, {"biased": True}),
         (2307, [1536, 200], 384, torch.float16, {"static": True}),
     ],
@@ -75,12 +77,29 @@ def test_ragged_products_have_the_bits_of_the_other_kernel(
         ("gelu", True, "static", 513, 200, False),
         ("gelu_tanh", False, "token", 1100, 4104, True),
         ("relu2", True, "int8_token", 128, 72, False),
+        ("silu", True, "group128", 384, 8448, False),
     ],
 )
 def test_an_activation_is_that_of_the_products(function, gated, epilogue, tokens, width, store_value, block):
     spec = make_matmul(tokens, [width] * (1 + gated), 2048, FP8, block, device="cuda", biased=True)
     op = check_activation(spec, function, epilogue, store_value)
     assert f"torchweld_matmul{'_act' * gated}_persistent" in launched_kernels(lambda: calls.call(op))
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(33, 1536), (64, 3200), (64, 8448), (100, 8448)])
+def test_blocks_take_it_from_33_tokens(tokens, width):
+    spec = make_matmul(tokens, [width] * 2, 2048, FP8, [128, 128], device="cuda")
+    op = check_activation(spec, "silu", "group128", store_value=True)
+    assert launched_kernels(lambda: calls.call(op)) == ["torchweld_matmul_act_persistent", "torchweld_quantize"]
+    fewer = MatmulOp(replace(spec, codes=spec.codes[:32], scale=spec.scale[:32]))
+    assert launched_kernels(lambda: calls.call(fewer)) == ["torchweld_matmul"]
+
+
+def test_the_layout_of_block_scales_changes_no_bit(each_tiling):
+    spec = make_matmul(300, [256], 1024, FP8, [128, 128], device="cuda")
+    for scale in spec.scale.t().contiguous().t(), spec.scale[:, :1], spec.scale[:1]:
+        both = (replace(spec, scale=each) for each in (scale, scale.expand(300, 8).contiguous()))
+        assert_same_bits(*(calls.call(MatmulOp(each))["product0"] for each in both))
 
 
 def test_operands_in_other_layouts_are_copied():

@@ -118,6 +118,8 @@ IN_GLUON = {
     "gated blocks": lambda: MatmulOp(make_matmul(256, [8448] * 2, 2048, block=[128, 128]), _SILU),
     "three weights": lambda: MatmulOp(make_matmul(1024, [2048, 1024, 1024], 512, biased=True)),
     "blocks": lambda: MatmulOp(make_matmul(1024, [4096], 512, block=[128, 128], biased=True)),
+    "three warpgroups": lambda: MatmulOp(make_matmul(192, [8448] * 2, 2048, block=[128, 128]), _SILU),
+    "one warpgroup": lambda: MatmulOp(make_matmul(40, [4096], 4096, block=[128, 128])),
     "narrow": lambda: MatmulOp(make_matmul(128, [4096], 512, static=True)),
     "prefill": lambda: AttentionOp(make_paged("cpu", [(800, 800)], heads=(32, 8), size=128, dtype=torch.bfloat16).spec),
     "latent splits": lambda: AttentionOp(make_latent("cpu", [(1, 700)], heads=20, **_LATENT).spec),

@@ -107,6 +107,11 @@ def has_known_gluon() -> bool:
     return is_known and not importlib.import_module("triton").knobs.runtime.interpret
 
 
+def shared_memory_view(gluon_language: Any) -> Any:
+    """Its function that gives a buffer another dtype, shape and layout."""
+    return gluon_language.shared_memory_descriptor._reinterpret
+
+
 def bind_context() -> None:
     """A new thread has no CUDA context until its first call of the runtime, and Triton 3.6's descriptors need one."""
     torch.cuda.is_current_stream_capturing()
@@ -119,6 +124,13 @@ class Described(NamedTuple):
     shape: tuple[int, int]
     strides: tuple[int, int]
     padding: str = "zero"
+
+
+def gpu_events(profile: Any) -> list[tuple[float, float, str]]:
+    """The end and start in microseconds, and the name. `profile.events()` would take minutes for a long run."""
+    trace, on_gpu = profile.profiler.kineto_results, torch.autograd.DeviceType.CUDA
+    zero, events = trace.trace_start_ns(), (each for each in trace.events() if each.device_type() == on_gpu)
+    return [((each.end_ns() - zero) / 1e3, (each.start_ns() - zero) / 1e3, each.name()) for each in events]
 
 
 def schema_of(op: OpOverload) -> Any:

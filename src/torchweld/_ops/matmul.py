@@ -17,6 +17,7 @@ from torchweld._reference import matmul as reference
 
 # Measured on an H100.
 MOST_TOKENS = 128  # for which our first kernel is ahead of cuBLAS in FP8, and the fewest for the persistent one
+_FEWEST_IN_BLOCKS = 33  # for the persistent one, whose threads have fewer scales to apply
 _LONG_DEPTH = 2048
 _MANY_TOKENS, _CUBLAS_TILE = 512, 128 * 128
 
@@ -106,6 +107,8 @@ class _Plan:
         bare = dataclasses.replace(op, activation=None, epilogue=None)
         self._fused = self._products = _kernel_plan(bare, gpu, device)
         self._persistent = _kernel_plan(bare, gpu, device, True) if _suits_persistent(op, gpu) else None
+        adds_launch = act is not None and not _activates_in_persistent(op) and not op.batch_invariant
+        self._fewest = _FEWEST_IN_BLOCKS if spec.block and not adds_launch else MOST_TOKENS
         self._too_many: float = math.inf  # tokens, for the persistent kernel
         if spec.block and self._cublas:  # cuBLAS scales blocks faster, once each weight alone fills the GPU
             narrowest = min(weight.shape[1] for weight in spec.weights)
@@ -132,7 +135,7 @@ class _Plan:
         tokens = tensors[spec.codes.index].shape[0]
         if not tokens or (spec.scale is not None and not self._broadcasts(tensors[spec.scale.index], tokens)):
             return MATMUL.run_reference(self._op, *tensors)
-        if self._persistent and MOST_TOKENS <= tokens < self._too_many:
+        if self._persistent and self._fewest <= tokens < self._too_many:
             return self._persistent(*tensors)
         if tokens <= self._most_tokens:
             return self._fused(*tensors)

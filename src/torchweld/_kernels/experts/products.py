@@ -130,9 +130,9 @@ def _with_codes(
         inputs, inside = step * shape.step + tl.arange(0, shape.step)[:, None], columns.exist[None, :]
         right = tl.load(codes + inputs, inside & (inputs < shape.depth) if shape.depth % shape.step else inside, 0.0)
         of_group = tl.load(scales + (step + columns.folds) * (shape.input_groups > 1)) if shape.blocked else 1.0
-        total = add_codes_product(total, own, right, of_group, step, shape)
+        total = add_codes_product(total, own, right, (of_group,), step, shape)
         if shape.stacks == 2:
-            total_up = add_codes_product(total_up, up, right, of_group, step, shape)
+            total_up = add_codes_product(total_up, up, right, (of_group,), step, shape)
     if not shape.blocked:
         total, total_up = total.to(tl.float32) * of_pair * scale, total_up.to(tl.float32) * of_pair * scale_up
     return total, total_up

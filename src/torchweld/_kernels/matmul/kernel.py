@@ -67,23 +67,43 @@ def _own_weight(weights: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl
 
 
 @triton.jit
+def block_scale(weight: tl.tuple, step: tl.tensor) -> tl.tensor:
+    return tl.load(weight.scale + step * weight.group_stride)
+
+
+@triton.jit
 def add_codes_product(
-    total: tl.tensor, weight: tl.tuple, right: tl.tensor, of_token: tl.tensor, step: tl.tensor, shape: tl.tuple
+    total: tl.tensor, weight: tl.tuple, right: tl.tensor, scales: tl.tuple, step: tl.tensor, shape: tl.tuple
 ) -> tl.tensor:
+    """With blocks, `scales` are the step's for each token and, if they are loaded already, for each channel."""
     columns = step * shape.step + tl.arange(0, shape.step)[None, :]
     if shape.depth % shape.step == 0:
         left = tl.load(weight.codes[:, None] + columns)
     else:
         left = tl.load(weight.codes[:, None] + columns, columns < shape.depth, 0.0)
     if shape.blocked:
-        of_channel = tl.load(weight.scale + step * weight.group_stride)
-        total = tl.fma(tl.dot(left, right).to(tl.float32), of_token[None, :] * of_channel[:, None], total)
+        of_channel = scales[1] if len(scales) == 2 else block_scale(weight, step)
+        total = tl.fma(tl.dot(left, right).to(tl.float32), scales[0][None, :] * of_channel[:, None], total)
     elif total.dtype == tl.int32:
         total = tl.dot(left, right, total, out_dtype=tl.int32)
     else:
         # Tensor cores keep about 14 bits of a sum of FP8 products. cuBLAS, too, adds runs of 128 in fp32.
         total = tl.dot(left, right, total, max_num_imprecise_acc=shape.step)
     return total
+
+
+@triton.jit
+def _scales_of_turn(of_groups: tl.tuple, own: tl.tuple, up: tl.tuple, first: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    """For each step of a turn of the loop, those of each weight. `of_groups` has the tokens' and their stride."""
+    found = ()
+    for index in tl.static_range(shape.steps):
+        step = first + index * shape.folds
+        if shape.blocked:
+            of_group = tl.load(of_groups[0] + step * of_groups[1])
+            found += (((of_group, block_scale(own, step)), (of_group, block_scale(up, step))),)
+        else:
+            found += (((), ()),)
+    return found
 
 
 @triton.jit
@@ -161,15 +181,24 @@ def matmul_kernel(
     codes += (token.to(tl.int64) * shape.depth + fold * shape.step)[None, :]
     total = tl.zeros([shape.folds * shape.channels, shape.folds * shape.tokens], shape.total_dtype)
     total_up = total
-    for step in tl.range(0, tl.cdiv(shape.depth, shape.step), shape.folds, num_stages=shape.stages):
-        columns = step * shape.step + tl.arange(0, shape.step)[:, None]
-        inside = exists[None, :] if shape.depth % shape.step == 0 else exists[None, :] & (columns < shape.depth)
-        right, of_group = tl.load(codes + columns, inside, 0.0), 1.0
-        if shape.blocked:
-            of_group = tl.load(scale + token * shape.scale_token_stride + (step + fold) * scale_group_stride, exists)
-        total = add_codes_product(total, own, right, of_group, step, shape)
-        if shape.gated:
-            total_up = add_codes_product(total_up, up, right, of_group, step, shape)
+    STEPS: tl.constexpr = (shape.depth + shape.step - 1) // shape.step
+    TURN: tl.constexpr = shape.steps * shape.folds
+    of_groups = ()
+    if shape.blocked:
+        offsets = tl.minimum(token, token_count - 1) * shape.scale_token_stride + fold * scale_group_stride
+        of_groups = (scale + offsets, scale_group_stride)
+    coming = _scales_of_turn(of_groups, own, up, 0, shape)
+    for first in tl.range(0, STEPS, TURN):
+        # Scales are loaded a turn ahead, or each product would wait for them.
+        scales, coming = coming, _scales_of_turn(of_groups, own, up, tl.minimum(first + TURN, STEPS - TURN), shape)
+        for index in tl.static_range(shape.steps):
+            step = first + index * shape.folds
+            columns = step * shape.step + tl.arange(0, shape.step)[:, None]
+            inside = exists[None, :] if shape.depth % shape.step == 0 else exists[None, :] & (columns < shape.depth)
+            right = tl.load(codes + columns, inside, 0.0)
+            total = add_codes_product(total, own, right, scales[index][0], step, shape)
+            if shape.gated:
+                total_up = add_codes_product(total_up, up, right, scales[index][1], step, shape)
 
     value, width = _product(total, of_token, fetched, shape), pick(weights.widths, which)
     rows, columns = tokens.to(tl.int64)[:, None], start + tl.arange(0, shape.channels)[None, :]

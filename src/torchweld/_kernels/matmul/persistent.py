@@ -1,7 +1,8 @@
 """The FP8 matmul kernel for many tokens on sm_90, in Gluon. One program a multiprocessor goes through the tiles.
 
-One warp has TMA copy each step's codes into a ring in shared memory. Two warpgroups take half of a tile's tokens each,
-and never wait for one another: while one adds a step's product to its sums, the tensor cores work for the other.
+One warp has TMA copy each step's codes into a ring in shared memory, and another copies any block scales. Up to three
+warpgroups share a tile's tokens, and never wait for one another: while one adds a step's product to its sums, the
+tensor cores work for the next.
 A warp waits only for its own program's copies and warps, whose counts the tile loop fixes.
 """
 
@@ -15,23 +16,27 @@ from triton.experimental.gluon.language.nvidia.ampere.async_copy import async_co
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from torchweld import _compat
+from torchweld._kernels.common.prefetch import prefetch_lines
 from torchweld._kernels.common.producers import activate
 from torchweld._kernels.common.steps import round_to
 from torchweld._kernels.matmul.kernel import locate, pick
 
 ROWS = tl.constexpr(64)  # of a tensor core's tile
 STEP = tl.constexpr(128)  # of the depth
-_WARPGROUPS, _LANES = tl.constexpr(2), tl.constexpr(32)
-_PLAIN = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+FEW_REGISTERS = tl.constexpr(40)  # of a thread that does not multiply
+_LANES = tl.constexpr(32)
+_PLAIN, _PLAIN_ROWS = (tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, order)) for order in ([0], [1, 0]))
+_reinterpret = _compat.shared_memory_view(gl)
 
 
 class _Ring(NamedTuple):
-    """Each has an entry for each stage."""
+    """Each has an entry for each stage, unless it says otherwise."""
 
-    codes: gl.shared_memory_descriptor
+    codes: gl.shared_memory_descriptor  # for each warpgroup of each stage
     weights: gl.shared_memory_descriptor
-    of_groups: gl.shared_memory_descriptor  # with blocks, the step's scale for each token
-    of_blocks: gl.shared_memory_descriptor  # and for each weight in the tile
+    of_groups: gl.shared_memory_descriptor  # with blocks, the tokens' scales: for each 64 tokens of each run of steps
+    of_blocks: gl.shared_memory_descriptor  # and the step's scale for each weight in the tile
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
 
@@ -60,7 +65,19 @@ def _place(tile: tl.tensor, call: tl.tuple, widths: tl.tuple, shape: tl.tuple) -
     if not shape.gated:
         which, start = locate(widths, start, shape.channels)
     first_token = call.begin + (band * shape.band + inside % height) * shape.tokens
-    return gl.minimum(first_token, call.end - shape.tokens), which, start
+    return gl.maximum(gl.minimum(first_token, call.end - shape.tokens), 0), which, start
+
+
+@gluon.jit
+def _prefetch(call: tl.tuple, weights: tl.tuple, shape: tl.tuple) -> None:
+    """The start of the first tile's weights. Programs that share them ask for one stretch of the depth each."""
+    _, which, start = _place(gl.program_id(0), call, weights.widths, shape)
+    stretch = gl.program_id(0) % gl.minimum(_token_tiles(call, shape), shape.band)
+    if (stretch + 1) * shape.early_bytes <= shape.depth:
+        own, channels = _channels(weights.widths, which, start, shape)
+        starts = pick(weights.codes, own) + channels.to(gl.int64) * shape.depth + stretch * shape.early_bytes
+        for line in gl.static_range(0, shape.early_bytes, 128):
+            prefetch_lines(starts + line)
 
 
 @gluon.jit
@@ -70,56 +87,83 @@ def _next(stage: tl.tensor, phase: tl.tensor, shape: tl.tuple) -> tl.tuple:
 
 
 @gluon.jit
-def _copy(
-    codes: tl.tensor, descriptors: tl.tuple, call: tl.tuple, weights: tl.tuple, ring: tl.tuple, shape: tl.tuple
+def _run_of(count: tl.tensor, shape: tl.tuple) -> tl.tensor:
+    """The first entry of `of_groups` for a program's step after `count` others."""
+    return count // shape.run % shape.runs * (shape.tokens // ROWS)
+
+
+@gluon.jit
+def _copy_codes(
+    codes: tl.tensor, descriptors: tl.tuple, call: tl.tuple, widths: tl.tuple, ring: tl.tuple, shape: tl.tuple
 ) -> None:
     """What lies outside a tensor arrives as zeros."""
-    LAYOUT: tl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
+    SHARE: tl.constexpr = shape.tokens // shape.warpgroups
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)  # a new barrier has passed phase 1
+    gdc_wait()
     for tile in range(gl.program_id(0), _token_tiles(call, shape) * shape.channel_tiles, gl.num_programs(0)):
-        first_token, which, start = _place(tile, call, weights.widths, shape)
-        if shape.blocked:
-            of_groups = call.scale + first_token * shape.scale_token_stride
-            own = which + gl.arange(0, _LANES, LAYOUT) % (shape.columns // shape.channels)
-            of_blocks = pick(weights.scales, own) + gl.full_like(own, start // STEP) * pick(weights.row_strides, own)
+        first_token, which, start = _place(tile, call, widths, shape)
         for step in range(gl.cdiv(shape.depth, STEP)):
             full, right, at = ring.full.index(stage), ring.weights.index(stage), [start, step * STEP]
             mbarrier.wait(ring.empty.index(stage), phase)
             mbarrier.expect(full, (shape.tokens + shape.columns) * STEP)
-            tma.async_copy_global_to_shared(codes, [first_token, step * STEP], full, ring.codes.index(stage))
-            for index in gl.static_range(len(weights.widths)):
+            for each in gl.static_range(shape.warpgroups):
+                left = ring.codes.index(stage * shape.warpgroups + each)
+                tma.async_copy_global_to_shared(codes, [first_token + each * SHARE, step * STEP], full, left)
+            for index in gl.static_range(len(widths)):
                 half = right.slice(index * shape.channels, shape.channels) if shape.gated else right
                 tma.async_copy_global_to_shared(descriptors[index], at, full, half, shape.gated or which == index)
-            if shape.blocked:
-                tokens = gl.arange(0, shape.tokens, LAYOUT) * shape.scale_token_stride
-                async_copy_global_to_shared(
-                    ring.of_groups.index(stage), of_groups + step * call.scale_group_stride + tokens
-                )
-                async_copy_global_to_shared(
-                    ring.of_blocks.index(stage), of_blocks + step * pick(weights.group_strides, own)
-                )
-                mbarrier_arrive(full, increment_count=False)
             stage, phase = _next(stage, phase, shape)
+
+
+@gluon.jit
+def _copy_scales(call: tl.tuple, weights: tl.tuple, ring: tl.tuple, shape: tl.tuple) -> None:
+    """Each cache line that a copy touches costs shared memory a cycle. So a token's scales come in runs of steps."""
+    RUNS: tl.constexpr = gl.BlockedLayout([1, 1], [shape.run, _LANES // shape.run], [1, 1], [1, 0])
+    in_run, rows = gl.arange(0, shape.run, gl.SliceLayout(1, RUNS)), gl.arange(0, ROWS, gl.SliceLayout(0, RUNS))
+    stage, phase, count = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    gdc_wait()
+    for tile in range(gl.program_id(0), _token_tiles(call, shape) * shape.channel_tiles, gl.num_programs(0)):
+        first_token, which, start = _place(tile, call, weights.widths, shape)
+        parts = gl.cdiv(gl.minimum(call.end - first_token, shape.tokens), ROWS)
+        own = which + gl.arange(0, _LANES, gl.BlockedLayout([1], [32], [1], [0])) % (shape.columns // shape.channels)
+        of_blocks = pick(weights.scales, own) + gl.full_like(own, start // STEP) * pick(weights.row_strides, own)
+        for step in range(gl.cdiv(shape.depth, STEP)):
+            mbarrier.wait(ring.empty.index(stage), phase)
+            for part in range(gl.where(step % shape.run == 0, parts, 0)):
+                tokens = gl.minimum(first_token + part * ROWS + rows, call.end - 1)[None, :] * shape.scale_token_stride
+                of_groups = call.scale + (step + in_run)[:, None] * call.scale_group_stride + tokens
+                async_copy_global_to_shared(ring.of_groups.index(_run_of(count, shape) + part), of_groups)
+            of_step = of_blocks + step * pick(weights.group_strides, own)
+            async_copy_global_to_shared(ring.of_blocks.index(stage), of_step)
+            mbarrier_arrive(ring.full.index(stage), increment_count=False)
+            stage, phase = _next(stage, phase, shape)
+            count += 1
+
+
+@gluon.jit
+def _channels(widths: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tuple:
+    """The weight and channel of each column of a tile, one for a thread. Past a weight's end, the last repeats."""
+    columns = gl.arange(0, shape.columns, gl.BlockedLayout([1], [32], [4], [0]))
+    if shape.gated:
+        which = columns // shape.channels
+    return which, gl.minimum(start + columns % shape.channels, pick(widths, which) - 1)
 
 
 @gluon.jit
 def _of_channels(
     tensors: tl.tuple, strides: "tl.tuple | None", widths: tl.tuple, place: tl.tuple, shape: tl.tuple
 ) -> tl.tensor:
-    """A value for each column of a tile, at one register a thread. Past a weight's end, the last repeats."""
-    columns = gl.arange(0, shape.columns, gl.BlockedLayout([1], [32], [4], [0]))
-    which = columns // shape.channels if shape.gated else place[1]
-    channels = gl.minimum(place[2] + columns % shape.channels, pick(widths, which) - 1)
+    which, channels = _channels(widths, place[1], place[2], shape)
     return gl.load(pick(tensors, which) + (channels if strides is None else channels * pick(strides, which)))
 
 
 @gluon.jit
-def _factors(ring: tl.tuple, stage: tl.tensor, FIRST: tl.constexpr, LAYOUT: tl.constexpr, shape: tl.tuple) -> tl.tensor:
-    """Of a step's product in blocks, for the rows of a tile from `FIRST` on."""
-    of_groups = ring.of_groups.index(stage).slice(FIRST, ROWS).load(gl.SliceLayout(1, LAYOUT))[:, None]
-    factors = of_groups * ring.of_blocks.index(stage).slice(0, 1).load(gl.SliceLayout(1, LAYOUT))[:, None]
+def _factors(of_groups: tl.tensor, of_blocks: tl.tensor, LAYOUT: tl.constexpr, shape: tl.tuple) -> tl.tensor:
+    """Of a step's product in blocks, from its scales in the ring."""
+    of_groups = of_groups.load(gl.SliceLayout(1, LAYOUT))[:, None]
+    factors = of_groups * of_blocks.slice(0, 1).load(gl.SliceLayout(1, LAYOUT))[:, None]
     if shape.gated:
-        of_up = of_groups * ring.of_blocks.index(stage).slice(1, 1).load(gl.SliceLayout(1, LAYOUT))[:, None]
+        of_up = of_groups * of_blocks.slice(1, 1).load(gl.SliceLayout(1, LAYOUT))[:, None]
         is_gate = gl.arange(0, shape.columns, gl.SliceLayout(0, LAYOUT))[None, :] < shape.channels
         factors = gl.where(is_gate, factors, of_up)
     return factors
@@ -160,13 +204,18 @@ def _multiply(
     activation: "tl.tuple | None",
     ring: tl.tuple,
     shape: tl.tuple,
-    buffer: tl.tensor,
+    buffers: tl.tensor,
     WARPGROUP: tl.constexpr,
 ) -> None:
     LAYOUT: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, shape.columns, 32])
-    PARTS: tl.constexpr = shape.tokens // _WARPGROUPS // ROWS
+    PARTS: tl.constexpr = shape.tokens // shape.warpgroups // ROWS
     zeros = gl.zeros([ROWS, shape.columns], gl.float32, LAYOUT)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    by_step = _reinterpret(ring.of_groups, gl.float32, [ring.of_groups.shape[0] * shape.run, ROWS], _PLAIN)
+    stage, phase, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    if WARPGROUP == 0 and shape.early_bytes > 0:
+        _prefetch(call, weights, shape)
+    gdc_wait()
+    gdc_launch_dependents()
     for tile in range(gl.program_id(0), _token_tiles(call, shape) * shape.channel_tiles, gl.num_programs(0)):
         place = _place(tile, call, weights.widths, shape)
         first_token, totals, of_tokens = place[0] + WARPGROUP * PARTS * ROWS, (zeros,) * PARTS, ()
@@ -174,7 +223,9 @@ def _multiply(
         if not shape.blocked:
             for part in gl.static_range(PARTS):
                 tokens = first_token + part * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-                of_tokens += (gl.load(call.scale + tokens * shape.scale_token_stride)[:, None],)
+                of_tokens += (
+                    gl.load(call.scale + gl.minimum(tokens, call.end - 1) * shape.scale_token_stride)[:, None],
+                )
             of_channels = _of_channels(weights.scales, weights.row_strides, weights.widths, place, shape)
         if shape.biased:
             biases = _of_channels(weights.biases, None, weights.widths, place, shape)
@@ -184,8 +235,9 @@ def _multiply(
             right, product, sums = ring.weights.index(stage).permute((1, 0)), zeros, ()
             for part in gl.static_range(PARTS):
                 if shape.blocked:
-                    factors = _factors(ring, stage, (WARPGROUP * PARTS + part) * ROWS, LAYOUT, shape)
-                left = ring.codes.index(stage).slice((WARPGROUP * PARTS + part) * ROWS, ROWS)
+                    row = (_run_of(count, shape) + WARPGROUP * PARTS + part) * shape.run + count % shape.run
+                    factors = _factors(by_step.index(row), ring.of_blocks.index(stage), LAYOUT, shape)
+                left = ring.codes.index(stage * shape.warpgroups + WARPGROUP).slice(part * ROWS, ROWS)
                 # Tensor cores keep about 14 bits of a sum of FP8 products, so each step's starts from zero. `adds` is
                 # always false. As ptxas cannot know that, it keeps both parts in one set of registers; two would spill.
                 adds = call.end < 0 if part > 0 and shape.blocked else False
@@ -195,7 +247,7 @@ def _multiply(
                     gl.thread_barrier()  # one thread arrives for all four warps
                     mbarrier.arrive(ring.empty.index(stage))
                 sums += (_fma_here(product, factors, totals[part]) if shape.blocked else totals[part] + product,)
-            totals = sums
+            totals, count = sums, count + 1
             stage, phase = _next(stage, phase, shape)
 
         if not shape.blocked:
@@ -212,8 +264,13 @@ def _multiply(
             pieces = _halves(value) if shape.stored < shape.channels else (value,)
             for piece in gl.static_range(len(pieces)):
                 at = (first_token + part * ROWS, place[2] + piece * shape.stored)
-                _store(pieces[piece], products, buffer, place[1], at, shape)
+                _store(pieces[piece], products, buffers.index(WARPGROUP), place[1], at, shape)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _rest() -> None:
+    """Gluon takes only a list of roles that is written out. One that a tiling lacks gets a warp, which does nothing."""
 
 
 @gluon.jit(repr=lambda kernel: kernel.constants["NAME"], do_not_specialize=["end", "scale_group_stride", "begin"])
@@ -232,34 +289,38 @@ def persistent_kernel(
     activation: "tl.tuple | None",
     scale_group_stride: tl.int32,
     begin: tl.int32,
-    end: tl.int32,  # at least a tile's tokens
+    end: tl.int32,
     shape: tl.tuple,
     NAME: tl.constexpr,
     SOURCE_DIGEST: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
+    GROUPS: tl.constexpr = shape.warpgroups
+    SHARE: tl.constexpr = shape.tokens // GROUPS
+    FEW: tl.constexpr = FEW_REGISTERS
     ring = _Ring(
-        gl.allocate_shared_memory(codes.dtype, [shape.stages, shape.tokens, STEP], codes.layout),
+        gl.allocate_shared_memory(codes.dtype, [shape.stages * GROUPS, SHARE, STEP], codes.layout),
         gl.allocate_shared_memory(codes.dtype, [shape.stages, shape.columns, STEP], weight0.layout),
-        gl.allocate_shared_memory(gl.float32, [shape.stages, shape.tokens if shape.blocked else 1], _PLAIN),
+        gl.allocate_shared_memory(gl.float32, [shape.runs * shape.tokens // ROWS, shape.run, ROWS], _PLAIN_ROWS),
         gl.allocate_shared_memory(gl.float32, [shape.stages, _LANES], _PLAIN),
         gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout()),
     )
-    buffers = gl.allocate_shared_memory(product0.dtype, [_WARPGROUPS, ROWS, shape.stored], product0.layout)
+    buffers = gl.allocate_shared_memory(product0.dtype, [GROUPS, ROWS, shape.stored], product0.layout)
     for stage in gl.static_range(shape.stages):
         mbarrier.init(ring.full.index(stage), 1 + _LANES * shape.blocked)
-        mbarrier.init(ring.empty.index(stage), _WARPGROUPS)
+        mbarrier.init(ring.empty.index(stage), GROUPS)
     hopper.fence_async_shared()
-    gdc_wait()
-    gdc_launch_dependents()
     call, products = _Call(scale, scale_group_stride, begin, end), (product0, product1, product2, product3)
     gl.warp_specialize(
         [
-            (_multiply, (call, weights, products, activation, ring, shape, buffers.index(0), 0)),
-            (_multiply, (call, weights, products, activation, ring, shape, buffers.index(1), 1)),
-            (_copy, (codes, (weight0, weight1, weight2, weight3), call, weights, ring, shape)),
+            (_multiply, (call, weights, products, activation, ring, shape, buffers, 0)),
+            (_multiply, (call, weights, products, activation, ring, shape, buffers, 1)) if GROUPS > 1 else (_rest, ()),
+            (_multiply, (call, weights, products, activation, ring, shape, buffers, 2)) if GROUPS > 2 else (_rest, ()),
+            (_copy_codes, (codes, (weight0, weight1, weight2, weight3), call, weights.widths, ring, shape)),
+            (_copy_scales, (call, weights, ring, shape)) if shape.blocked else (_rest, ()),
         ],
-        [4, 1],
-        [232, 40],  # registers of a thread; the first warpgroup gets the rest, which is 232 too
+        [4 if GROUPS > 1 else 1, 4 if GROUPS > 2 else 1, 1, 1],
+        # Registers of a thread. The first warpgroup gets the rest.
+        [shape.registers if GROUPS > 1 else FEW, shape.registers if GROUPS > 2 else FEW, FEW, FEW],
     )

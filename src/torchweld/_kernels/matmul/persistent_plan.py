@@ -1,6 +1,7 @@
 """Binds a matmul op to the persistent kernel."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import triton.language as tl
@@ -12,10 +13,12 @@ from torchweld._ir.operands import Operand
 from torchweld._ir.specs import MatmulOp
 from torchweld._kernels.common import producers
 from torchweld._kernels.common.launcher import Count, Descriptor, Launcher, Pointer, identity, launch_options
-from torchweld._kernels.common.operands import aligned, cdiv, constants, pointer
+from torchweld._kernels.common.operands import aligned, cdiv, constants, next_power_of_2, pointer
 from torchweld._kernels.matmul import tiling
-from torchweld._kernels.matmul.persistent import ROWS, STEP, persistent_kernel
-from torchweld._kernels.matmul.plan import bind_weights, scale_strides
+from torchweld._kernels.matmul.persistent import FEW_REGISTERS, ROWS, STEP, persistent_kernel
+from torchweld._kernels.matmul.plan import bind_weights, scale_strides, shared_widths
+
+_LONGEST_RUN = 4
 
 
 class _Shape(NamedTuple):
@@ -24,7 +27,12 @@ class _Shape(NamedTuple):
     channels: tl.constexpr  # of one weight among those: half, if it gates the other
     stored: tl.constexpr  # of those at once
     stages: tl.constexpr
+    run: tl.constexpr  # of steps, whose tokens' scales are copied at once
+    runs: tl.constexpr  # in shared memory
     band: tl.constexpr
+    warpgroups: tl.constexpr
+    registers: tl.constexpr
+    early_bytes: tl.constexpr
     channel_tiles: tl.constexpr  # of all products
     products: tl.constexpr
     depth: tl.constexpr
@@ -36,13 +44,11 @@ class _Shape(NamedTuple):
 
 
 class PersistentKernel:
-    """Fills a product for each weight, or a gated activation's value. It takes 128 tokens or more, and no epilogue."""
+    """Fills a product for each weight, or a gated activation's value. It takes no epilogue."""
 
     def __init__(self, op: MatmulOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         self._op, self._outputs, self._gpu = op, outputs, gpu
-        widths = [weight.shape[1] for weight in op.producer.weights]
-        self._is_gated = op.activation is not None
-        self._widths = widths[:1] if self._is_gated else widths
+        self._widths, self._is_gated = shared_widths(op)
         self._choose = functools.lru_cache(maxsize=1024)(self._choose)  # type: ignore[method-assign]
         self._launcher = functools.cache(self._launcher)  # type: ignore[method-assign]
 
@@ -58,7 +64,7 @@ class PersistentKernel:
 
     def _choose(self, tokens: int, token_stride: int) -> list[tuple[Launcher, tuple[int, int], int, int]]:
         launches, begin, depth = [], 0, self._op.producer.codes.shape[1]
-        for tiles, count in tiling.choose_persistent(tokens, depth, self._channel_tiles, self._is_gated, self._gpu):
+        for tiles, count in tiling.choose_persistent(tokens, depth, self._channel_tiles, self._gpu):
             programs = min(cdiv(count, tiles.tokens) * self._channel_tiles(tiles.columns), self._gpu.multiprocessors)
             launches.append((self._launcher(tiles, token_stride), (programs, 1), begin, begin := begin + count))
         return launches
@@ -67,7 +73,10 @@ class PersistentKernel:
         op, spec, tokens, step = self._op, self._op.producer, Count(2), STEP.value
         depth, channels, weights = spec.codes.shape[1], tiles.columns // (1 + self._is_gated), bind_weights(spec)
         stored = min(channels, ROWS.value) if spec.block else channels  # the ring's scales take some of the room
+        run = math.gcd(cdiv(depth, step), _LONGEST_RUN) if spec.block else 1
+        runs = next_power_of_2(cdiv(tiles.stages - 1, run) + 1) if spec.block else 1  # so none in use is overwritten
         shape = _Shape(
+            **constants(run=run, runs=runs),
             **constants(**tiles._asdict(), channels=channels, channel_tiles=self._channel_tiles(tiles.columns)),
             **constants(products=len(self._widths), depth=depth, blocked=spec.block is not None),
             **constants(biased=bool(spec.biases), gated=self._is_gated),
@@ -84,12 +93,14 @@ class PersistentKernel:
             for each, width in zip(self._outputs.values(), self._widths, strict=True)
         ]
         arguments = (
-            Descriptor(codes, (tokens, depth), (tiles.tokens, step)),
+            Descriptor(codes, (tokens, depth), (tiles.tokens // tiles.warpgroups, step)),
             *(each for own in (read, written) for each in own + [None] * (tiling.MOST_PERSISTENT_WEIGHTS - len(own))),
             pointer(spec.scale),
-            weights._replace(codes=None),  # type: ignore[arg-type]
+            weights,
             op.activation and producers.activation_source(op.activation, self._is_gated),
             *(Count(0), Count(1), tokens, shape),
             *identity("matmul" + "_act" * bool(op.activation) + "_persistent", self._gpu),
         )
-        return Launcher(persistent_kernel, arguments, launch_options(self._gpu, op.dependent_launch, num_warps=4))
+        registers = (tiles.warpgroups * tiles.registers + FEW_REGISTERS.value) // (tiles.warpgroups + 1)
+        options = launch_options(self._gpu, op.dependent_launch, num_warps=4, maxnreg=registers + -registers % 8)
+        return Launcher(persistent_kernel, arguments, options)

@@ -35,7 +35,7 @@ class _Shape(NamedTuple):
     tokens: tl.constexpr
     channels: tl.constexpr
     folds: tl.constexpr
-    stages: tl.constexpr  # for every load of the loop; with None, the launch's count covers only the codes
+    steps: tl.constexpr
     early_bytes: tl.constexpr
     step: tl.constexpr
     depth: tl.constexpr
@@ -95,14 +95,19 @@ def scale_strides(spec: Matmul[Operand], tensors: list[Tensor]) -> tuple[int, in
     return 1, 0
 
 
+def shared_widths(op: MatmulOp[Operand]) -> tuple[list[int], bool]:
+    """The widths that programs share out, and whether a program takes a gate's channels with those that it gates."""
+    widths = [weight.shape[1] for weight in op.producer.weights]
+    is_gated = op.activation is not None and len(widths) == 2
+    return widths[:1] if is_gated else widths, is_gated
+
+
 class MatmulKernel:
     """Fills a product for each weight, or an activation's `outputs`. An epilogue's scales are static or for groups."""
 
     def __init__(self, op: MatmulOp[Operand], outputs: dict[str, Operand], gpu: Gpu) -> None:
         self._op, self._outputs, self._gpu = op, outputs, gpu
-        spec, widths = op.producer, [weight.shape[1] for weight in op.producer.weights]
-        is_gated = op.activation is not None and len(widths) == 2
-        self._widths = widths[:1] if is_gated else widths  # that programs share out
+        spec, (self._widths, is_gated) = op.producer, shared_widths(op)
         self._problem = tiling.Problem(
             tokens=0,
             channels=sum(self._widths),
@@ -130,8 +135,7 @@ class MatmulKernel:
     def _launcher(self, tiles: tiling.Tiling, token_stride: int) -> Launcher:
         op, spec, problem, outputs = self._op, self._op.producer, self._problem, self._outputs
         shape = _Shape(
-            **constants(tokens=tiles.tokens, channels=tiles.channels, folds=tiles.folds),
-            **constants(stages=tiles.stages if tiles.stages_scales else None),
+            **constants(tokens=tiles.tokens, channels=tiles.channels, folds=tiles.folds, steps=tiles.steps),
             **constants(early_bytes=0 if problem.depth % ALIGNMENT else tiles.early_bytes),
             **constants(step=problem.step, depth=problem.depth, ragged=any(w % tiles.channels for w in self._widths)),
             **constants(scaled=spec.scale is not None and spec.block is None, blocked=spec.block is not None),

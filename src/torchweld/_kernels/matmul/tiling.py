@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     is_gated: bool
     group_size: int  # of the epilogue, which a tile must hold whole
     is_exact: bool  # integer sums need no second set of registers
-    is_blocked: bool = False  # so each step waits for its product, to scale it
+    is_blocked: bool = False  # so each step has scales of its own
     may_fold: bool = True  # which changes the order of a sum, as no other choice here does
 
 
@@ -33,15 +33,25 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     early_bytes: int = 0  # of each channel, prefetched while the kernel before is finishing
-    stages_scales: bool = True  # a step's go through shared memory, as its codes do; that pays only for very few tokens
+    steps: int = 1  # that a turn of the loop takes
 
 
 def choose(problem: Problem, gpu: Gpu) -> Tiling:
+    tiling = _many_tokens(problem, gpu) if problem.tokens > 128 else _few_tokens(problem, gpu)
     may_spill = problem.is_gated and not gpu.is_measured  # two sums take more registers without sm_90's tensor cores
-    if problem.is_blocked and not (may_spill or problem.group_size) and problem.tokens <= 256:
-        return _in_blocks(problem, gpu)
-    if problem.tokens > 128:
-        return _many_tokens(problem, gpu)
+    if not problem.is_blocked or may_spill or problem.group_size or problem.tokens > 256:
+        return tiling
+    programs = cdiv(problem.tokens, tiling.tokens) * cdiv(problem.channels, tiling.channels)
+    if problem.tokens <= _FEWEST_COLUMNS // 2 or problem.tokens > 128 or 2 * programs <= gpu.multiprocessors:
+        tiling = _smallest_tiles(problem, gpu)
+    # One step is too short to hide the load of the next one's scales.
+    has_room = gpu.is_measured and problem.step <= 128 and not problem.is_gated
+    if has_room and problem.depth % (2 * tiling.folds * problem.step) == 0:
+        tiling = tiling._replace(stages=max(tiling.stages // 2, 3), steps=2)
+    return tiling
+
+
+def _few_tokens(problem: Problem, gpu: Gpu) -> Tiling:
     channels, folds = max(_ROWS, problem.group_size), 1
     tokens = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64)
 
@@ -68,8 +78,8 @@ def _can_fold(problem: Problem, folds: int) -> bool:
     return problem.may_fold and problem.depth % (folds * problem.step) == 0
 
 
-def _in_blocks(problem: Problem, gpu: Gpu) -> Tiling:
-    """Only a second program on a multiprocessor hides those waits, so tiles shrink until there is one."""
+def _smallest_tiles(problem: Problem, gpu: Gpu) -> Tiling:
+    """A second program on a multiprocessor works while the first scales a block, so tiles shrink until there is one."""
     tokens, folds = min(max(next_power_of_2(problem.tokens), _FEWEST_COLUMNS), 64), 1
 
     def programs() -> int:
@@ -86,8 +96,7 @@ def _in_blocks(problem: Problem, gpu: Gpu) -> Tiling:
     room = _SHARED_BYTES[gpu.large_shared_memory] // ((rows + folds * tokens) * problem.step)
     stages = min(max(room, 2), 8 if programs() <= gpu.multiprocessors else 4)
     early = min(_EARLY_BYTES // (programs() * rows // folds), problem.depth) // 256 * 256
-    stages_scales = problem.tokens <= _FEWEST_COLUMNS and not problem.is_gated
-    return Tiling(tokens, _ROWS // folds, folds, 4, stages, early, stages_scales)
+    return Tiling(tokens, _ROWS // folds, folds, 4, stages, early)
 
 
 def _many_tokens(problem: Problem, gpu: Gpu) -> Tiling:
@@ -103,26 +112,36 @@ class PersistentTiling(NamedTuple):
     columns: int
     stages: int
     band: int  # tiles of tokens that go through the channels together
+    warpgroups: int  # that multiply
+    registers: int  # of their threads. With fewer than all, a program can start while a row kernel runs.
+    early_bytes: int = 0
 
 
 MOST_PERSISTENT_WEIGHTS = 4  # its kernel has parameters for so many
-# Each with the time of one wave of its tiles.
+# Each with the time of one wave of its tiles. That follows the bytes that a step moves through shared memory.
 PERSISTENT = {
-    PersistentTiling(256, 128, 4, 8): 1.0,
-    PersistentTiling(128, 128, 6, 16): 0.56,
-    PersistentTiling(128, 64, 8, 16): 0.41,
+    PersistentTiling(256, 128, 4, 8, 2, 232): 1.0,
+    PersistentTiling(192, 128, 4, 8, 3, 152): 0.73,
+    PersistentTiling(128, 128, 6, 16, 2, 168, 512): 0.55,
+    PersistentTiling(128, 64, 8, 16, 2, 104, 1024): 0.43,
+    PersistentTiling(64, 128, 8, 16, 1, 168, 512): 0.5,
+    PersistentTiling(64, 64, 12, 16, 1, 104, 1024): 0.35,
+    PersistentTiling(64, 32, 14, 16, 1, 104, 2048): 0.3,
 }
 _LAUNCH_DEPTH = 600  # a second launch costs as much as a wave of the largest tiles through this depth
 
 
 def choose_persistent(
-    tokens: int, depth: int, channel_tiles: Callable[[int], int], is_gated: bool, gpu: Gpu
+    tokens: int, depth: int, channel_tiles: Callable[[int], int], gpu: Gpu
 ) -> list[tuple[PersistentTiling, int]]:
     """The launches that end first, each with its tokens. `channel_tiles` gives their count for a tile's columns.
 
     Where the last wave of large tiles would leave most multiprocessors idle, small ones take its tokens.
     """
-    tilings = [each for each in PERSISTENT if each.tokens <= tokens and (each.columns > _ROWS or not is_gated)]
+    if tokens <= 2 * _ROWS:
+        tilings = [each for each in PERSISTENT if each.tokens < tokens + _ROWS]
+    else:
+        tilings = [each for each in PERSISTENT if _ROWS < each.tokens <= tokens]
 
     def time(launches: list[tuple[PersistentTiling, int]]) -> float:
         return sum(
@@ -135,5 +154,5 @@ def choose_persistent(
     across = channel_tiles(large.columns)
     in_waves = tokens // large.tokens * across // gpu.multiprocessors * gpu.multiprocessors // across * large.tokens
     if 0 < in_waves < tokens:
-        choices += [[(large, in_waves), (each, tokens - in_waves)] for each in tilings[1:]]
+        choices += [[(large, in_waves), (each, tokens - in_waves)] for each in tilings[1:] if each.tokens > _ROWS]
     return min(choices, key=time)
