@@ -31,6 +31,16 @@ def test_a_launch_that_waits_counts_from_the_end_of_the_one_before():
     assert timeline.microseconds(launches) == {"matmul": 25, "idle": 3, "norm": 2}
 
 
+@pytest.mark.gpu
+def test_a_step_and_a_whole_call_are_profiled(llama_folder, monkeypatch):
+    step = workloads.Workload(None, "ms a step", step=Step(2, 1, 20))
+    monkeypatch.setitem(WORKLOADS, "step", step)
+    monkeypatch.setitem(WORKLOADS, "call", workloads.Workload(lambda client: client.seconds([[1]], [3]), "ms"))
+    setup = race.Setup(str(llama_folder), "fp8", 0.01)
+    times = timeline.measure(setup.load(), setup, ["step,call"])["µs"]
+    assert [{"torchweld_sample", "torchweld_matmul", "idle"} <= each.keys() for each in times.values()] == [True] * 2
+
+
 def test_invariance_is_timed_on_and_off(llama_folder, monkeypatch):
     loaded = []
 
