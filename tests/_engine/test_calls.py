@@ -1,6 +1,7 @@
 """Calls that share one `LLM`: threads, streams, interrupts and errors."""
 
 import dataclasses
+import functools
 import gc
 import itertools
 import threading
@@ -66,12 +67,14 @@ def test_a_stream_that_nobody_reads_runs_in_the_steps_of_other_calls(model):
     assert llm.stats.steps == 12
 
 
-def test_steps_give_the_collector_nothing_to_do(model):
+def test_steps_give_the_collector_nothing_to_do(model, request):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(700)  # Python's own, which conftest.py raises
     stream = around(model, max_num_seqs=250).stream([[token] for token in range(250)], ENDLESS)
     next(itertools.islice(stream, 500, None))
     before = gc.get_stats()[0]["collections"]
     next(itertools.islice(stream, 250 * 20, None))
-    assert gc.get_stats()[0]["collections"] - before < 10  # or else there are two in each of the 20 steps
+    assert gc.get_stats()[0]["collections"] - before < 10  # or else there is one in each of the 20 steps
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

@@ -60,7 +60,7 @@ def test_ragged_products_have_the_bits_of_the_other_kernel(
     from torchweld._kernels.matmul.persistent_plan import PersistentKernel
 
     spec = make_matmul(tokens, widths, depth, FP8, block, dtype, "cuda", **flags)
-    others, exacts = run_guarded(MatmulKernel, spec, gpu, warm_up=True), exact_products(spec)
+    others, exacts = run_guarded(MatmulKernel, spec, gpu, warm_up=True, batch_invariant=True), exact_products(spec)
     for programs in (gpu.multiprocessors, 3):
         products = run_guarded(PersistentKernel, spec, gpu._replace(multiprocessors=programs), warm_up=True)
         for product, other, exact in zip(products, others, exacts, strict=True):

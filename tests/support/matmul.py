@@ -46,11 +46,12 @@ def exact_products(spec):
     return [x @ values(weight.t(), scale, spec.block).t() + bias for weight, scale, bias in layers]
 
 
-def run_guarded(kind, spec, gpu, warm_up=False):
+def run_guarded(kind, spec, gpu, warm_up=False, **flags):
     """Each product lies inside a larger buffer, whose edges must stay as they were."""
     device, tokens = spec.codes.device, len(spec.codes)
     buffers = [torch.full((tokens + 2, w.shape[1]), 7, dtype=spec.product_dtype, device=device) for w in spec.weights]
-    (op, tensors), products = calls.as_planned(MatmulOp(spec)), dict(enumerate(each[1:-1] for each in buffers))
+    op, tensors = calls.as_planned(MatmulOp(spec, **flags))
+    products = dict(enumerate(each[1:-1] for each in buffers))
     kernel = kind(op, calls.at_the_end(products), gpu)
     if warm_up:  # only the first launch goes through Triton
         kernel([*tensors, *map(torch.empty_like, products.values())], tokens)

@@ -260,7 +260,8 @@ def _without_collections() -> Iterator[None]:
     """
     was_enabled = gc.isenabled()
     try:
-        gc.disable()
+        if was_enabled:  # or another engine's pause may have just ended, and this one would last for good
+            gc.disable()
         yield
     finally:
         if was_enabled:
