@@ -7,13 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from support import calls
+from support.cases import EPILOGUES
 from support.checks import assert_same_bits, relative_error
 from support.matmul import FP8, check_activation, exact_products, make_matmul, run_guarded
 from support.processes import launched_kernels
 
 from torchweld import _compat
 from torchweld._ir.gpus import installed
-from torchweld._ir.specs import MatmulOp
+from torchweld._ir.specs import Activate, MatmulOp, RowOp
 from torchweld._kernels.matmul import tiling
 from torchweld._kernels.matmul.plan import MatmulKernel
 
@@ -77,13 +78,22 @@ def test_ragged_products_have_the_bits_of_the_other_kernel(
         ("gelu", True, "static", 513, 200, False),
         ("gelu_tanh", False, "token", 1100, 4104, True),
         ("relu2", True, "int8_token", 128, 72, False),
-        ("silu", True, "group128", 384, 8448, False),
     ],
 )
 def test_an_activation_is_that_of_the_products(function, gated, epilogue, tokens, width, store_value, block):
     spec = make_matmul(tokens, [width] * (1 + gated), 2048, FP8, block, device="cuda", biased=True)
     op = check_activation(spec, function, epilogue, store_value)
     assert f"torchweld_matmul{'_act' * gated}_persistent" in launched_kernels(lambda: calls.call(op))
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_each_tiling_activates_with_the_bits_of_the_row_kernel(block, each_tiling):
+    spec = make_matmul(384, [8448] * 2, 2048, FP8, block, device="cuda", biased=True)
+    silu = Activate("silu", torch.float32, torch.bfloat16, torch.bfloat16)
+    fused, products = MatmulOp(spec, silu, EPILOGUES["group128"](spec.codes)), calls.call(MatmulOp(spec)).values()
+    assert "torchweld_matmul_act_persistent" in launched_kernels(lambda: calls.call(fused))
+    for name, expected in calls.call(RowOp(silu.of(*products), fused.epilogue)).items():
+        assert_same_bits(calls.call(fused)[name], expected)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(33, 1536), (64, 3200), (64, 8448), (100, 8448)])

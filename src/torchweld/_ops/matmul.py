@@ -1,7 +1,6 @@
 """The matmul family: one input by several weights, on our kernel wherever that is ahead."""
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from torchweld._reference import matmul as reference
 MOST_TOKENS = 128  # for which our first kernel is ahead of cuBLAS in FP8, and the fewest for the persistent one
 _FEWEST_IN_BLOCKS = 33  # for the persistent one, whose threads have fewer scales to apply
 _LONG_DEPTH = 2048
-_MANY_TOKENS, _CUBLAS_TILE = 512, 128 * 128
 
 
 def _activated(op: MatmulOp[Any]) -> outputs.Outputs:
@@ -109,10 +107,6 @@ class _Plan:
         self._persistent = _kernel_plan(bare, gpu, device, True) if _suits_persistent(op, gpu) else None
         adds_launch = act is not None and not _activates_in_persistent(op) and not op.batch_invariant
         self._fewest = _FEWEST_IN_BLOCKS if spec.block and not adds_launch else MOST_TOKENS
-        self._too_many: float = math.inf  # tokens, for the persistent kernel
-        if spec.block and self._cublas:  # cuBLAS scales blocks faster, once each weight alone fills the GPU
-            narrowest = min(weight.shape[1] for weight in spec.weights)
-            self._too_many = max(_MANY_TOKENS, 0.9 * gpu.multiprocessors * _CUBLAS_TILE / narrowest)
         self._activate = None
         if act is None:
             return
@@ -135,7 +129,7 @@ class _Plan:
         tokens = tensors[spec.codes.index].shape[0]
         if not tokens or (spec.scale is not None and not self._broadcasts(tensors[spec.scale.index], tokens)):
             return MATMUL.run_reference(self._op, *tensors)
-        if self._persistent and self._fewest <= tokens < self._too_many:
+        if self._persistent and tokens >= self._fewest:
             return self._persistent(*tensors)
         if tokens <= self._most_tokens:
             return self._fused(*tensors)

@@ -39,11 +39,5 @@ def prefetch_range(address: tl.tensor, count: tl.tensor) -> None:
 @triton.jit
 def prefetch_runs(starts: tl.tensor, SIZE: tl.constexpr) -> None:
     """`SIZE` bytes from each of `starts`."""
-    arguments = [starts, SIZE, starts.shape[0]]
+    arguments = [starts, tl.full(starts.shape, SIZE, tl.int32), tl.full(starts.shape, starts.shape[0], tl.int32)]
     tl.inline_asm_elementwise(_FROM_EACH_THREAD, "=r,l,r,r", arguments, tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def prefetch_lines(starts: tl.tensor) -> None:
-    """Unlike `prefetch_runs` it has no loop over threads, after which ptxas would put one around each TMA copy."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [starts], tl.int32, is_pure=False, pack=1)

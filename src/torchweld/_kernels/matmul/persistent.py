@@ -17,7 +17,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from torchweld import _compat
-from torchweld._kernels.common.prefetch import prefetch_lines
 from torchweld._kernels.common.producers import activate
 from torchweld._kernels.common.steps import round_to
 from torchweld._kernels.matmul.kernel import locate, pick
@@ -66,18 +65,6 @@ def _place(tile: tl.tensor, call: tl.tuple, widths: tl.tuple, shape: tl.tuple) -
         which, start = locate(widths, start, shape.channels)
     first_token = call.begin + (band * shape.band + inside % height) * shape.tokens
     return gl.maximum(gl.minimum(first_token, call.end - shape.tokens), 0), which, start
-
-
-@gluon.jit
-def _prefetch(call: tl.tuple, weights: tl.tuple, shape: tl.tuple) -> None:
-    """The start of the first tile's weights. Programs that share them ask for one stretch of the depth each."""
-    _, which, start = _place(gl.program_id(0), call, weights.widths, shape)
-    stretch = gl.program_id(0) % gl.minimum(_token_tiles(call, shape), shape.band)
-    if (stretch + 1) * shape.early_bytes <= shape.depth:
-        own, channels = _channels(weights.widths, which, start, shape)
-        starts = pick(weights.codes, own) + channels.to(gl.int64) * shape.depth + stretch * shape.early_bytes
-        for line in gl.static_range(0, shape.early_bytes, 128):
-            prefetch_lines(starts + line)
 
 
 @gluon.jit
@@ -141,19 +128,13 @@ def _copy_scales(call: tl.tuple, weights: tl.tuple, ring: tl.tuple, shape: tl.tu
 
 
 @gluon.jit
-def _channels(widths: tl.tuple, which: tl.tensor, start: tl.tensor, shape: tl.tuple) -> tl.tuple:
-    """The weight and channel of each column of a tile, one for a thread. Past a weight's end, the last repeats."""
-    columns = gl.arange(0, shape.columns, gl.BlockedLayout([1], [32], [4], [0]))
-    if shape.gated:
-        which = columns // shape.channels
-    return which, gl.minimum(start + columns % shape.channels, pick(widths, which) - 1)
-
-
-@gluon.jit
 def _of_channels(
     tensors: tl.tuple, strides: "tl.tuple | None", widths: tl.tuple, place: tl.tuple, shape: tl.tuple
 ) -> tl.tensor:
-    which, channels = _channels(widths, place[1], place[2], shape)
+    """A value for each column of a tile, at one register a thread. Past a weight's end, the last repeats."""
+    columns = gl.arange(0, shape.columns, gl.BlockedLayout([1], [32], [4], [0]))
+    which = columns // shape.channels if shape.gated else place[1]
+    channels = gl.minimum(place[2] + columns % shape.channels, pick(widths, which) - 1)
     return gl.load(pick(tensors, which) + (channels if strides is None else channels * pick(strides, which)))
 
 
@@ -212,8 +193,6 @@ def _multiply(
     zeros = gl.zeros([ROWS, shape.columns], gl.float32, LAYOUT)
     by_step = _reinterpret(ring.of_groups, gl.float32, [ring.of_groups.shape[0] * shape.run, ROWS], _PLAIN)
     stage, phase, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    if WARPGROUP == 0 and shape.early_bytes > 0:
-        _prefetch(call, weights, shape)
     gdc_wait()
     gdc_launch_dependents()
     for tile in range(gl.program_id(0), _token_tiles(call, shape) * shape.channel_tiles, gl.num_programs(0)):

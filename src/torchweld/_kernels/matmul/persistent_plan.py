@@ -32,7 +32,6 @@ class _Shape(NamedTuple):
     band: tl.constexpr
     warpgroups: tl.constexpr
     registers: tl.constexpr
-    early_bytes: tl.constexpr
     channel_tiles: tl.constexpr  # of all products
     products: tl.constexpr
     depth: tl.constexpr
@@ -96,7 +95,7 @@ class PersistentKernel:
             Descriptor(codes, (tokens, depth), (tiles.tokens // tiles.warpgroups, step)),
             *(each for own in (read, written) for each in own + [None] * (tiling.MOST_PERSISTENT_WEIGHTS - len(own))),
             pointer(spec.scale),
-            weights,
+            weights._replace(codes=None),  # type: ignore[arg-type]
             op.activation and producers.activation_source(op.activation, self._is_gated),
             *(Count(0), Count(1), tokens, shape),
             *identity("matmul" + "_act" * bool(op.activation) + "_persistent", self._gpu),

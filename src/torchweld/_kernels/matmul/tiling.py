@@ -114,7 +114,6 @@ class PersistentTiling(NamedTuple):
     band: int  # tiles of tokens that go through the channels together
     warpgroups: int  # that multiply
     registers: int  # of their threads. With fewer than all, a program can start while a row kernel runs.
-    early_bytes: int = 0
 
 
 MOST_PERSISTENT_WEIGHTS = 4  # its kernel has parameters for so many
@@ -122,11 +121,11 @@ MOST_PERSISTENT_WEIGHTS = 4  # its kernel has parameters for so many
 PERSISTENT = {
     PersistentTiling(256, 128, 4, 8, 2, 232): 1.0,
     PersistentTiling(192, 128, 4, 8, 3, 152): 0.73,
-    PersistentTiling(128, 128, 6, 16, 2, 168, 512): 0.55,
-    PersistentTiling(128, 64, 8, 16, 2, 104, 1024): 0.43,
-    PersistentTiling(64, 128, 8, 16, 1, 168, 512): 0.5,
-    PersistentTiling(64, 64, 12, 16, 1, 104, 1024): 0.35,
-    PersistentTiling(64, 32, 14, 16, 1, 104, 2048): 0.3,
+    PersistentTiling(128, 128, 6, 16, 2, 168): 0.55,
+    PersistentTiling(128, 64, 8, 16, 2, 104): 0.43,
+    PersistentTiling(64, 128, 8, 16, 1, 168): 0.5,
+    PersistentTiling(64, 64, 12, 16, 1, 104): 0.35,
+    PersistentTiling(64, 32, 14, 16, 1, 104): 0.3,
 }
 _LAUNCH_DEPTH = 600  # a second launch costs as much as a wave of the largest tiles through this depth
 
