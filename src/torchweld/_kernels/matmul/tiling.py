@@ -117,10 +117,11 @@ class PersistentTiling(NamedTuple):
 
 
 MOST_PERSISTENT_WEIGHTS = 4  # its kernel has parameters for so many
-# Each with the time of one wave of its tiles. That follows the bytes that a step moves through shared memory.
+# Each with the time of one wave of its tiles when all multiprocessors work.
+# That follows the bytes that a step moves through shared memory.
 PERSISTENT = {
     PersistentTiling(256, 128, 4, 8, 2, 232): 1.0,
-    PersistentTiling(192, 128, 4, 8, 3, 152): 0.73,
+    PersistentTiling(192, 128, 4, 8, 3, 152): 0.79,
     PersistentTiling(128, 128, 6, 16, 2, 168): 0.55,
     PersistentTiling(128, 64, 8, 16, 2, 104): 0.43,
     PersistentTiling(64, 128, 8, 16, 1, 168): 0.5,
