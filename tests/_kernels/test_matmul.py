@@ -112,6 +112,12 @@ def test_scales_that_are_loaded_ahead_meet_their_own_blocks(tokens, depth, steps
         assert relative_error(run_kernel(spec)[0], exact_products(spec)[0]) < 1e-3
 
 
+@pytest.mark.parametrize(("tokens", "tile"), [(40, 64), (256, 128), (768, 192), (2048, 256), (16384, 256)])
+def test_persistent_tiles_fill_their_waves_and_long_prompts_take_the_largest(tokens, tile):
+    launches = tiling.choose_persistent(tokens, 14336, lambda columns: 4096 // columns, Gpu.nvidia(9, 0))
+    assert (launches[0][0].tokens, sum(count for _, count in launches)) == (tile, tokens)
+
+
 def test_a_nan_spoils_its_own_token_alone(kernel_device):
     spec = make_matmul(3, [64], 512, device=kernel_device)
     spec.scale[1] = torch.nan
