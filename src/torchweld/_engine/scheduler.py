@@ -107,7 +107,7 @@ class Scheduler:
         for sequence, _ in self._step:
             if len(sequence.tokens) == sequence.limit:  # the last token is never read
                 self.end(sequence)
-        step, self._step = self._step, []
+        step, self._step = self._step, []  # kept here, its chunks would outlive the collector's pause
         self._stats.steps += bool(step)
         self._stats.computed_tokens += self._tokens
         return step

@@ -154,5 +154,5 @@ def choose_persistent(
     across = channel_tiles(large.columns)
     in_waves = tokens // large.tokens * across // gpu.multiprocessors * gpu.multiprocessors // across * large.tokens
     if 0 < in_waves < tokens:
-        choices += [[(large, in_waves), (each, tokens - in_waves)] for each in tilings[1:] if each.tokens > _ROWS]
+        choices += [[(large, in_waves), (each, tokens - in_waves)] for each in tilings[1:]]
     return min(choices, key=time)
