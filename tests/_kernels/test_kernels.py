@@ -6,14 +6,14 @@ import dataclasses
 import pytest
 import torch
 from support.calls import empty_outputs
-from support.cases import CELLS, activations, dtype_of, make_op
-from support.checks import Contract, assert_same_bits, saturated_share
+from support.cases import CELLS, EPILOGUES, activations, dtype_of, make_op
+from support.checks import Contract, assert_same_bits, saturated_share, steps_apart
 from support.interpreter import DividingLikeAGpu, interpret, run_row_kernel
 
 from torchweld import _reference, ops
 from torchweld._ir import conventions
 from torchweld._ir.gpus import installed
-from torchweld._ir.specs import FP8, FP8_FNUZ, Producer, Quantize, RowOp
+from torchweld._ir.specs import FP8, FP8_FNUZ, Activation, Producer, Quantize, RowOp
 from torchweld._ir.steps import NO_STEPS, parse
 from torchweld._kernels.rows.kernel import row_kernel
 
@@ -149,6 +149,20 @@ def test_every_bf16_value_gets_the_code_of_a_true_division(scale, dtype, kernel_
     x = torch.arange(-(2**15), 2**15, device=kernel_device).short().view(torch.bfloat16)
     op = static_quantize(x[~x.isnan()].view(1, -1), scale, dtype)
     assert_same_bits(run_kernel(op)["codes"], reference(op)["codes"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_silu_of_every_value_is_within_one_step_of_eagers_and_its_gated_product_within_two(dtype):
+    """SiLU of 5.9375 is 1e-7 from a tie in bf16, and its two roundings give 7.1875 and 7.25 with this `up`."""
+    gates = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
+    gates = gates[(gates.abs() > 1e-30) & (gates.abs() < 80), None].repeat(1, 8)  # beyond, exp overflows in fp32
+    for up, most in ((1.0, 1), (1.21875, 2)):
+        silu = Activation(gates, "silu", torch.full_like(gates, up), torch.float32, dtype, dtype)
+        outputs = run_kernel(op := RowOp(silu, EPILOGUES["token"](gates), store_value=True))
+        steps = steps_apart(outputs["value"], (expected := reference(op))["value"])
+        assert steps.max() <= most
+        assert_same_bits(*(each["scales"][steps[:, 0] == 0] for each in (outputs, expected)))
 
 
 def test_a_value_just_past_a_tie_is_rounded_once(kernel_device):

@@ -12,7 +12,7 @@ from support.interpreter import INTERPRETED, running_kernels
 from support.matmul import FP8, check_activation, exact_products, make_matmul, operands, run_guarded, values
 from support.processes import launched_kernels
 
-from torchweld import nn, ops
+from torchweld import _compat, nn, ops
 from torchweld._ir.gpus import Gpu, installed
 from torchweld._ir.specs import Activate, MatmulOp
 from torchweld._kernels.matmul import tiling
@@ -144,6 +144,23 @@ def test_the_tilings_of_a_large_model(codes, block, tokens):
         spec = make_matmul(tokens, widths, 4096, codes, block, device="cuda")
         for product, exact in zip(call(MatmulOp(spec)), exact_products(spec), strict=True):
             assert relative_error(product, exact) < 2**-8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [330, 512])
+@pytest.mark.parametrize(("dtype", "has_gluon"), [(torch.float32, True), (torch.bfloat16, False)], ids=str)
+def test_cublas_takes_the_blocks_that_the_persistent_kernel_cannot(dtype, has_gluon, tokens, fresh_plans):
+    if not (installed(torch.device("cuda")).is_measured and _compat.CUBLAS_SCALES_ROWS):
+        pytest.skip("needs sm_90 and cuBLAS's block scales")
+    spec = make_matmul(tokens, [512, 128], 1024, FP8, [128, 128], dtype, "cuda")
+    with (
+        mock.patch.object(_compat, "has_known_gluon", return_value=has_gluon),
+        mock.patch.object(_compat, "scaled_mm", wraps=_compat.scaled_mm) as cublas,
+    ):
+        products = call(MatmulOp(spec))
+    assert cublas.call_count == 2
+    for product, exact in zip(products, exact_products(spec), strict=True):
+        assert relative_error(product, exact) < 2**-8
 
 
 @pytest.mark.parametrize(
