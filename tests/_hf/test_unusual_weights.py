@@ -7,6 +7,7 @@ from support.checkpoints import FP8, LAYOUTS, edit_config, edit_tensors
 from support.checks import assert_same_bits, relative_error
 from support.models import save, tiny_decoder
 from support.saving import output
+from transformers import LlamaForCausalLM
 
 from torchweld import load, quantize_
 from torchweld._ops.quantized_layer import QuantizedLayer
@@ -48,6 +49,18 @@ def test_layers_that_a_model_rewrites_as_it_runs_stay_unquantized(tmp_path):
     assert left == {f"rwkv.blocks.{n}.{name}" for n in (0, 1) for name in ("attention.output", "feed_forward.value")}
     assert_same_bits(output(loaded), output(quantize_(live, "int8-weights")))
     assert 0 < relative_error(output(loaded), output(load(tmp_path, device="cpu"))) < 0.02
+
+
+def test_a_rewrite_by_an_operator_in_a_subclass_is_found():
+    class Halving(LlamaForCausalLM):
+        def forward(self, *args, **kwargs):
+            self.model.layers[0].mlp.down_proj.weight /= 2
+            return super().forward(*args, **kwargs)
+
+    plain = tiny_decoder("llama")
+    halving = quantize_(Halving(plain.config), "int8-weights")
+    left = quantized_names(quantize_(plain, "int8-weights")) - quantized_names(halving)
+    assert left == {"model.layers.0.mlp.down_proj"}
 
 
 @pytest.mark.full

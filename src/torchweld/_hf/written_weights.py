@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import functools
-import inspect
 from typing import Any
 
 import torch
@@ -12,8 +10,6 @@ from transformers import PreTrainedModel
 from torchweld import _compat
 from torchweld._compat import hf, modules
 from torchweld._hf.meta import NoAddresses
-
-_IN_PLACE = frozenset(name for name in dir(torch.Tensor) if name.endswith("_") and not name.startswith("_"))
 
 
 class _Writes(_compat.TorchDispatchMode):
@@ -29,9 +25,6 @@ class _Writes(_compat.TorchDispatchMode):
 
 def layers(model: PreTrainedModel) -> set[str]:
     """By watching one token go through a twin with no weights, for as far as it gets without them."""
-    kinds: set[type] = {type(each) for each in model.modules()}
-    if not any(_may_write(kind) for kind in kinds):  # which spares most models the trial
-        return set()
     writes, storages = _Writes(), {}
     with contextlib.suppress(Exception):  # a write that is missed is an error when it happens
         with torch.device("meta"):
@@ -43,13 +36,3 @@ def layers(model: PreTrainedModel) -> set[str]:
     return {
         name.rpartition(".")[0] for name, each in storages.items() if id(each) in written and name.endswith(".weight")
     }
-
-
-@functools.cache
-def _may_write(kind: type) -> bool:
-    """Whether a method, other than those that set weights up, names both a weight and an op that works in place."""
-    own = [each for each in kind.__mro__ if each not in PreTrainedModel.__mro__]
-    methods = [each for base in own for name, each in vars(base).items() if "init" not in name and "reset" not in name]
-    functions = map(inspect.unwrap, filter(inspect.isfunction, methods))
-    codes = [each.__code__ for each in functions if inspect.isfunction(each)]
-    return any("weight" in code.co_names and not _IN_PLACE.isdisjoint(code.co_names) for code in codes)
