@@ -100,10 +100,10 @@ def quantize(
     empty: PreTrainedModel, shards: Shards, scheme: AnyScheme, dtype: torch.dtype, device: torch.device, narrow: Narrow
 ) -> PreTrainedModel:
     """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
-    linears_to_quantize(empty)  # raises before anything is read
+    names = linears_to_quantize(empty)  # raises before anything is read
     built = skeleton.build(empty, shards, dtype, stored := experts.StoredExperts(empty, shards))
     narrow(built, shards, lambda _: scheme)
-    model, firsts, names = built.model, dict[str, rounding.Quantized](), linears_to_quantize(built.model)
+    model, firsts = built.model, dict[str, rounding.Quantized]()
     experts.quantize(model, built.places, stored, scheme, device)
     keys = {model.get_parameter(name): key for key, name in built.places.items()}  # a tied weight has several names
     for name in tqdm(names, desc="Quantizing layers"):
