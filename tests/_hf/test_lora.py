@@ -136,6 +136,25 @@ def test_peft_may_be_imported_after_the_layers_are_made():
     assert run_python("-c", PEFT_COMES_LAST).split() == ["True", "torch.float32"]
 
 
+PEFT_COMES_FIRST = """
+import torchweld
+from support.adapters import adapted
+from support.mixtures import mixture
+
+def adapted_weights(model):
+    return [key for key in adapted(model).state_dict() if "lora_A" in key]
+
+expected = adapted_weights(mixture("mixtral"))
+found = adapted_weights(torchweld.quantize_(mixture("mixtral"), "int4", ignore=["*.experts"]))
+print(found == expected, any("q_proj" in key for key in found))
+"""
+
+
+def test_all_linear_finds_quantized_layers_after_peft_was_used_without_any():
+    """Needs a process that has made no quantized layer."""
+    assert run_python("-c", PEFT_COMES_FIRST).split() == ["True", "True"]
+
+
 # Training
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn import Module
 
 from torchweld._compat.imports import when_imported
 
-_TUNERS = "peft.tuners.tuners_utils"
+_TUNERS, _EXPAND = "peft.tuners.tuners_utils", "_maybe_include_all_linear_layers"
 
 Listener = Callable[[Any, Module, bool], None]  # gets the config, the model, and whether it asked for "all-linear"
 
@@ -26,7 +27,7 @@ def before_injection(listener: Listener) -> None:
 
 def _patch(tuners: Any, listener: Listener) -> None:
     # A release without this function must still import. It then refuses our layers.
-    if (expand := getattr(tuners, "_maybe_include_all_linear_layers", None)) is None:
+    if (expand := getattr(tuners, _EXPAND, None)) is None:
         return
 
     @functools.wraps(expand)
@@ -36,7 +37,10 @@ def _patch(tuners: Any, listener: Listener) -> None:
         listener(peft_config, model, isinstance(targets, str) and targets.lower() == "all-linear")
         return peft_config
 
-    tuners._maybe_include_all_linear_layers = expand_and_tell
+    # Others of PEFT's modules import the function by name, and may have done so already.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("peft.") and getattr(module, _EXPAND, None) is expand:
+            setattr(module, _EXPAND, expand_and_tell)
 
 
 def register_layer(config: Any, base: type[Module], layer: type[Module]) -> None:
