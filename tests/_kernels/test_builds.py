@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from support.architectures import GENERAL, answers, engine, greedy_answers, path_of, tiny
 from support.checks import assert_same_bits
 from support.engines import token_ids
@@ -58,11 +59,22 @@ def test_a_kernel_that_gives_indices_runs():
 
 def test_a_failed_build_raises_at_the_first_real_launch():
     x = torch.randn(3, 1119, device=DEVICE)
-    with mock.patch("triton.compiler.ASTSource.make_ir", side_effect=RuntimeError("no build")):  # so none is cached
+    no_workers = torch._inductor.config.patch(compile_threads=1)
+    with no_workers, mock.patch("triton.compiler.ASTSource.make_ir", side_effect=RuntimeError("no build")):
         with builds.dry_run(DEVICE):
             ops.quantize(x, ops.Quant())
         with pytest.raises(RuntimeError, match="no build"):
             ops.quantize(x, ops.Quant())
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="other releases build in threads")
+def test_worker_processes_do_a_dry_runs_builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    x, workers = torch.randn(3, 1121, device=DEVICE), torch._inductor.config.patch(compile_threads=2)
+    with workers, mock.patch("triton.compiler.ASTSource.make_ir", side_effect=RuntimeError("no build")):
+        with builds.dry_run(DEVICE):
+            ops.quantize(x, ops.Quant())
+        assert_same_bits(ops.quantize(x, ops.Quant())[0].cpu(), ops.quantize(x.cpu(), ops.Quant())[0])
 
 
 def test_a_hybrid_whose_kernel_does_not_build_takes_the_general_path():

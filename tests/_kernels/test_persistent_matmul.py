@@ -1,5 +1,6 @@
 """The FP8 matmul kernel for many tokens. Gluon has no interpreter, so a CPU can only build it."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -124,6 +125,17 @@ def test_it_may_be_a_new_threads_first_use_of_the_gpu():
     expected = calls.call(op)["product0"].clone()
     with ThreadPoolExecutor(1) as pool:
         assert_same_bits(pool.submit(calls.call, op).result()["product0"], expected)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_later_launches_follow_their_tensors_and_their_token_count(block):
+    """A launcher keeps its tensor maps. Fewer tokens at the same addresses need other ones."""
+    specs = [make_matmul(300, [256, 128], 512, FP8, block, device="cuda") for _ in range(2)]
+    specs[1].codes.view(torch.uint8).copy_(specs[0].codes.view(torch.uint8).flip(0))
+    for _, spec, tokens in itertools.product(range(2), specs, (290, 300, 291)):
+        part = replace(spec, codes=spec.codes[:tokens], scale=spec.scale[:tokens])
+        for actual, expected in zip(calls.call(MatmulOp(part)).values(), exact_products(part), strict=True):
+            assert relative_error(actual, expected) < torch.finfo(torch.bfloat16).eps
 
 
 def test_a_nan_spoils_its_own_token_alone():

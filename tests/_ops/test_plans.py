@@ -167,7 +167,7 @@ def test_a_direct_launch_gets_the_arguments_and_the_build_that_triton_would():
     with (
         mock.patch("torchweld._ops.family.installed", return_value=gpus.NAMED["h100"]),
         mock.patch.object(Launcher, "__call__", checked),
-        mock.patch.object(_compat, "direct_launch", lambda build: (run, abs, 0, (build,))),
+        mock.patch("torchweld._compat.triton.direct_launch", lambda build, _: (run, abs, 0, (build,))),
     ):
         planners = {}
         for tokens, offset in [(1, 0), (16, 0), (3, 0), (3, 1), (5, 0), (32, 0), (1, 0)]:

@@ -7,7 +7,6 @@ import functools
 import importlib.metadata
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -73,57 +72,12 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(borrowed, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-DirectLaunch = tuple[Callable[..., None], Callable[[int], int], int, tuple[Any, ...]]
-
-
-def direct_launch(binary: Any) -> DirectLaunch | None:
-    """The parts of `run(*grid, stream_of(device), *settings, *arguments)`, which runs a compiled Triton kernel.
-
-    None where Triton must launch it: in its interpreter, and on AMD, which also specializes on a storage's size.
-    """
-    if binary is None or torch.version.hip:
-        return None
-    run, extras, without_hooks = binary.run, [], (binary.packed_metadata, None, None, None)
-    # The C function's parameters differ by release. In this one, its wrapper only allocates scratch memory.
-    if sys.modules["triton"].__version__.startswith("3.6.") and not (
-        run.global_scratch_size or run.profile_scratch_size
-    ):
-        run, extras = run.launch, [run.launch_cooperative_grid, run.launch_pdl, None, None]
-    return run, current_stream, current_device(), (binary.function, *extras, *without_hooks)
-
-
-def loaded(binary: Any, device: torch.device) -> Any:
-    """A compiled Triton kernel with its launcher built and its code on `device`, as after a first launch."""
-    with torch.cuda.device(device):
-        binary._init_handles()
-    return binary
-
-
 @functools.cache
 def has_known_gluon() -> bool:
     """Gluon's interface changes between releases of Triton, nightly ones included. The interpreter cannot run it."""
     versions = [each.version for each in importlib.metadata.distributions(name="triton")]
     is_known = bool(versions) and re.fullmatch(r"3\.6\.\d+", versions[0]) is not None
     return is_known and not importlib.import_module("triton").knobs.runtime.interpret
-
-
-def shared_memory_view(gluon_language: Any) -> Any:
-    """Its function that gives a buffer another dtype, shape and layout."""
-    return gluon_language.shared_memory_descriptor._reinterpret
-
-
-def bind_context() -> None:
-    """A new thread has no CUDA context until its first call of the runtime, and Triton 3.6's descriptors need one."""
-    torch.cuda.is_current_stream_capturing()
-
-
-class Described(NamedTuple):
-    """What a direct launch reads of a tensor descriptor."""
-
-    base: torch.Tensor
-    shape: tuple[int, int]
-    strides: tuple[int, int]
-    padding: str = "zero"
 
 
 def gpu_events(profile: Any) -> list[tuple[float, float, str]]:

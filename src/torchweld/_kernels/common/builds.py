@@ -12,24 +12,34 @@ from typing import Any
 import torch
 import triton
 
-from torchweld import _compat
+from torchweld._compat import triton as compat
+from torchweld._ir import source
 
-_MOST_THREADS = 8  # Triton's front end is Python, so more would only wait for one another
+_MOST_THREADS = 64  # enough to keep every worker process busy
+_MOST_LOADS = 8  # at once. Triton's front end is Python, so more would only wait for one another
 
 
 class _Builders(ThreadPoolExecutor):
-    """They wait for `may_start`: Triton's front end swaps the process's warning filters, which the dry run needs."""
+    """Each thread waits for a worker process to build its kernel, and loads it. Failing that, it builds the kernel.
+
+    That waits for `may_start`: Triton's front end swaps the process's warning filters, which the dry run needs.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__(min(os.cpu_count() or 1, _MOST_THREADS))
+        super().__init__(_MOST_THREADS)
         self._device, self.may_start = device, threading.Event()
+        self._turns = threading.Semaphore(min(os.cpu_count() or 1, _MOST_LOADS))
 
     def submit(self, build: Callable[..., Any], /, *_: Any, **__: Any) -> Future[Any]:
-        return super().submit(self._run, build)
+        from torchweld._compat import triton_workers  # Inductor is slow to import, and an eager op needs none
 
-    def _run(self, build: Callable[[], Any]) -> Any:
+        return super().submit(self._run, build, triton_workers.offer(build, source.digest))
+
+    def _run(self, build: Callable[[], Any], in_worker: Callable[[], None]) -> Any:
+        in_worker()
         self.may_start.wait()
-        return _compat.loaded(build(), self._device)
+        with self._turns:
+            return compat.loaded(build(), self._device)
 
 
 class DryRun:

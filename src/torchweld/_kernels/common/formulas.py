@@ -105,4 +105,6 @@ def device_function(formula: str) -> Any:
     file, scope = f"<torchweld {name}>", dict(_SCOPE)
     linecache.cache[file] = (sum(map(len, source)), None, source, file)  # where Triton reads a function's source
     exec(compile("".join(source), file, "exec"), scope)
-    return triton.jit(scope[name])
+    function = triton.jit(scope[name])
+    function.made_by = device_function, (formula,)  # for a worker process that builds a kernel with it
+    return function

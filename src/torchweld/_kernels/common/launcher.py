@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweld import _compat
+from torchweld._compat import triton as compat
 from torchweld._ir import source
 from torchweld._ir.gpus import Gpu
 from torchweld._kernels.common import builds
@@ -63,6 +63,8 @@ class Descriptor:
         from triton.experimental.gluon.language import NVMMASharedLayout  # only some releases of Triton get here
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+        if base.is_cuda:
+            compat.bind_context()
         layout = NVMMASharedLayout(min(self.block[1] * base.itemsize, 128), 8 * base.itemsize)
         return TensorDescriptor(base, list(shape), [shape[1], 1], list(self.block), layout)
 
@@ -121,12 +123,12 @@ class Launcher:
         counts = [Count(index) for index in range(1 + max((x.index for x in leaves if type(x) is Count), default=-1))]
         ordered = [each.stride(at) for each in pointers for at in range(sum(s.pointer == each for s in strides))]
         self._places = {leaf: place for place, leaf in enumerate([*pointers, *counts, *ordered])}
-        self._binaries: dict[tuple[Any, ...], _compat.DirectLaunch] = {}
+        self._binaries: dict[tuple[Any, ...], compat.DirectLaunch] = {}
         self._launch = self._generate()
 
     def _generate(self) -> Callable[..., None]:
         """In its source, `v3` is the address or integer at place 3, and `t3` the tensor that has that address."""
-        scope: dict[str, Any] = {"binaries": self._binaries, "Described": _compat.Described}
+        scope: dict[str, Any] = {"binaries": self._binaries}
         reads, build, tensors, integers = [], [], [], []
         for leaf, place in self._places.items():
             if isinstance(leaf, Pointer):
@@ -146,7 +148,7 @@ class Launcher:
             if isinstance(tree, _StandIn):
                 return f"v{self._places[tree]}"
             if isinstance(tree, Descriptor):
-                return f"Described(t{self._places[tree.pointer]}, {expression(tree.shape)}, {(tree.shape[1], 1)})"
+                return expression((tree.pointer, *tree.shape))
             if any(isinstance(leaf, _StandIn) for leaf in _leaves(tree)):
                 return f"({''.join(f'{expression(item)}, ' for item in tree)})"
             scope[name := f"constant{len(scope)}"] = _plain(tree)
@@ -196,7 +198,9 @@ class Launcher:
     def _first(self, build: tuple[Any, ...], grid: tuple[int, int], read: list[Tensor], integers: list[int]) -> None:
         if not self._gives_indices and (dry_run := builds.current()):
             dry_run.note((self, build), functools.partial(self._build, grid, read, integers))
-        elif (direct := _compat.direct_launch(self._through_triton(grid, read, integers))) is not None:
+            return
+        has_descriptors = any(isinstance(each, Descriptor) for each in self._arguments)
+        if (direct := compat.direct_launch(self._through_triton(grid, read, integers), has_descriptors)) is not None:
             self._binaries[build] = direct
 
     def __call__(self, grid: tuple[int, int], tensors: Sequence[Tensor], *counts: int) -> None:

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.ampere.async_copy import async_co
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from torchweld import _compat
+from torchweld._compat.triton import shared_memory_view
 from torchweld._kernels.common.producers import activate
 from torchweld._kernels.common.steps import round_to
 from torchweld._kernels.matmul.kernel import locate, pick
@@ -26,7 +26,7 @@ STEP = tl.constexpr(128)  # of the depth
 FEW_REGISTERS = tl.constexpr(40)  # of a thread that does not multiply
 _LANES = tl.constexpr(32)
 _PLAIN, _PLAIN_ROWS = (tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, order)) for order in ([0], [1, 0]))
-_reinterpret = _compat.shared_memory_view(gl)
+_reinterpret = shared_memory_view(gl)
 
 
 class _Ring(NamedTuple):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from torchweld import _compat
 from torchweld._ir.gpus import Gpu
 from torchweld._ir.operands import Operand
 from torchweld._ir.specs import MatmulOp
@@ -53,8 +52,6 @@ class PersistentKernel:
 
     def __call__(self, tensors: list[Tensor], tokens: int) -> None:
         token_stride, group_stride = scale_strides(self._op.producer, tensors)
-        if tensors[0].is_cuda:
-            _compat.bind_context()
         for launcher, grid, begin, end in self._choose(tokens, token_stride):
             launcher(grid, tensors, group_stride, begin, end)
 

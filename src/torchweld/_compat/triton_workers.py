@@ -1,0 +1,77 @@
+"""Builds Triton kernels in Inductor's worker processes, since a build holds Python's lock for much of its time.
+
+A worker only fills Triton's cache on disk. Where it fails, or has other settings than its caller, the caller finds
+nothing under its own key and builds the kernel itself.
+"""
+
+import contextlib
+import hashlib
+import inspect
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
+
+_LONGEST_WAIT_SECONDS = 120
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a Triton function by its name. A generated one has a `made_by`: a function and its arguments."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, triton.runtime.jit.JITCallable):
+            return NotImplemented
+        return getattr(value, "made_by", value.__name__)
+
+
+def offer(build: Callable[[], Any], digest: Callable[[], str]) -> Callable[[], None]:
+    """A function that has a worker do a `build` that `triton.AsyncCompileMode` has put off, and waits for that.
+
+    It does nothing if the kernel is cached, or if there are no workers. A worker imports the kernels anew, so it
+    declines unless the `digest` of their sources is the same there.
+    """
+    if not triton.__version__.startswith("3.6.") or get_compile_threads() <= 1:
+        return lambda: None
+    own = inspect.getclosurevars(build).nonlocals
+    source, target, options = own["src"], own["target"], own["options"]
+    if target.backend != "cuda" or _is_cached(source, target, options, own["env_vars"]):
+        return lambda: None
+    pool, paths = AsyncCompile.process_pool(), (triton.knobs.nvidia.ptxas.path, triton.knobs.cache.dir)
+
+    def in_worker() -> None:
+        with contextlib.suppress(Exception):  # the caller's own build raises what is wrong with the kernel
+            _Pickler(job := io.BytesIO()).dump((source, source.hash(), target, vars(options)))
+            pool.submit(_build, job.getvalue(), digest, digest(), *paths).result(_LONGEST_WAIT_SECONDS)
+
+    return in_worker
+
+
+def _is_cached(source: Any, target: Any, options: Any, variables: dict[str, str]) -> bool:
+    key = triton.runtime.cache.get_cache_key(source, triton.compiler.make_backend(target), options, variables)
+    entry = triton.runtime.cache.get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+    return bool(entry.get_group(f"{source.name}.json"))
+
+
+def _build(job: bytes, digest: Callable[[], str], expected: str, ptxas: str, cache: str) -> None:
+    if digest() != expected:
+        return
+    source, callers_hash, target, options = pickle.loads(job)
+    source.hash = lambda: callers_hash  # Triton's own depends on which functions the process has hashed before
+    # Inductor gives its workers PyTorch's ptxas, which is another release than Triton's.
+    with triton.knobs.nvidia.scope(), triton.knobs.cache.scope():
+        triton.knobs.nvidia.ptxas, triton.knobs.cache.dir = ptxas, cache
+        _forget_ptxas()
+        try:
+            triton.compile(source, target, options)
+        finally:
+            _forget_ptxas()
+
+
+def _forget_ptxas() -> None:
+    from triton.backends.nvidia import compiler
+
+    compiler.get_ptxas_version.cache_clear()
+    compiler.get_features.cache_clear()

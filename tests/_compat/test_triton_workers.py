@@ -1,0 +1,104 @@
+"""Builds in Inductor's worker processes, for a GPU that need not be present."""
+
+import contextvars
+import gc
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import Future, ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from support import compile_kernels
+from support.recurrent import make_gated_delta
+from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
+from triton.backends.nvidia.compiler import get_ptxas_version
+
+from torchweld._compat import triton_workers
+from torchweld._ir import source
+
+pytestmark = pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="other releases build in threads")
+
+OPS = {
+    "a formula in Gluon": compile_kernels.IN_GLUON["gated"],
+    "a hash that depends on earlier ones": lambda: make_gated_delta("cpu", [(1, 5), (70, 3)]),
+}
+
+
+@pytest.fixture(scope="module")
+def without_interpreter():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
+            pool.submit(gc.set_threshold, *gc.get_threshold()).result()  # the first call starts it
+        yield lambda check, *arguments: pool.submit(with_empty_cache, check, *arguments).result()
+        pool.submit(shutdown_compile_workers).result()
+
+
+def with_empty_cache(check, *arguments):
+    with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+        check(*arguments)
+
+
+def put_off(name):
+    """The last build that an op needs."""
+    executor = mock.Mock(**{"submit.side_effect": lambda _: Future()})
+
+    def note():
+        triton.AsyncCompileMode(executor).__enter__()
+        compile_kernels.build_op(OPS[name](), compile_kernels.use_absent_gpu("sm_90"))
+
+    contextvars.Context().run(note)
+    return executor.submit.call_args.args[0]
+
+
+def check_same_binary(name):
+    triton_workers.offer(build := put_off(name), source.digest)()
+    with mock.patch("triton.compiler.code_generator.ast_to_ttir", side_effect=RuntimeError("it was built here")):
+        theirs = build()
+    with mock.patch.object(AsyncCompile, "process_pool", side_effect=RuntimeError("it is cached")):
+        triton_workers.offer(build, source.digest)()
+    with tempfile.TemporaryDirectory() as triton.knobs.cache.dir:
+        assert build().kernel == theirs.kernel
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_worker_caches_the_binary_that_its_caller_would_build(name, without_interpreter):
+    without_interpreter(check_same_binary, name)
+
+
+def check_other_sources():
+    triton_workers.offer(put_off("a formula in Gluon"), os.getpid)()
+    assert not [name for _, _, names in os.walk(triton.knobs.cache.dir) for name in names]
+
+
+def test_a_worker_with_other_sources_builds_nothing(without_interpreter):
+    without_interpreter(check_other_sources)
+
+
+def ptxas_in_use():
+    return triton.knobs.nvidia.ptxas.path, get_ptxas_version(90), triton.knobs.cache.dir
+
+
+def check_settings_are_kept():
+    """This process stands in for a worker that has built one of Inductor's kernels."""
+    pool = mock.Mock()
+    with mock.patch.object(AsyncCompile, "process_pool", return_value=pool):
+        triton_workers.offer(build := put_off("a hash that depends on earlier ones"), source.digest)()
+    job, *arguments = pool.submit.call_args.args
+    with triton.knobs.nvidia.scope(), triton.knobs.cache.scope(), tempfile.TemporaryDirectory() as folder:
+        triton.knobs.nvidia.ptxas, triton.knobs.cache.dir = os.path.join(torch.__path__[0], "bin", "ptxas"), folder
+        get_ptxas_version.cache_clear()
+        before = ptxas_in_use()
+        job(*arguments)
+        assert ptxas_in_use() == before
+    get_ptxas_version.cache_clear()
+    with mock.patch("triton.compiler.code_generator.ast_to_ttir", side_effect=RuntimeError("it was built here")):
+        build()
+
+
+def test_a_worker_takes_its_callers_ptxas_for_that_build_alone(without_interpreter):
+    without_interpreter(check_settings_are_kept)
