@@ -136,6 +136,7 @@ def test_later_launches_follow_their_tensors_and_their_token_count(block):
         part = replace(spec, codes=spec.codes[:tokens], scale=spec.scale[:tokens])
         for actual, expected in zip(calls.call(MatmulOp(part)).values(), exact_products(part), strict=True):
             assert relative_error(actual, expected) < torch.finfo(torch.bfloat16).eps
+    assert set(launched_kernels(lambda: calls.call(MatmulOp(part)))) == {"torchweld_matmul_persistent"}
 
 
 def test_a_nan_spoils_its_own_token_alone():

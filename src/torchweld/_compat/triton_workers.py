@@ -6,6 +6,7 @@ nothing under its own key and builds the kernel itself.
 
 import contextlib
 import hashlib
+import importlib
 import inspect
 import io
 import pickle
@@ -27,11 +28,11 @@ class _Pickler(pickle.Pickler):
         return getattr(value, "made_by", value.__name__)
 
 
-def offer(build: Callable[[], Any], digest: Callable[[], str]) -> Callable[[], None]:
+def offer(build: Callable[[], Any], has_same_sources: Callable[[], bool]) -> Callable[[], None]:
     """A function that has a worker do a `build` that `triton.AsyncCompileMode` has put off, and waits for that.
 
     It does nothing if the kernel is cached, or if there are no workers. A worker imports the kernels anew, so it
-    declines unless the `digest` of their sources is the same there.
+    asks `has_same_sources` before it builds.
     """
     if not triton.__version__.startswith("3.6.") or get_compile_threads() <= 1:
         return lambda: None
@@ -39,12 +40,13 @@ def offer(build: Callable[[], Any], digest: Callable[[], str]) -> Callable[[], N
     source, target, options = own["src"], own["target"], own["options"]
     if target.backend != "cuda" or _is_cached(source, target, options, own["env_vars"]):
         return lambda: None
-    pool, paths = AsyncCompile.process_pool(), (triton.knobs.nvidia.ptxas.path, triton.knobs.cache.dir)
+    pool, folder = AsyncCompile.process_pool(), triton.knobs.cache.dir
+    ptxas = triton.knobs.nvidia.ptxas.path, _nvidia().get_ptxas_version(target.arch)
 
     def in_worker() -> None:
         with contextlib.suppress(Exception):  # the caller's own build raises what is wrong with the kernel
             _Pickler(job := io.BytesIO()).dump((source, source.hash(), target, vars(options)))
-            pool.submit(_build, job.getvalue(), digest, digest(), *paths).result(_LONGEST_WAIT_SECONDS)
+            pool.submit(_build, job.getvalue(), has_same_sources, ptxas, folder).result(_LONGEST_WAIT_SECONDS)
 
     return in_worker
 
@@ -55,14 +57,14 @@ def _is_cached(source: Any, target: Any, options: Any, variables: dict[str, str]
     return bool(entry.get_group(f"{source.name}.json"))
 
 
-def _build(job: bytes, digest: Callable[[], str], expected: str, ptxas: str, cache: str) -> None:
-    if digest() != expected:
-        return
+def _build(job: bytes, has_same_sources: Callable[[], bool], ptxas: tuple[str, str], folder: str) -> None:
     source, callers_hash, target, options = pickle.loads(job)
+    if not has_same_sources():  # only now, since the line above imports them
+        return
     source.hash = lambda: callers_hash  # Triton's own depends on which functions the process has hashed before
-    # Inductor gives its workers PyTorch's ptxas, which is another release than Triton's.
+    # Inductor may switch either process to PyTorch's ptxas, and the key has whichever version Triton saw first.
     with triton.knobs.nvidia.scope(), triton.knobs.cache.scope():
-        triton.knobs.nvidia.ptxas, triton.knobs.cache.dir = ptxas, cache
+        (triton.knobs.nvidia.ptxas, triton.knobs.nvidia.mock_ptx_version), triton.knobs.cache.dir = ptxas, folder
         _forget_ptxas()
         try:
             triton.compile(source, target, options)
@@ -71,7 +73,10 @@ def _build(job: bytes, digest: Callable[[], str], expected: str, ptxas: str, cac
 
 
 def _forget_ptxas() -> None:
-    from triton.backends.nvidia import compiler
+    _nvidia().get_ptxas_version.cache_clear()
+    _nvidia().get_features.cache_clear()
 
-    compiler.get_ptxas_version.cache_clear()
-    compiler.get_features.cache_clear()
+
+def _nvidia() -> Any:
+    """A build of Triton for AMD may lack it."""
+    return importlib.import_module("triton.backends.nvidia.compiler")

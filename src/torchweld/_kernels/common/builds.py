@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import threading
 import warnings
@@ -33,7 +34,8 @@ class _Builders(ThreadPoolExecutor):
     def submit(self, build: Callable[..., Any], /, *_: Any, **__: Any) -> Future[Any]:
         from torchweld._compat import triton_workers  # Inductor is slow to import, and an eager op needs none
 
-        return super().submit(self._run, build, triton_workers.offer(build, source.digest))
+        in_worker = triton_workers.offer(build, functools.partial(source.is_same, source.STAMP))
+        return super().submit(self._run, build, in_worker)
 
     def _run(self, build: Callable[[], Any], in_worker: Callable[[], None]) -> Any:
         in_worker()
