@@ -87,6 +87,12 @@ def test_the_gluon_kernels_build_for_sm_90(name, built):
     assert kernel["shared_bytes"] <= SHARED_KB["sm_90"] * 1024, kernel
 
 
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="no other release runs the Gluon kernels")
+def test_only_block_scales_take_the_persistent_kernel_at_128_tokens(built):
+    assert built(compile_kernels.build_for_128_tokens, None) == ["torchweld_matmul"]
+    assert built(compile_kernels.build_for_128_tokens, [128, 128]) == ["torchweld_matmul_persistent"]
+
+
 @pytest.mark.sweep(name=["int4"])
 @pytest.mark.parametrize(("tokens", "widths"), [(1, [4096]), (16, [14336] * 2)], ids=str)
 @pytest.mark.parametrize("name", ["int4", "awq", "int8", "nvfp4", "mxfp4", "fp8"])

@@ -78,7 +78,7 @@ def test_ragged_products_have_the_bits_of_the_other_kernel(
         ("silu", True, "group128", 300, 384, True),
         ("gelu", True, "static", 513, 200, False),
         ("gelu_tanh", False, "token", 1100, 4104, True),
-        ("relu2", True, "int8_token", 128, 72, False),
+        ("relu2", True, "int8_token", 129, 72, False),
     ],
 )
 def test_an_activation_is_that_of_the_products(function, gated, epilogue, tokens, width, store_value, block):

@@ -120,7 +120,7 @@ IN_GLUON = {
     "blocks": lambda: MatmulOp(make_matmul(1024, [4096], 512, block=[128, 128], biased=True)),
     "three warpgroups": lambda: MatmulOp(make_matmul(192, [8448] * 2, 2048, block=[128, 128]), _SILU),
     "one warpgroup": lambda: MatmulOp(make_matmul(40, [4096], 4096, block=[128, 128])),
-    "narrow": lambda: MatmulOp(make_matmul(128, [4096], 512, static=True)),
+    "narrow": lambda: MatmulOp(make_matmul(129, [2048], 512, static=True)),
     "prefill": lambda: AttentionOp(make_paged("cpu", [(800, 800)], heads=(32, 8), size=128, dtype=torch.bfloat16).spec),
     "latent splits": lambda: AttentionOp(make_latent("cpu", [(1, 700)], heads=20, **_LATENT).spec),
     "latent": lambda: AttentionOp(make_latent("cpu", [(1, 5)] * 140, heads=16, **_LATENT).spec),
@@ -130,6 +130,11 @@ IN_GLUON = {
 def build_in_gluon(name):
     for kernel in build_op(IN_GLUON[name](), use_absent_gpu("sm_90")):
         yield {"name": kernel.name, "spilled_bytes": spilled_bytes(kernel), "shared_bytes": kernel.metadata.shared}
+
+
+def build_for_128_tokens(block):
+    op = MatmulOp(make_matmul(128, [4096], 512, block=block))
+    return [kernel.name for kernel in build_op(op, use_absent_gpu("sm_90"))]
 
 
 def _loop(sass):

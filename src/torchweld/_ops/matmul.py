@@ -15,7 +15,7 @@ from torchweld._ops.family import ALL_AXES, LAST_AXIS, NO_AXES, Family, Plan, gp
 from torchweld._reference import matmul as reference
 
 # Measured on an H100.
-MOST_TOKENS = 128  # for which our first kernel is ahead of cuBLAS in FP8, and the fewest for the persistent one
+MOST_TOKENS = 128  # for which our first kernel is ahead of cuBLAS in FP8, and cheaper to launch than the other
 _FEWEST_IN_BLOCKS = 33  # for the persistent one, whose threads have fewer scales to apply
 _LONG_DEPTH = 2048
 
@@ -106,7 +106,7 @@ class _Plan:
         self._fused = self._products = _kernel_plan(bare, gpu, device)
         self._persistent = _kernel_plan(bare, gpu, device, True) if _suits_persistent(op, gpu) else None
         adds_launch = act is not None and not _activates_in_persistent(op) and not op.batch_invariant
-        self._fewest = _FEWEST_IN_BLOCKS if spec.block and not adds_launch else MOST_TOKENS
+        self._fewest = (MOST_TOKENS if adds_launch else _FEWEST_IN_BLOCKS) if spec.block else MOST_TOKENS + 1
         self._activate = None
         if act is None:
             return
