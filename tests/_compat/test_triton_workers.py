@@ -2,17 +2,16 @@
 
 import contextvars
 import functools
-import gc
-import multiprocessing
 import os
 import tempfile
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
 import torch
 import triton
 from support import compile_kernels
+from support.processes import process_without_interpreter
 from support.recurrent import make_gated_delta
 from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
 from triton.backends.nvidia.compiler import get_ptxas_version
@@ -32,11 +31,7 @@ OPS = {
 
 @pytest.fixture(scope="module")
 def without_interpreter():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "2")
-            pool.submit(gc.set_threshold, *gc.get_threshold()).result()  # the first call starts it
+    with process_without_interpreter(TORCHINDUCTOR_COMPILE_THREADS="2") as pool:
         yield lambda check, *arguments: pool.submit(with_empty_cache, check, *arguments).result()
         pool.submit(shutdown_compile_workers).result()
 

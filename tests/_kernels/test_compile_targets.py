@@ -1,9 +1,6 @@
 """The kernels build for GPUs that need not be present."""
 
-import gc
 import itertools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +8,7 @@ import triton
 from support import compile_kernels
 from support.cases import CELLS, EPILOGUES, PRODUCERS
 from support.experts import REAL
+from support.processes import process_without_interpreter
 from support.weight_only import FORMATS
 
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
@@ -31,10 +29,7 @@ def test_the_builds_cover_every_part():
 @pytest.fixture(scope="module")
 def built():
     """Runs a builder in a process that has no interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.delenv("TRITON_INTERPRET", raising=False)
-            pool.submit(gc.set_threshold, *gc.get_threshold()).result()  # the first call starts it
+    with process_without_interpreter() as pool:
         yield lambda *call: pool.submit(compile_kernels.listed, *call).result()
 
 

@@ -1,9 +1,14 @@
 """Watching other processes, and the GPU."""
 
+import contextlib
+import gc
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 from typer.testing import CliRunner
@@ -27,6 +32,16 @@ def run_python(*arguments, **environment):
     result = subprocess.run([sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout
+
+
+@contextlib.contextmanager
+def process_without_interpreter(**environment):
+    """An executor whose one process has Triton's interpreter off, so that it can build kernels."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, environment):
+            os.environ.pop("TRITON_INTERPRET", None)
+            pool.submit(gc.set_threshold, *gc.get_threshold()).result()  # the first call starts it
+        yield pool
 
 
 def launched_kernels(function):

@@ -11,6 +11,7 @@ import triton
 
 from torchweld import _compat
 
+HAS_KNOWN_INTERNALS = triton.__version__.startswith("3.6.")
 _KEPT_MAPS = 256  # of each descriptor of a build: a weight for each layer, or a few buffers for each token count
 
 DirectLaunch = tuple[Callable[..., None], Callable[[int], int], int, tuple[Any, ...]]
@@ -25,8 +26,8 @@ def direct_launch(binary: Any, has_descriptors: bool = False) -> DirectLaunch | 
     if binary is None or torch.version.hip:
         return None
     run, extras, without_hooks = binary.run, [], (binary.packed_metadata, None, None, None)
-    # The C function's parameters differ by release. In this one, its wrapper only allocates scratch memory.
-    if triton.__version__.startswith("3.6.") and not (run.global_scratch_size or run.profile_scratch_size):
+    # The C function's parameters differ by release. In the known one, its wrapper only allocates scratch memory.
+    if HAS_KNOWN_INTERNALS and not (run.global_scratch_size or run.profile_scratch_size):
         extras = [run.launch_cooperative_grid, run.launch_pdl, None, None]
         run = _with_kept_maps(run.launch) if has_descriptors else run.launch
     elif has_descriptors:

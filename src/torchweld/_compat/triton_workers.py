@@ -16,6 +16,8 @@ from typing import Any
 import triton
 from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 
+from torchweld._compat.triton import HAS_KNOWN_INTERNALS
+
 _LONGEST_WAIT_SECONDS = 120
 
 
@@ -34,7 +36,7 @@ def offer(build: Callable[[], Any], has_same_sources: Callable[[], bool]) -> Cal
     It does nothing if the kernel is cached, or if there are no workers. A worker imports the kernels anew, so it
     asks `has_same_sources` before it builds.
     """
-    if not triton.__version__.startswith("3.6.") or get_compile_threads() <= 1:
+    if not HAS_KNOWN_INTERNALS or get_compile_threads() <= 1:
         return lambda: None
     own = inspect.getclosurevars(build).nonlocals
     source, target, options = own["src"], own["target"], own["options"]
