@@ -46,6 +46,18 @@ def test_weights_read_in_pieces_get_the_scale_of_their_own_block(quant, block, t
     assert_same_bits(layer.weight, (scaled.round() if quant == "int8" else scaled).to(layer.weight.dtype))
 
 
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_embeddings_are_right_and_outlive_their_file(is_tied, dtype, tmp_path, device):
+    original = tiny_decoder(num_hidden_layers=1, tie_word_embeddings=is_tied).requires_grad_(False)
+    model = torchweld.load(save(tmp_path, original), "int8", dtype=dtype, device=device)
+    with (file := tmp_path / "model.safetensors").open("r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert_same_bits(model.get_parameter(name), original.get_parameter(name).to(device, dtype))
+
+
 @pytest.mark.parametrize("kind", ["falcon", "gpt2"])
 def test_layers_that_only_act_as_a_linear_are_quantized_too(kind, tmp_path):
     sizes = {"vocab_size": 260, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}

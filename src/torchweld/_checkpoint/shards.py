@@ -99,6 +99,10 @@ class Shards:
             tensor[start : start + len(piece)] = piece
         return tensor
 
+    def mapped(self, key: str) -> Tensor:
+        """A whole tensor that is still in its file, so it must be copied before the load ends."""
+        return safe_open(self.stored[key].path, "pt").get_tensor(key)
+
     def matrix(self, key: str, index: int) -> Tensor:
         """One item of a stacked tensor, on the CPU."""
         entry = self.stored[key]

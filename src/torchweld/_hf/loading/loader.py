@@ -140,7 +140,7 @@ def _stored_dtype(config: PreTrainedConfig, shards: Shards) -> torch.dtype:
 def _read_parts(
     empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, device: torch.device, narrow: quantized.Narrow
 ) -> PreTrainedModel:
-    built = skeleton.build(empty, shards, dtype, stored := experts.StoredExperts(empty, shards))
+    built = skeleton.build(empty, shards, dtype, device, stored := experts.StoredExperts(empty, shards))
     narrow(built, shards, lambda _: None)
     experts.read_unquantized(built.model, built.places, stored, device)
     for key, name in built.places.items():

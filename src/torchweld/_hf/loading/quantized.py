@@ -45,7 +45,7 @@ def read(
     """A checkpoint that holds codes and scales."""
     packed.present(shards, recipe)
     stored = experts.StoredExperts(empty, shards)
-    built, scales = skeleton.build(empty, shards, dtype, stored), Scales(shards)
+    built, scales = skeleton.build(empty, shards, dtype, device, stored), Scales(shards)
     model, gpu = built.model, _pretended_gpu.get() or gpus.installed(device)
     for key in built.unexpected:
         # AutoGPTQ gave every layer a bias.
@@ -101,7 +101,7 @@ def quantize(
 ) -> PreTrainedModel:
     """An unquantized checkpoint, with the linear layers of its text side quantized as they are read."""
     names = linears_to_quantize(empty)  # raises before anything is read
-    built = skeleton.build(empty, shards, dtype, stored := experts.StoredExperts(empty, shards))
+    built = skeleton.build(empty, shards, dtype, device, stored := experts.StoredExperts(empty, shards))
     narrow(built, shards, lambda _: scheme)
     model, firsts = built.model, dict[str, rounding.Quantized]()
     experts.quantize(model, built.places, stored, scheme, device)

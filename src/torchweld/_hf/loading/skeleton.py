@@ -6,6 +6,7 @@ Those that it cuts up or joins are handed to it whole, in a second try.
 """
 
 import copy
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -64,19 +65,28 @@ def check_size(empty: PreTrainedModel, shards: Shards) -> None:
             )
 
 
-def build(empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: StoredExperts) -> Skeleton:
-    built = _build(empty, shards, dtype, experts, set())
+def build(
+    empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, device: torch.device, experts: StoredExperts
+) -> Skeleton:
+    """It is on the CPU, and may depend on the files until it has moved to `device`."""
+    attempt = functools.partial(_build, empty, shards, dtype, device, experts)
+    built = attempt(set())
     if _changed_stand_in(built) is None:
         return built
     whole = {key for key in built.left_out if key in shards.entries and not shards.entries[key].holds_codes}
     del built  # what transformers has joined takes memory
-    if name := _changed_stand_in(built := _build(empty, shards, dtype, experts, whole)):
+    if name := _changed_stand_in(built := attempt(whole)):
         raise ValueError(f"transformers rearranges or casts {name} on load, so it cannot be read as codes or in parts")
     return built
 
 
 def _build(
-    empty: PreTrainedModel, shards: Shards, dtype: torch.dtype, experts: StoredExperts, whole: set[str]
+    empty: PreTrainedModel,
+    shards: Shards,
+    dtype: torch.dtype,
+    device: torch.device,
+    experts: StoredExperts,
+    whole: set[str],
 ) -> Skeleton:
     """The tensors in `whole` are read now, however large."""
     stand_ins = {key: _stand_in(shape, dtype) for key, shape in experts.shapes.items() if key not in whole}
@@ -90,9 +100,12 @@ def _build(
             stand_ins[key] = _stand_in(entry.shape, dtype)
         elif entry.holds_codes:
             raise ValueError(f"{key} holds 8-bit codes, but only the weights of linear layers may")
+        elif len(entry.shape) != 2 or entry.dtype is None:
+            tensors[key] = shards.read(key)  # in its own dtype, since transformers holds some small tensors in fp32
+        elif device.type == "cpu" or key in whole:
+            tensors[key] = shards.read(key, dtype=dtype)
         else:
-            # Small tensors keep their dtype, since transformers holds some of them in fp32.
-            tensors[key] = shards.read(key, dtype=dtype if len(entry.shape) == 2 and entry.dtype else None)
+            tensors[key] = shards.mapped(key).to(dtype)  # copying embeddings on the host is slower than their upload
     model, info = type(empty).from_pretrained(
         None,
         config=empty.config,
