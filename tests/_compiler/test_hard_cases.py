@@ -130,8 +130,8 @@ def test_each_side_of_the_matmuls_threshold_runs_its_kernel(device, fresh_plans)
             [call.args[0].kernel.__name__ for call in launches.call_args_list] + ["cuBLAS"] * pytorchs.call_count
         )
     persists = device == "cuda" and _compat.has_known_gluon()
-    from_128 = [["persistent_kernel"]] * 2 if persists else [["matmul_kernel"], ["cuBLAS"]]
-    assert (ran, len(result.graphs)) == ([["matmul_kernel"], *from_128], 1)
+    assert ran == [["matmul_kernel"], ["matmul_kernel"], ["persistent_kernel" if persists else "cuBLAS"]]
+    assert len(result.graphs) == 1
 
 
 def _scaled_mm(codes, weight, scale, weight_scale, bias, _, dtype, fast):
