@@ -1,6 +1,7 @@
 """Dry runs, which build kernels side by side."""
 
 import contextlib
+import threading
 import warnings
 from unittest import mock
 
@@ -10,6 +11,7 @@ import triton
 from support.architectures import GENERAL, answers, engine, greedy_answers, path_of, tiny
 from support.checks import assert_same_bits
 from support.engines import token_ids
+from triton.compiler.compiler import CompiledKernel
 from triton.runtime import JITFunction, OutOfResources
 
 from torchweld import LLM, _compat, ops
@@ -38,6 +40,20 @@ def test_a_dry_run_launches_nothing_new_and_leaves_its_kernels_built():
         for x in rows:
             assert_same_bits(ops.quantize(x, ops.Quant())[0].cpu(), ops.quantize(x.cpu(), ops.Quant())[0])
     assert not built.called
+
+
+def test_a_dry_run_loads_its_kernels_in_its_own_thread():
+    """Triton 3.6 can give a kernel the launcher of one that loads beside it."""
+    rows, threads = [torch.randn(3, width, device=DEVICE) for width in (1123, 1125)], []
+
+    def load(binary, own=CompiledKernel._init_handles):
+        threads.append(threading.current_thread())
+        own(binary)
+
+    with mock.patch.object(CompiledKernel, "_init_handles", load), builds.dry_run(DEVICE):
+        for x in rows:
+            ops.quantize(x, ops.Quant())
+    assert threads == [threading.current_thread()] * 2
 
 
 def test_a_graph_that_is_recorded_in_a_dry_run_has_its_kernels():
@@ -69,9 +85,11 @@ def test_a_failed_build_raises_at_the_first_real_launch():
 
 @pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="other releases build in threads")
 def test_worker_processes_do_a_dry_runs_builds(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x, workers = torch.randn(3, 1121, device=DEVICE), torch._inductor.config.patch(compile_threads=2)
-    with workers, mock.patch("triton.compiler.ASTSource.make_ir", side_effect=RuntimeError("no build")):
+    triton.runtime.driver.active.get_current_target()  # the driver has a C module of its own
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    no_launcher = mock.patch("triton.runtime.build._build", side_effect=RuntimeError("no C compiler"))
+    with workers, no_launcher, mock.patch("triton.compiler.ASTSource.make_ir", side_effect=RuntimeError("no build")):
         with builds.dry_run(DEVICE):
             ops.quantize(x, ops.Quant())
         assert_same_bits(ops.quantize(x, ops.Quant())[0].cpu(), ops.quantize(x.cpu(), ops.Quant())[0])

@@ -1,7 +1,9 @@
 """Triton's compiled kernels and their launchers."""
 
+import contextlib
 import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,10 @@ from torchweld import _compat
 
 HAS_KNOWN_INTERNALS = triton.__version__.startswith("3.6.")
 _KEPT_MAPS = 256  # of each descriptor of a build: a weight for each layer, or a few buffers for each token count
+# Held while a kernel loads. Triton 3.6 gives all C launchers one name, so Python reloads them into one module, and a
+# thread could take the launcher that another has just put there. Later releases need no lock, and could hang on one:
+# their launches wait for the builds of another thread's dry run.
+LOADING = threading.RLock() if HAS_KNOWN_INTERNALS else contextlib.nullcontext()
 
 DirectLaunch = tuple[Callable[..., None], Callable[[int], int], int, tuple[Any, ...]]
 
@@ -64,11 +70,10 @@ def bind_context() -> None:
     torch.cuda.is_current_stream_capturing()
 
 
-def loaded(binary: Any, device: torch.device) -> Any:
-    """A compiled kernel with its launcher built and its code on `device`, as after a first launch."""
-    with torch.cuda.device(device):
+def load(binary: Any, device: torch.device) -> None:
+    """Gives a compiled kernel its launcher and puts its code on `device`, as a first launch does."""
+    with LOADING, torch.cuda.device(device):
         binary._init_handles()
-    return binary
 
 
 def shared_memory_view(gluon_language: Any) -> Any:

@@ -69,9 +69,11 @@ def _build(job: bytes, has_same_sources: Callable[[], bool], ptxas: tuple[str, s
         (triton.knobs.nvidia.ptxas, triton.knobs.nvidia.mock_ptx_version), triton.knobs.cache.dir = ptxas, folder
         _forget_ptxas()
         try:
-            triton.compile(source, target, options)
+            binary = triton.compile(source, target, options)
         finally:
             _forget_ptxas()
+        with contextlib.suppress(AssertionError):  # how Triton says that there is no driver to link with
+            _nvidia("driver").CudaLauncher(source, binary.metadata)  # or the caller would compile these one by one
 
 
 def _forget_ptxas() -> None:
@@ -79,6 +81,6 @@ def _forget_ptxas() -> None:
     _nvidia().get_features.cache_clear()
 
 
-def _nvidia() -> Any:
+def _nvidia(module: str = "compiler") -> Any:
     """A build of Triton for AMD may lack it."""
-    return importlib.import_module("triton.backends.nvidia.compiler")
+    return importlib.import_module(f"triton.backends.nvidia.{module}")

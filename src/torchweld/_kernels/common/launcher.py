@@ -200,7 +200,9 @@ class Launcher:
             dry_run.note((self, build), functools.partial(self._build, grid, read, integers))
             return
         has_descriptors = any(isinstance(each, Descriptor) for each in self._arguments)
-        if (direct := compat.direct_launch(self._through_triton(grid, read, integers), has_descriptors)) is not None:
+        with compat.LOADING:
+            binary = self._through_triton(grid, read, integers)
+        if (direct := compat.direct_launch(binary, has_descriptors)) is not None:
             self._binaries[build] = direct
 
     def __call__(self, grid: tuple[int, int], tensors: Sequence[Tensor], *counts: int) -> None:
