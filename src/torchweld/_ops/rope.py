@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweld import _compat
 from torchweld._ir.gpus import Needs
 from torchweld._ir.operands import Operand, bind, tensors_of
 from torchweld._ir.specs import ACTIVATION_DTYPES, Norm, Producer, RopeOp, RotateOp, RowOp
@@ -157,10 +158,8 @@ class RotateFamily(Family):
     def empty_outputs(self, op: RotateOp[Tensor]) -> list[Tensor]:
         if all(isinstance(size, int) for _, _, each in tensors_of(op) for size in each.shape):
             _check_rotation(op)  # or else at run time, with no guard
-        return self._allocate(op, op.queries.x, _tokens(op))
-
-    def _allocate(self, op: RotateOp[Any], q: Tensor, tokens: int) -> list[Tensor]:
-        shapes = [(q.shape[0], tokens, rows.x.shape[1], q.shape[3]) for rows in (op.queries, op.keys)]
+        q = op.queries.x
+        shapes = [(q.shape[0], _tokens(op), rows.x.shape[1], q.shape[3]) for rows in (op.queries, op.keys)]
         return [q.new_empty(shape, dtype=op.rotation.rotated_dtype) for shape in shapes]
 
     def reference(self, op: RotateOp[Tensor]) -> dict[str, Tensor]:
@@ -175,20 +174,25 @@ class RotateFamily(Family):
             return None
         from torchweld._kernels.rope.plan import RopeKernel  # a CPU needs no Triton
 
-        outputs = {name: Operand(at, op.rotation.rotated_dtype) for at, name in enumerate(self.output_names(op), -2)}
+        dtype, empty = op.rotation.rotated_dtype, _compat.allocator(device)
+        outputs = {name: Operand(at, dtype) for at, name in enumerate(self.output_names(op), -2)}
         kernel, checked = RopeKernel(op, outputs, gpu), None
-        counted = [rows.x.index for rows in (op.queries, *op.leads[:1])]
+        first, lead = op.queries.x.index, op.leads[0].x.index if op.leads else None
+        (_, heads, _, size), key_heads = op.queries.x.shape, op.keys.x.shape[1]
+        width, key_width = heads * size, key_heads * size
 
         def plan(*tensors: Tensor) -> list[Tensor]:
             nonlocal checked
             if (sizes := [each.shape for each in tensors]) != checked:
                 _check_rotation(bind(op, tensors))
                 checked = sizes
-            tokens = sum([sizes[index][2] for index in counted])
-            results = self._allocate(op, q := tensors[op.queries.x.index], tokens)
-            if results[0].numel():
-                kernel((*tensors, *results), q.shape[0], tokens)
-            return results
+            batch, _, tokens, _ = sizes[first]
+            tokens += 0 if lead is None else sizes[lead][2]
+            queries = empty((batch, tokens, heads, size), (tokens * width, width, size, 1), dtype)
+            keys = empty((batch, tokens, key_heads, size), (tokens * key_width, key_width, size, 1), dtype)
+            if batch and tokens and size:
+                kernel((*tensors, queries, keys), batch, tokens)
+            return [queries, keys]
 
         return plan
 
