@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -22,9 +23,11 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.exc import OperatorIssue
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "AttrSource",
@@ -67,6 +70,26 @@ def skip_lowering(node: torch.fx.Node) -> None:
 def store_once(node: torch.fx.Node) -> None:
     """Has Inductor keep the node's value in one buffer. It would compute a cheap one anew for each op that reads it."""
     node.meta["inductor_realize_to_strides"] = True
+
+
+@contextlib.contextmanager
+def brief_operands() -> Iterator[None]:
+    """Inside the block, Inductor's messages about an op give each operand as its dtype and shape.
+
+    It would print all the opaque ops behind the operand, once for each path, so each fused layer multiplies the time.
+    Torch 2.11 builds such a message for every op that it meets for the first time, though no log asks for it.
+    """
+    in_full = OperatorIssue.operator_str
+
+    def brief(node: Any) -> str:
+        sizes = node.maybe_get_size()
+        return type(node).__name__ if sizes is None else f"{node.get_dtype()}{list(sizes)}"
+
+    def describe(target: Any, args: Any, kwargs: Any) -> str:
+        return in_full(target, *tree_map_only(ir.IRNode, brief, (args, kwargs)))
+
+    with mock.patch.object(OperatorIssue, "operator_str", staticmethod(describe)):
+        yield
 
 
 def reset_cuda_graphs() -> None:

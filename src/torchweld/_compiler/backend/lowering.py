@@ -6,7 +6,14 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from torchweld._compat.compiler import aot_autograd, compile_fx, inductor_config, make_boxed_func, select_decomp_table
+from torchweld._compat.compiler import (
+    aot_autograd,
+    brief_operands,
+    compile_fx,
+    inductor_config,
+    make_boxed_func,
+    select_decomp_table,
+)
 from torchweld._compiler import report as _report
 from torchweld._compiler.backend import codegen, dynamo_graph, fallbacks, hooks, report_cache, roundings
 from torchweld._compiler.graph import remarks
@@ -46,7 +53,8 @@ def through_inductor(
 
 def as_stock(module: GraphModule, inputs: Sequence[Any], inductor_options: dict[str, Any]) -> Compiled:
     fallbacks.add_hooks(patches := dict(inductor_options))
-    return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
+    with brief_operands():
+        return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
 def directly(module: GraphModule, inputs: Sequence[Any], passes: Iterable[hooks.Pass]) -> Compiled:
