@@ -23,11 +23,9 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import CUSTOM_EXTERN_K
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.exc import OperatorIssue
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
-from torch.utils._pytree import tree_map_only
 
 __all__ = [
     "AttrSource",
@@ -73,22 +71,17 @@ def store_once(node: torch.fx.Node) -> None:
 
 
 @contextlib.contextmanager
-def brief_operands() -> Iterator[None]:
-    """Inside the block, Inductor's messages about an op give each operand as its dtype and shape.
+def brief_opaque_ops() -> Iterator[None]:
+    """Inside the block, Inductor's messages show a call of an opaque op without its inputs.
 
-    It would print all the opaque ops behind the operand, once for each path, so each fused layer multiplies the time.
-    Torch 2.11 builds such a message for every op that it meets for the first time, though no log asks for it.
+    It would print all the opaque ops behind it, once for each path, so each fused layer multiplies the time. Torch 2.11
+    builds such a message for every op that it meets for the first time, though no log asks for it.
     """
-    in_full = OperatorIssue.operator_str
 
     def brief(node: Any) -> str:
-        sizes = node.maybe_get_size()
-        return type(node).__name__ if sizes is None else f"{node.get_dtype()}{list(sizes)}"
+        return f"{type(node).__name__}(name={node.name}, kernel={node.python_kernel_name}, layout={node.layout})"
 
-    def describe(target: Any, args: Any, kwargs: Any) -> str:
-        return in_full(target, *tree_map_only(ir.IRNode, brief, (args, kwargs)))
-
-    with mock.patch.object(OperatorIssue, "operator_str", staticmethod(describe)):
+    with mock.patch.multiple(ir.ExternKernel, __str__=brief, __repr__=brief):
         yield
 
 

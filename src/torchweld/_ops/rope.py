@@ -188,8 +188,8 @@ class RotateFamily(Family):
                 checked = sizes
             batch, _, tokens, _ = sizes[first]
             tokens += 0 if lead is None else sizes[lead][2]
-            queries = empty((batch, tokens, heads, size), (tokens * width, width, size, 1), dtype)
-            keys = empty((batch, tokens, key_heads, size), (tokens * key_width, key_width, size, 1), dtype)
+            queries = empty((batch, tokens, heads, size), ((tokens or 1) * width, width, size, 1), dtype)
+            keys = empty((batch, tokens, key_heads, size), ((tokens or 1) * key_width, key_width, size, 1), dtype)
             if batch and tokens and size:
                 kernel((*tensors, queries, keys), batch, tokens)
             return [queries, keys]

@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 
 from torchweld._compat.compiler import (
     aot_autograd,
-    brief_operands,
+    brief_opaque_ops,
     compile_fx,
     inductor_config,
     make_boxed_func,
@@ -53,7 +53,7 @@ def through_inductor(
 
 def as_stock(module: GraphModule, inputs: Sequence[Any], inductor_options: dict[str, Any]) -> Compiled:
     fallbacks.add_hooks(patches := dict(inductor_options))
-    with brief_operands():
+    with brief_opaque_ops():
         return compile_fx(module, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
